@@ -1,0 +1,1 @@
+"""Facts about TensorIR: access regions, dependences and well-formedness."""

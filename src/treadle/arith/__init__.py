@@ -1,0 +1,1 @@
+"""Integer reasoning: simplification, bounds, integer sets and affine maps."""

@@ -1,0 +1,1 @@
+"""All that a target decides: algorithms, layouts, weight packing and default schedules."""

@@ -1,0 +1,1 @@
+"""The CPU back end: LLVM IR as text, compiled to an object file by llvmlite."""

@@ -1,0 +1,1 @@
+"""Pipelines, `compile` and the cache."""

@@ -1,0 +1,1 @@
+"""What every IR shares: nodes, modules and the pass manager."""

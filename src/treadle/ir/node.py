@@ -1,0 +1,305 @@
+"""Nodes: immutable, slotted records that are declared once.
+
+    @node("tir.While")
+    class While(Stmt):
+        condition: PrimExpr
+        body: Stmt
+
+From that, `While` has a constructor that checks and converts its arguments by their annotations,
+and is understood by traversal, structural equality, hashing and JSON.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from dataclasses import replace as with_changes
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from treadle.errors import BadTypeError
+from treadle.ir.coercion import MismatchError, coercion
+from treadle.ir.containers import Array, Map
+from treadle.ir.late import late
+
+if TYPE_CHECKING:
+    from treadle.ir.span import Span
+
+N = TypeVar("N", bound="Node")
+_REQUIRED: Any = inspect.Parameter.empty
+_PLAIN_TYPES = (str, int, float, bool)
+
+NODE_TYPES: dict[str, type[Node]] = {}
+"""Every declared node class, by the key under which JSON stores it."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """What the declaration says of one field. See `field`."""
+
+    default: Any = _REQUIRED
+    init: bool = True
+    compare: bool = True
+    binds: bool = False
+    saved: bool = False
+    name: str = ""
+    annotation: Any = None
+    module: str = ""
+
+    @property
+    def required(self) -> bool:
+        return self.default is _REQUIRED
+
+
+def field(
+    *,
+    default: Any = _REQUIRED,
+    init: bool = True,
+    compare: bool = True,
+    binds: bool = False,
+    saved: bool = False,
+) -> Any:
+    """Qualify a field.
+
+    `binds`: variables first met here are defined here, so equality pairs them up.
+    `compare=False`: equality and hashing ignore the field, as they do a name.
+    `init=False`: the field is no argument, but a fact that starts as `default` and that `_finish`
+    or a cache sets. It is neither traversed nor compared, and JSON keeps it only if `saved`.
+    """
+    return Field(default, init, compare and init, binds, saved or init)
+
+
+class Node:
+    """The base of every IR node. Each constructor takes an optional `span` after the fields."""
+
+    __slots__ = ("span",)
+    span: Span | None
+
+    type_key: ClassVar[str]
+    node_fields: ClassVar[tuple[Field, ...]] = ()
+    argument_names: ClassVar[tuple[str, ...]] = ()
+    is_atom: ClassVar[bool] = False
+    """Traversals visit an atom, such as a variable or a buffer, but do not enter it."""
+    is_variable: ClassVar[bool] = False
+    """A variable equals another only where the two are bound in the same place."""
+
+    def _initialise(self, *args: Any, **kwargs: Any) -> None:
+        """Convert and store the arguments. A class with a constructor of its own calls this."""
+        raise BadTypeError(f"{type(self).__name__} is abstract")
+
+    def _finish(self) -> None:
+        """Check the fields against each other, and `_set` those that derive from them."""
+
+    _set = object.__setattr__
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"{type(self).__name__} is immutable; use replace({name}=...)")
+
+    @classmethod
+    def from_arguments(cls, *args: Any, **kwargs: Any) -> Self:
+        """Build a node from its declared fields, whatever its public constructor takes."""
+        built = object.__new__(cls)
+        built._initialise(*args, **kwargs)
+        return built
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a node with some fields changed, or this one if they are what it has."""
+        if all(getattr(self, name) is value for name, value in changes.items()):
+            return self
+        values = {name: getattr(self, name) for name in self.argument_names}
+        return self.from_arguments(**{**values, "span": self.span, **changes})
+
+    def children(self) -> list[Node]:
+        """The nodes that the fields hold, in the order of the declaration."""
+        found: list[Node] = []
+        _collect([getattr(self, name) for name in self.argument_names], found)
+        return found
+
+    def map_children(self, change: Callable[[Any], Any]) -> Self:
+        """Return a node with `change` applied to each child, or this one if nothing changed."""
+        old = [getattr(self, name) for name in self.argument_names]
+        new = _map_nodes(old, change)
+        return self if new is old else self.from_arguments(*new, self.span)
+
+    def compared(self) -> list[tuple[str, Any, bool]]:
+        """The name, value and `binds` flag of what equality looks at, in the order it does."""
+        return [(f.name, getattr(self, f.name), f.binds) for f in self.node_fields if f.compare]
+
+    def same_as(self, other: object) -> bool:
+        return self is other
+
+    script = late("treadle.script.printer:script")
+    show = late("treadle.script.printer:show")
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={getattr(self, name)!r}" for name in self.argument_names)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (_save_json(self),)
+
+
+_save_json = late("treadle.ir.serialization:save_json")
+_load_json = late("treadle.ir.serialization:load_json")
+
+
+def _unpickle(text: str) -> Any:
+    return _load_json(text)
+
+
+def _collect(values: Iterable[Any], found: list[Node]) -> None:
+    for value in values:
+        if isinstance(value, Node):
+            found.append(value)
+        elif isinstance(value, tuple):
+            _collect(value, found)
+        elif isinstance(value, dict):
+            _collect(value.items(), found)
+
+
+def _map_nodes(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Node):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [_map_nodes(item, change) for item in value]
+        for new, old in zip(items, value, strict=True):
+            if new is not old:
+                return Array(items)
+    elif isinstance(value, dict) and value:
+        pairs = tuple(value.items())
+        changed = _map_nodes(pairs, change)
+        if changed is not pairs:
+            return Map(changed)
+    return value
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+def node(
+    key: str | None = None, *, atom: bool = False, variable: bool = False
+) -> Callable[[type[N]], type[N]]:
+    """Declare a node class. Its annotated names, after those of its bases, are its fields.
+
+    `key` names the class in JSON; a class without one is only a base for others.
+    """
+
+    def declare(draft: type[N]) -> type[N]:
+        namespace = dict(vars(draft))
+        fields = {f.name: f for base in draft.__bases__ for f in getattr(base, "node_fields", ())}
+        inherited = set(fields)
+        for name, annotation in inspect.get_annotations(draft).items():
+            if "ClassVar" not in str(annotation):
+                given = namespace.pop(name, _REQUIRED)
+                spec = given if isinstance(given, Field) else field(default=given)
+                fields[name] = with_changes(
+                    spec, name=name, annotation=annotation, module=draft.__module__
+                )
+        for name in ("__dict__", "__weakref__"):
+            namespace.pop(name, None)
+        namespace["__slots__"] = tuple(name for name in fields if name not in inherited)
+        namespace["__qualname__"] = draft.__qualname__
+        namespace["node_fields"] = tuple(fields.values())
+        namespace["argument_names"] = tuple(f.name for f in fields.values() if f.init)
+        cls: Any = type(draft.__name__, draft.__bases__, namespace)
+        _retarget_super(namespace.values(), draft, cls)
+        cls.is_variable |= variable
+        cls.is_atom |= atom or variable
+        if key is not None:
+            cls.type_key = key
+            NODE_TYPES[key] = cls
+            _derive_on_first_use(cls)
+        return cls  # type: ignore[no-any-return]
+
+    return declare
+
+
+def _retarget_super(members: Iterable[Any], draft: type, cls: type) -> None:
+    """Slots need a new class, but `super()` in the methods still names the draft."""
+    for member in members:
+        function = getattr(member, "__func__", None) or getattr(member, "fget", member)
+        if inspect.isfunction(function) and "__class__" in function.__code__.co_freevars:
+            assert function.__closure__ is not None
+            cell = function.__closure__[function.__code__.co_freevars.index("__class__")]
+            if cell.cell_contents is draft:
+                cell.cell_contents = cls
+
+
+def _derive_on_first_use(cls: Any) -> None:
+    """Put off generating the constructor: annotations may name later classes, and it takes time."""
+
+    def install(initialise: Any) -> None:
+        initialise.is_derived = True
+        cls._initialise = initialise
+        if cls.__init__ is object.__init__ or hasattr(cls.__init__, "is_derived"):
+            cls.__init__ = initialise
+
+    def first_use(self: Node, *args: Any, **kwargs: Any) -> None:
+        derived = _derive(cls)
+        if "children" not in vars(cls):
+            cls.children = derived["children"]
+        install(derived["__init__"])
+        cls._initialise(self, *args, **kwargs)
+
+    install(first_use)
+
+
+def field_type(spec: Field) -> Any:
+    """Evaluate a field's annotation, in the module that declares it."""
+    if isinstance(spec.annotation, str):
+        return eval(spec.annotation, vars(sys.modules[spec.module]))
+    return spec.annotation
+
+
+def _derive(cls: type[Node]) -> dict[str, Any]:
+    """Write the constructor and `children` as straight-line code: they are the hottest there is."""
+    scope: dict[str, Any] = {"_collect": _collect, "_set_span": vars(Node)["span"].__set__}
+    parameters, body, visits = [], [], []
+    for spec in cls.node_fields:
+        name = spec.name
+        scope[f"_set_{name}"] = inspect.getattr_static(cls, name).__set__
+        scope[f"_default_{name}"] = None if spec.required else spec.default
+        if not spec.init:
+            body.append(f"_set_{name}(self, _default_{name})")
+            continue
+        declared = field_type(spec)
+        scope[f"_type_{name}"], scope[f"_to_{name}"] = declared, _converter(cls, spec, declared)
+        parameters.append(name if spec.required else f"{name}=_default_{name}")
+        is_class = isinstance(declared, type) and declared is not Any
+        shortcut = f"{name} if _isinstance({name}, _type_{name}) else " if is_class else ""
+        body.append(f"_set_{name}(self, {shortcut}_to_{name}({name}))")
+        if is_class and issubclass(declared, Node):
+            visits.append(f"found.append(self.{name})")
+        elif not (is_class and issubclass(declared, _PLAIN_TYPES)):
+            visits.append(f"if self.{name} is not None: _collect((self.{name},), found)")
+    body.append("_set_span(self, span)")
+    if cls._finish is not Node._finish:
+        body.append("self._finish()")
+    lines = [
+        f"def __init__({', '.join(['self', *parameters, 'span=None'])}):",
+        *(f"    {line}" for line in body),
+        "def children(self):",
+        *(f"    {line}" for line in ["found = []", *visits, "return found"]),
+    ]
+    scope["_isinstance"] = isinstance
+    exec("\n".join(lines), scope)
+    scope["__init__"].__qualname__ = cls.__name__
+    return scope
+
+
+def _converter(cls: type[Node], spec: Field, declared: Any) -> Callable[[Any], Any]:
+    convert = coercion(declared)
+
+    def checked(value: Any) -> Any:
+        try:
+            return convert(value)
+        except MismatchError as mismatch:
+            expected = getattr(spec.annotation, "__name__", spec.annotation)
+            got = type(mismatch.args[0]).__name__
+            raise BadTypeError(
+                f"{cls.__name__}: `{spec.name}` takes {expected}, not {got}"
+            ) from None
+
+    return checked

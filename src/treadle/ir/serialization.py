@@ -1,0 +1,128 @@
+"""IR as JSON.
+
+The text is `{"format": "treadle-ir", "version": 1, "nodes": [...], "root": value}`. A node is
+`[type key, {field: value}]`, and refers only to nodes before it, so nesting stays shallow and
+shared nodes stay shared. A value is a JSON scalar, a list, or a one-entry object whose key tells
+its kind. Fields that are missing take their defaults.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from treadle.dtype import DataType
+from treadle.errors import BadTypeError, BadValueError, Error
+from treadle.ir.containers import Array, Map
+from treadle.ir.node import NODE_TYPES, Node
+from treadle.ir.traversal import Steps, trampoline
+from treadle.runtime.tensor import Tensor
+from treadle.target import Target
+
+FORMAT, VERSION = "treadle-ir", 1
+_DIALECTS = ("treadle.tir", "treadle.relax")
+
+
+def save_json(root: Any) -> str:
+    """Write a node, or a container of nodes, as text that `load_json` reads."""
+    nodes: list[Any] = []
+    position: dict[int, int] = {}
+
+    def encode(value: Any) -> Steps[Any]:
+        if isinstance(value, Node):
+            if id(value) not in position:
+                fields = {}
+                for name in [*(f.name for f in value.node_fields if f.saved), "span"]:
+                    item = getattr(value, name)
+                    if item is not None or name in value.argument_names:
+                        fields[name] = yield encode(item)
+                position[id(value)] = len(nodes)
+                nodes.append([value.type_key, fields])
+            return {"node": position[id(value)]}
+        if isinstance(value, dict):
+            return {"map": (yield encode(list(value.items())))}
+        if isinstance(value, tuple | list):
+            items = []
+            for item in value:
+                items.append((yield encode(item)))
+            return items
+        return _encode_leaf(value)
+
+    encoded = trampoline(encode(root))
+    return json.dumps({"format": FORMAT, "version": VERSION, "nodes": nodes, "root": encoded})
+
+
+def _encode_leaf(value: Any) -> Any:
+    if isinstance(value, DataType):
+        return {"dtype": str(value)}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if isinstance(value, Tensor):
+        data = base64.b64encode(value.array.tobytes()).decode()
+        return {"tensor": [str(value.dtype), list(value.shape), data]}
+    if isinstance(value, Target):
+        return {"target": value.export()}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise BadTypeError(f"a value of type {type(value).__name__} cannot be saved as JSON")
+
+
+def load_json(json_str: str | bytes) -> Any:
+    """Read what `save_json` wrote. Only the constructors of declared nodes are run."""
+    for dialect in _DIALECTS:
+        import_module(dialect)
+    try:
+        document = json.loads(json_str.encode() if isinstance(json_str, str) else json_str)
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise BadValueError("this JSON was not written by Treadle's save_json")
+        if document["version"] != VERSION:
+            raise BadValueError(
+                f"this JSON has format version {document['version']!r}, and this release of "
+                f"Treadle reads version {VERSION}"
+            )
+        nodes: list[Node] = []
+        for key, fields in document["nodes"]:
+            nodes.append(_restore(key, {name: _decode(v, nodes) for name, v in fields.items()}))
+        return _decode(document["root"], nodes)
+    except Error:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise BadValueError(f"malformed IR JSON ({type(error).__name__}: {error})") from None
+
+
+def _restore(key: str, fields: dict[str, Any]) -> Node:
+    if key not in NODE_TYPES:
+        raise BadValueError(f"the JSON holds a node of the unknown type {key!r}")
+    cls = NODE_TYPES[key]
+    facts = [f.name for f in cls.node_fields if f.saved and not f.init and f.name in fields]
+    restored = cls.from_arguments(**{k: v for k, v in fields.items() if k not in facts})
+    for name in facts:
+        restored._set(name, fields[name])
+    return restored
+
+
+def _decode(value: Any, nodes: list[Node]) -> Any:
+    match value:
+        case list():
+            return Array([_decode(item, nodes) for item in value])
+        case {"node": int(index)} if index >= 0:
+            return nodes[index]
+        case {"map": pairs}:
+            return Map(_decode(pairs, nodes))
+        case {"dtype": str(name)}:
+            return DataType(name)
+        case {"float": str(text)}:
+            return float(text)
+        case {"tensor": [str(dtype), list(shape), str(data)]}:
+            flat = np.frombuffer(base64.b64decode(data, validate=True), DataType(dtype).numpy)
+            return Tensor(flat.reshape(shape).copy())
+        case {"target": dict(config)}:
+            return Target(config)
+        case dict():
+            raise ValueError(f"unknown kind of value {list(value)}")
+    return value

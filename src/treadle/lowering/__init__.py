@@ -1,0 +1,1 @@
+"""From TensorIR's blocks and buffers to flat loops over vectors."""

@@ -1,0 +1,78 @@
+"""Python's values, and TensorIR's, as Relax sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle import tir
+from treadle.dtype import DataType
+from treadle.errors import BadValueError
+from treadle.ir.expr import GlobalVar
+from treadle.ir.type import PrimType
+from treadle.relax.expr import Call, Constant, Expr, Function, PrimValue, StringImm, Tuple, Var
+from treadle.relax.struct_info import (
+    FuncStructInfo,
+    ObjectStructInfo,
+    PrimStructInfo,
+    StructInfo,
+    TensorStructInfo,
+    TupleStructInfo,
+)
+from treadle.runtime.tensor import Tensor, tensor
+
+_PYTHON_DTYPES = {"int64": "int32", "float64": "float32"}
+
+
+def const(value: Any, dtype: str | None = None) -> Constant:
+    """A constant tensor, from a copy of `value`. Python's numbers become int32 and float32."""
+    if isinstance(value, Tensor) and dtype in (None, value.dtype):
+        return Constant(value)
+    array = np.asarray(value)
+    if array.dtype.kind in "OSU":
+        raise BadValueError(f"a constant is made from numbers, not from {type(value).__name__}")
+    if dtype is None and not isinstance(value, np.ndarray | np.generic):
+        dtype = _PYTHON_DTYPES.get(array.dtype.name)
+    return Constant(tensor(array if dtype is None else array.astype(DataType(dtype).numpy)))
+
+
+def coerce_expr(value: Any) -> Any:
+    """The expression that `value` stands for, or `value` itself if there is none."""
+    if isinstance(value, tir.StringImm):
+        return StringImm(value.value)
+    if isinstance(value, int | float | tir.PrimExpr):
+        return PrimValue(value)
+    if isinstance(value, str):
+        return StringImm(value)
+    return Tuple(value) if isinstance(value, list | tuple) else value
+
+
+def call_global(var: GlobalVar, *args: Any) -> Call | tir.PrimExpr:
+    """`var(*args)`, in the IR that the arguments belong to."""
+    if args and not any(isinstance(arg, Expr) for arg in args):
+        return tir.builtin.call_tir(var, *args)
+    return Call(var, args)
+
+
+def as_function(expr: Expr) -> Function:
+    return Function([], expr)
+
+
+def return_struct_info(
+    params: Sequence[Var], body: Expr, declared: StructInfo | None
+) -> StructInfo:
+    """What a function returns: what it declares, or else what its body gives."""
+    return declared or body.struct_info
+
+
+def prim_func_struct_info(func: tir.PrimFunc) -> FuncStructInfo:
+    def describe(param: tir.Var) -> StructInfo:
+        if (buffer := func.buffer_map.get(param)) is not None:
+            return TensorStructInfo([n.astype("int64") for n in buffer.shape], buffer.dtype)
+        return ObjectStructInfo() if param.dtype.is_handle else PrimStructInfo(param.dtype)
+
+    returns = func.ret_type
+    result = PrimStructInfo(returns.dtype) if isinstance(returns, PrimType) else TupleStructInfo([])
+    return FuncStructInfo(list(map(describe, func.params)), result, purity=False)

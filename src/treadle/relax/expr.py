@@ -1,0 +1,309 @@
+"""Relax's expressions, bindings and functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from treadle import tir
+from treadle.dtype import DataType
+from treadle.errors import BadIndexError, BadTypeError, BadValueError
+from treadle.ir.attrs import Attrs, DictAttrs
+from treadle.ir.expr import BaseFunc, Op, Printable, RelaxExpr
+from treadle.ir.late import late
+from treadle.ir.node import Node, field, node
+from treadle.relax.struct_info import (
+    FuncStructInfo,
+    ObjectStructInfo,
+    PrimStructInfo,
+    ShapeStructInfo,
+    StructInfo,
+    TensorStructInfo,
+    TupleStructInfo,
+    shape_values,
+)
+from treadle.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from treadle.ir.span import Span
+
+Expr = RelaxExpr
+
+_return_struct_info = late("treadle.relax.conversion:return_struct_info")
+
+
+def _operator(name: str) -> tuple[Callable[[Any, Any], Call], Callable[[Any, Any], Call]]:
+    """The method and the reflected method that call the operator of this name."""
+    build = late(f"treadle.relax.op:{name}")
+    return (lambda self, other: build(self, other)), (lambda self, other: build(other, self))
+
+
+@node()
+class ExprWithOp(RelaxExpr):
+    """An expression that Python's operators apply to. `==` stays identity."""
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("subtract")
+    __mul__, __rmul__ = _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("divide")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide")
+    __mod__, __rmod__ = _operator("mod")
+    __pow__, __rpow__ = _operator("power")
+    __lt__, __le__ = _operator("less")[0], _operator("less_equal")[0]
+    __gt__, __ge__ = _operator("greater")[0], _operator("greater_equal")[0]
+    __neg__ = late("treadle.relax.op:negative")
+    astype = late("treadle.relax.op:astype")
+
+    def __call__(self, *args: Any, attrs: Attrs | None = None) -> Call:
+        return Call(self, args, attrs)
+
+    def __getitem__(self, index: int) -> ExprWithOp:
+        return TupleGetItem(self, index)
+
+
+@node("relax.Id", variable=True)
+class Id(Node):
+    """The identity of a variable, which outlives changes to its struct info."""
+
+    name_hint: str = field(compare=False)
+
+
+@node("relax.Var", atom=True)
+class Var(ExprWithOp):
+    vid: Id
+    struct_info_: StructInfo | None
+
+    def __init__(
+        self, name_hint: str | Id, struct_info: StructInfo | None = None, span: Span | None = None
+    ) -> None:
+        vid = name_hint if isinstance(name_hint, Id) else Id(name_hint)
+        self._initialise(struct_info, vid, span)
+
+    @property
+    def name_hint(self) -> str:
+        return self.vid.name_hint
+
+
+@node("relax.DataflowVar")
+class DataflowVar(Var):
+    """A variable that cannot be seen outside its dataflow block."""
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            name_hint: str | Id,
+            struct_info: StructInfo | None = None,
+            span: Span | None = None,
+        ) -> None: ...
+
+
+@node("relax.Constant", atom=True)
+class Constant(ExprWithOp):
+    data: Tensor
+    struct_info_: StructInfo | None
+
+    def __init__(
+        self, data: Tensor, struct_info: StructInfo | None = None, span: Span | None = None
+    ) -> None:
+        self._initialise(struct_info, data, span)
+
+    def _finish(self) -> None:
+        if self.struct_info_ is None:
+            self.set_struct_info(TensorStructInfo(self.data.shape, self.data.dtype))
+
+
+@node("relax.ShapeExpr")
+class ShapeExpr(ExprWithOp):
+    values: Sequence[tir.PrimExpr]
+
+    def _finish(self) -> None:
+        self._set("values", shape_values(self.values))
+        self._set("struct_info_", ShapeStructInfo(self.values))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int) and not -len(self) <= index < len(self):
+            raise BadIndexError(f"the shape has {len(self)} axes, and no axis {index}")
+        return self.values[index]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+@node("relax.PrimValue")
+class PrimValue(RelaxExpr):
+    value: tir.PrimExpr
+
+    def __init__(self, value: tir.ExprLike, span: Span | None = None) -> None:
+        self._initialise(tir.index(value) if type(value) is int else value, span)
+
+    def _finish(self) -> None:
+        self._set("struct_info_", PrimStructInfo(value=self.value))
+
+
+@node()
+class _ObjectLiteral(RelaxExpr):
+    def _finish(self) -> None:
+        self._set("struct_info_", ObjectStructInfo())
+
+
+@node("relax.StringImm")
+class StringImm(_ObjectLiteral):
+    value: str
+
+
+@node("relax.DataTypeImm")
+class DataTypeImm(_ObjectLiteral):
+    value: DataType
+
+
+@node("relax.Tuple")
+class Tuple(ExprWithOp):
+    fields: Sequence[Expr]
+
+    def _finish(self) -> None:
+        known = [f.struct_info_ for f in self.fields if f.struct_info_ is not None]
+        if len(known) == len(self.fields):
+            self._set("struct_info_", TupleStructInfo(known))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int) and not -len(self) <= index < len(self):
+            raise BadIndexError(f"the tuple has {len(self)} fields, and no field {index}")
+        return self.fields[index]
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+@node("relax.TupleGetItem")
+class TupleGetItem(ExprWithOp):
+    tuple_value: Expr
+    index: int
+
+    def _finish(self) -> None:
+        whole = self.tuple_value.struct_info_
+        size = len(whole.fields) if isinstance(whole, TupleStructInfo) else None
+        if self.index < 0 or (size is not None and self.index >= size):
+            raise BadIndexError(f"{whole or 'a tuple'} has no field {self.index}")
+        if isinstance(whole, TupleStructInfo):
+            self._set("struct_info_", whole.fields[self.index])
+
+
+@node("relax.Call")
+class Call(ExprWithOp):
+    op: Expr
+    args: Sequence[Expr]
+    attrs: Attrs | None = None
+    sinfo_args: Sequence[StructInfo] = ()
+
+    def _finish(self) -> None:
+        callee = self.op.struct_info_
+        if not isinstance(self.op, Op) and not isinstance(callee, FuncStructInfo | None):
+            raise BadValueError(f"only a function can be called, not a value of {callee}")
+
+
+@node("relax.If")
+class If(ExprWithOp):
+    cond: Expr
+    true_branch: SeqExpr
+    false_branch: SeqExpr
+
+
+@node()
+class Binding(Printable):
+    var: Var = field(binds=True)
+    value: Expr
+
+
+@node("relax.VarBinding")
+class VarBinding(Binding):
+    def compared(self) -> list[tuple[str, Any, bool]]:
+        # A difference is reported at its cause, the value; but a function may refer to itself.
+        return super().compared()[:: 1 if isinstance(self.value, Function) else -1]
+
+
+@node("relax.MatchCast")
+class MatchCast(Binding):
+    """Checks a value against struct info at run time, and so defines the sizes that are new."""
+
+    struct_info: StructInfo = field(binds=True)
+
+
+@node("relax.BindingBlock")
+class BindingBlock(Printable):
+    bindings: Sequence[Binding]
+
+
+@node("relax.DataflowBlock")
+class DataflowBlock(BindingBlock):
+    """Bindings that are pure and have no control flow."""
+
+
+@node("relax.SeqExpr")
+class SeqExpr(ExprWithOp):
+    blocks: Sequence[BindingBlock]
+    body: Expr
+
+    @classmethod
+    def coerce(cls, value: Any) -> Any:
+        if not isinstance(value, RelaxExpr):
+            return value
+        wrapped = cls([], value)
+        return wrapped.set_struct_info(value.struct_info_) if value.struct_info_ else wrapped
+
+    @property
+    def bindings(self) -> list[Binding]:
+        """The bindings of all the blocks, in order."""
+        return [binding for block in self.blocks for binding in block.bindings]
+
+
+@node("relax.Function")
+class Function(BaseFunc):
+    params: Sequence[Var] = field(binds=True)
+    body: SeqExpr
+    ret_struct_info: StructInfo
+    is_pure: bool
+    attrs: DictAttrs
+
+    def __init__(
+        self,
+        params: Sequence[Var],
+        body: Expr,
+        ret_struct_info: StructInfo | None = None,
+        is_pure: bool = True,
+        attrs: Mapping[str, Any] | DictAttrs | None = None,
+        span: Span | None = None,
+    ) -> None:
+        result = _return_struct_info(params, body, ret_struct_info)
+        self._initialise(params, body, result, is_pure, attrs, span)
+
+    def _finish(self) -> None:
+        for param in self.params:
+            if param.struct_info_ is None:
+                raise BadTypeError(f"the parameter {param.name_hint} needs struct info")
+        signature = [param.struct_info for param in self.params]
+        self._set("struct_info_", FuncStructInfo(signature, self.ret_struct_info, self.is_pure))
+
+    def __call__(self, *args: Any) -> Call:
+        return Call(self, args)
+
+
+@node("relax.ExternFunc")
+class ExternFunc(BaseFunc):
+    """A function that the runtime finds by name."""
+
+    global_symbol: str
+    struct_info_: StructInfo | None
+    attrs: DictAttrs
+
+    def __init__(
+        self, global_symbol: str, struct_info: StructInfo | None = None, span: Span | None = None
+    ) -> None:
+        opaque = FuncStructInfo.opaque_func(derive_func="tvm.relax.struct_info.infer_by_sinfo_args")
+        self._initialise(struct_info or opaque, global_symbol, None, span)

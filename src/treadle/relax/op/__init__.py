@@ -1,0 +1,1 @@
+"""Relax's operators, each defined in one place."""

@@ -1,0 +1,125 @@
+"""How an operator is defined: one class, whose fields are its attributes and methods its rules.
+
+    @node("relax.nn.softmax")
+    class Softmax(Operator):
+        axis: int = -1
+
+        def infer(self, data: TensorStructInfo) -> StructInfo: ...
+        def lower(self, data: te.Tensor) -> te.Tensor: ...
+
+    softmax = define(Softmax)       # softmax(data, axis=-1) builds a call
+
+The parameters of `infer` name the operands. One that is annotated with a class of struct info
+receives its operand's, checked; one that is annotated `Expr` receives the operand itself. An
+operand with a default of None is optional.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from enum import IntEnum
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
+
+from treadle.errors import BadTypeError, Error, UnsupportedError
+from treadle.ir.attrs import Attrs
+from treadle.ir.expr import Op
+from treadle.ir.node import node
+from treadle.relax.expr import Call, Expr
+from treadle.relax.struct_info import StructInfo
+
+
+class OpPatternKind(IntEnum):
+    """How the elements of a result depend on those of the operands. Fusion goes by this."""
+
+    ELEMWISE = 0
+    BROADCAST = 1
+    INJECTIVE = 2
+    COMM_REDUCE = 3
+    OUT_ELEMWISE_FUSABLE = 4
+    TUPLE = 7
+    OPAQUE = 8
+
+
+@node()
+class Operator(Attrs):
+    """The base of every operator. An instance is the `attrs` of a call."""
+
+    op: ClassVar[Op]
+    fusion: ClassVar[OpPatternKind] = OpPatternKind.OPAQUE
+    is_pure: ClassVar[bool] = True
+    is_view: ClassVar[bool] = False
+    """Whether the result has the bytes of the first operand, in order, so can share its storage."""
+
+    if TYPE_CHECKING:
+        infer: ClassVar[Callable[..., StructInfo]]
+        lower: ClassVar[Callable[..., Any]]
+    else:
+
+        def lower(self, *operands):
+            """Give the result as a `te.Tensor`, or a list of them.
+
+            A tensor arrives as a `te.Tensor`, a tuple as a list, a shape as its extents and a
+            primitive value as its `PrimExpr`.
+            """
+            raise UnsupportedError(f"{self.op.name} has no lowering")
+
+    def __call__(self, *operands: Expr) -> Call:
+        """A call of this operator with these attributes."""
+        return Call(self.op, operands, self if self.argument_names else None)
+
+    def infer_call(self, call: Call) -> StructInfo:
+        """Check the operands and apply `infer`. Override this where the rule needs `sinfo_args`."""
+        operands = operands_of(type(self))
+        required = sum(not optional for _, _, optional in operands)
+        if not required <= len(call.args) <= len(operands):
+            names = ", ".join(name for name, _, _ in operands)
+            raise BadTypeError(f"it takes the operands ({names}), but {len(call.args)} were given")
+        received = []
+        for (name, kind, _), arg in zip(operands, call.args, strict=False):
+            received.append(arg if isinstance(arg, kind) else arg.struct_info)
+            if not isinstance(received[-1], kind):
+                expected = getattr(kind, "__name__", kind)
+                raise BadTypeError(f"`{name}` must have {expected}, but has {arg.struct_info}")
+        return self.infer(*received)
+
+
+@cache
+def operands_of(cls: Any) -> list[tuple[str, Any, bool]]:
+    """The name and annotation of each operand, and whether it is optional."""
+    kinds = get_type_hints(cls.infer)
+    _, *parameters = inspect.signature(cls.infer).parameters.values()
+    return [(p.name, kinds[p.name], p.default is None) for p in parameters]
+
+
+def define(cls: type[Operator]) -> Callable[..., Call]:
+    """Register an operator. Return the function, of its operands then attributes, that calls it."""
+    cls.op = Op.register(cls.type_key, definition=cls, FPurity=cls.is_pure)
+
+    def build(*args: Any, **kwargs: Any) -> Call:
+        names = [name for name, _, _ in operands_of(cls)]
+        operands = [*args[: len(names)], *(kwargs.pop(n, None) for n in names[len(args) :])]
+        return cls(*args[len(names) :], **kwargs)(*(x for x in operands if x is not None))
+
+    build.__name__ = build.__qualname__ = cls.type_key.rpartition(".")[2]
+    build.__doc__ = cls.__doc__
+    return build
+
+
+def operator_of(expr: Expr) -> Operator | None:
+    """The operator that `expr` calls, with its attributes; None if it is no such call."""
+    if not (isinstance(expr, Call) and isinstance(expr.op, Op)):
+        return None
+    cls: type[Operator] | None = expr.op.get_attr("definition")
+    if cls is None:
+        return None
+    return expr.attrs if isinstance(expr.attrs, cls) else cls()
+
+
+def infer_struct_info(operator: Operator, call: Call) -> StructInfo:
+    """The struct info of an operator's result. An error names the operator."""
+    try:
+        return operator.infer_call(call)
+    except Error as error:
+        raise type(error)(f"{operator.op.name}: {error}") from None

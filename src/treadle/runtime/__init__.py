@@ -1,0 +1,1 @@
+"""What a compiled model needs to run. Nothing here imports the compiler."""

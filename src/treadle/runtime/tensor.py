@@ -1,0 +1,154 @@
+"""Tensors as TVM programs hold them: dense, row-major, on a device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.dtype import DataType
+from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+
+ALIGNMENT = 64
+"""Storage that Treadle allocates starts on a cache line. Kernels do not depend on it."""
+
+DEVICE_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10}
+"""DLPack's number for each kind of device."""
+
+
+@dataclass(frozen=True)
+class Device:
+    type: str = "cpu"
+    index: int = 0
+
+    kDLCPU: ClassVar[int] = DEVICE_TYPES["cpu"]
+
+    @property
+    def exist(self) -> bool:
+        return self.type == "cpu"
+
+    def dlpack_device_type(self) -> int:
+        return DEVICE_TYPES[self.type]
+
+    def sync(self) -> None:
+        """Wait for the device's work. The CPU's is done when a call returns."""
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.index}"
+
+
+def device(device_type: str | int, index: int = 0) -> Device:
+    """The device with this name or DLPack number, or the one that runs this target."""
+    word = str(device_type).split(" ")[0]
+    for name, number in DEVICE_TYPES.items():
+        if word in (name, str(number)) or (name == "cpu" and word in ("llvm", "c")):
+            return Device(name, index)
+    raise BadValueError(f"there is no device {device_type!r}; there are {list(DEVICE_TYPES)}")
+
+
+def cpu(dev_id: int = 0) -> Device:
+    return Device("cpu", dev_id)
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Like `numpy.empty`, but starting on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    storage = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, storage, -storage.ctypes.data % ALIGNMENT)
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    """View a NumPy array, a `Tensor` or anything with `__dlpack__` as an array, without a copy."""
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if isinstance(value, Tensor):
+        return value.array
+    if not hasattr(value, "__dlpack__"):
+        raise BadTypeError(f"expected an array, got {type(value).__name__}")
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise BadTypeError(
+            f"cannot read this {type(value).__name__} as an array: {error}"
+        ) from None
+
+
+class Tensor:
+    """Wraps a C-contiguous array, which it shares with whoever made it."""
+
+    __slots__ = ("array", "device")
+
+    def __init__(self, array: NDArray[Any], device: Device = Device()) -> None:
+        if not device.exist:
+            raise UnsupportedError(f"Treadle cannot place a tensor on {device}")
+        self.array = np.asarray(array, order="C")
+        self.device = device
+
+    @classmethod
+    def coerce(cls, value: Any) -> Any:
+        return tensor(value) if isinstance(value, np.ndarray | np.generic) else value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> DataType:
+        return DataType(self.array.dtype)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the contents."""
+        return self.array.copy()
+
+    def copyfrom(self, source_array: Any) -> Tensor:
+        source = np.asarray(source_array)
+        if source.shape != self.shape:
+            raise BadValueError(f"cannot copy shape {source.shape} into shape {self.shape}")
+        self.array[...] = source
+        return self
+
+    def copyto(self, target: Tensor | Device) -> Tensor:
+        return target.copyfrom(self) if isinstance(target, Tensor) else tensor(self, target)
+
+    def same_as(self, other: object) -> bool:
+        return self is other
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.array, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.dlpack_device_type(), self.device.index
+
+    def __repr__(self) -> str:
+        return f"<Tensor shape={self.shape} on {self.device}>\n{self.array!r}"
+
+
+def empty(
+    shape: Sequence[int],
+    dtype: str = "float32",
+    device: Device | None = None,
+    mem_scope: str | None = None,
+) -> Tensor:
+    extents = [int(extent) for extent in shape]
+    return Tensor(aligned_empty(extents, DataType(dtype).numpy), device or Device())
+
+
+def tensor(arr: Any, device: Device | None = None, mem_scope: str | None = None) -> Tensor:
+    """A tensor that holds a copy of `arr`."""
+    source = np.asarray(arr)
+    return empty(source.shape, DataType(source.dtype), device).copyfrom(source)
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor that shares its storage with `ext_tensor`."""
+    array = as_array(ext_tensor)
+    if not array.flags.c_contiguous:
+        raise BadValueError("a tensor is contiguous, and this one is not")
+    return Tensor(array)

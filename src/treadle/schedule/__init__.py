@@ -1,0 +1,1 @@
+"""Schedules: checked, traced rewrites of a PrimFunc that keep its meaning."""

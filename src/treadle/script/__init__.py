@@ -1,0 +1,1 @@
+"""TVMScript: the builder, the parser and the printer."""

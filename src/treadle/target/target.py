@@ -1,0 +1,117 @@
+"""Targets as users spell them: `"llvm -mcpu=znver3"`, or a dict with the same content."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from treadle.errors import BadTypeError, BadValueError
+from treadle.runtime.tensor import DEVICE_TYPES
+
+_KINDS = {
+    "llvm": ("cpu",),
+    "c": ("cpu",),
+    "ext_dev": ("cpu",),
+    "hexagon": ("hexagon", "cpu"),
+    "nvptx": ("cuda", "gpu"),
+    **{name: (name, "gpu") for name in ("cuda", "opencl", "rocm", "vulkan", "metal", "webgpu")},
+}
+"""Each kind that a program may name, with its default keys. Only `llvm` can be built."""
+
+_LIST_OPTIONS = ("keys", "mattr", "libs")
+
+
+@dataclass(frozen=True)
+class TargetKind:
+    name: str
+
+
+class Target:
+    """A kind of machine and its options. "cpu" is the machine that the compiler runs on."""
+
+    _stack: ClassVar[ContextVar[tuple[Target, ...]]] = ContextVar("targets", default=())
+
+    def __init__(self, target: Any, host: Any = None) -> None:
+        config = _config(target)
+        name = config.pop("kind", None)
+        name = "llvm" if name == "cpu" else name
+        if name not in _KINDS:
+            raise BadValueError(f"there is no target {name!r}; there are cpu, {', '.join(_KINDS)}")
+        own_host = config.pop("host", None)
+        self.host: Target | None = Target(host or own_host) if host or own_host else None
+        self.kind = TargetKind(name)
+        self.keys = list(config.pop("keys", _KINDS[name]))
+        self.tag = config.pop("tag", "")
+        self.attrs = dict(sorted(config.items()))
+
+    @classmethod
+    def coerce(cls, value: Any) -> Target:
+        return cls(value)
+
+    @classmethod
+    def current(cls, allow_none: bool = True) -> Target | None:
+        """The target of the innermost `with` statement."""
+        if not cls._stack.get() and not allow_none:
+            raise BadValueError("no target is set: use `with Target(...):`")
+        return cls._stack.get()[-1] if cls._stack.get() else None
+
+    def __enter__(self) -> Self:
+        self._stack.set((*self._stack.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.set(self._stack.get()[:-1])
+
+    def with_host(self, host: Any = None) -> Target:
+        return Target(self, host)
+
+    def export(self) -> dict[str, Any]:
+        """The dict from which this target can be made again."""
+        host = {} if self.host is None else {"host": self.host.export()}
+        return {"kind": self.kind.name, "tag": self.tag, "keys": self.keys, **self.attrs, **host}
+
+    def get_target_device_type(self) -> int:
+        return DEVICE_TYPES.get(self.keys[0], DEVICE_TYPES["cpu"])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Target) and self.export() == other.export()
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __repr__(self) -> str:
+        options = {"keys": self.keys, **self.attrs}
+        texts = {k: ",".join(v) if k in _LIST_OPTIONS else str(v) for k, v in options.items()}
+        return " ".join([self.kind.name, *(f"-{k}={shlex.quote(v)}" for k, v in texts.items())])
+
+
+def _config(target: Any) -> dict[str, Any]:
+    if isinstance(target, Target):
+        return target.export()
+    if isinstance(target, Mapping):
+        return {k: _option(k, v) if k in _LIST_OPTIONS else v for k, v in target.items()}
+    if not isinstance(target, str):
+        raise BadTypeError(f"a target is a string or a dict, not {type(target).__name__}")
+    try:
+        if target.lstrip().startswith("{"):
+            return _config(json.loads(target))
+        kind, *options = shlex.split(target)
+    except ValueError as error:
+        raise BadValueError(f"cannot read the target {target!r}: {error}") from None
+    config: dict[str, Any] = {"kind": kind}
+    for option in options:
+        if not option.startswith("-"):
+            raise BadValueError(f"a target's option looks like -name=value, not {option!r}")
+        key, has_value, value = option.lstrip("-").partition("=")
+        config[key] = _option(key, value) if has_value else True
+    return config
+
+
+def _option(key: str, value: Any) -> Any:
+    if key in _LIST_OPTIONS:
+        return value.split(",") if isinstance(value, str) else list(value)
+    return int(value) if value.isdecimal() else value

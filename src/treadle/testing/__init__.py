@@ -1,0 +1,1 @@
+"""Support for tests, Treadle's own and those written for TVM."""

@@ -1,0 +1,489 @@
+"""TensorIR's expressions. The constructors build exactly what they are given; `tir.op` folds."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from treadle.dtype import BOOL, FLOAT32, HANDLE, INT32, INT64, DataType
+from treadle.errors import BadTypeError, BadValueError
+from treadle.ir.expr import BaseExpr, GlobalVar, Op
+from treadle.ir.late import late
+from treadle.ir.node import field, node
+from treadle.ir.type import PointerType, PrimType, TupleType, Type
+
+if TYPE_CHECKING:
+    from treadle.ir.span import Span
+
+ExprLike: TypeAlias = "PrimExpr | int | float"
+_Binary: TypeAlias = "Callable[[Any, ExprLike], PrimExpr]"
+
+
+def _operator(name: str) -> tuple[_Binary, _Binary]:
+    """The method and the reflected method that call `tir.op`'s function of this name."""
+    build = late(f"treadle.tir.op:{name}")
+
+    def method(self: Any, other: Any) -> Any:
+        return build(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+    def reflected(self: Any, other: Any) -> Any:
+        return build(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+
+    return method, reflected
+
+
+_cast = late("treadle.tir.op:cast")
+_invert = late("treadle.tir.op:bitwise_not")
+
+
+class ExprOp:
+    """Python's operators, for an expression or for anything that `as_expr` turns into one."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that `numpy.float32(2) * x` comes here
+
+    def as_expr(self) -> PrimExpr:
+        raise NotImplementedError
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("subtract")
+    __mul__, __rmul__ = _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("true_divide")
+    __floordiv__, __rfloordiv__ = _operator("floordiv")
+    __mod__, __rmod__ = _operator("floormod")
+    __lshift__, __rlshift__ = _operator("shift_left")
+    __rshift__, __rrshift__ = _operator("shift_right")
+    __and__, __rand__ = _operator("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor")
+    __lt__ = _operator("less")[0]
+    __le__ = _operator("less_equal")[0]
+    __gt__ = _operator("greater")[0]
+    __ge__ = _operator("greater_equal")[0]
+    __eq__ = equal = _operator("equal")[0]  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")[0]  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> PrimExpr:
+        return self * const(-1, self.as_expr().dtype.scalar)
+
+    def __invert__(self) -> PrimExpr:
+        return _invert(self)  # type: ignore[no-any-return]
+
+    def __bool__(self) -> bool:
+        raise BadValueError(
+            "an expression has no truth value while it is being built: use tvm.tir.all, "
+            "tvm.tir.any or tvm.tir.if_then_else in place of `and`, `or` and `if`"
+        )
+
+    def astype(self, dtype: str, span: Span | None = None) -> PrimExpr:
+        return _cast(self, dtype)  # type: ignore[no-any-return]
+
+
+_OPERANDS = (ExprOp, int, float, np.number, np.bool_)
+
+
+@node()
+class PrimExpr(BaseExpr, ExprOp):
+    """A scalar or vector value of one dtype."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def dtype(self) -> DataType: ...
+
+    def as_expr(self) -> PrimExpr:
+        return self
+
+    @classmethod
+    def coerce(cls, value: Any) -> Any:
+        if isinstance(value, ExprOp):
+            return value.as_expr()
+        if isinstance(value, str):
+            return StringImm(value)
+        return const(value) if isinstance(value, _OPERANDS) else value
+
+
+def convert(value: Any) -> PrimExpr:
+    """Make an expression of a number, a string, an `IterVar` or an element of a tensor."""
+    converted = value if isinstance(value, PrimExpr) else PrimExpr.coerce(value)
+    if not isinstance(converted, PrimExpr):
+        raise BadTypeError(f"expected a PrimExpr or a number, not {type(value).__name__}")
+    return converted
+
+
+def const(value: Any, dtype: str | None = None, span: Span | None = None) -> PrimExpr:
+    """A constant. Python's integers are int32 where they fit, and its floats are float32."""
+    if isinstance(value, IntImm | FloatImm):
+        value = value.value
+    if not isinstance(value, int | float | np.generic):
+        raise BadTypeError(f"a constant is made from a number, not {type(value).__name__}")
+    kind = _default_dtype(value) if dtype is None else DataType(dtype)
+    if kind.lanes != 1:
+        return Broadcast(const(value, kind.scalar), index(kind.lanes, INT32))
+    if kind.is_float:
+        return FloatImm(kind, float(value), span)  # type: ignore[call-arg]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise BadValueError(f"{value} is not a value of {kind}")
+    return IntImm(kind, int(value), span)  # type: ignore[call-arg]
+
+
+def _default_dtype(value: Any) -> DataType:
+    if isinstance(value, np.generic):
+        return DataType(value.dtype)
+    if isinstance(value, float):
+        return DataType("float64") if _FLOAT32_MAX < abs(value) < math.inf else FLOAT32
+    return BOOL if isinstance(value, bool) else INT32 if -(2**31) <= value < 2**31 else INT64
+
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def index(value: Any, dtype: DataType = INT64) -> PrimExpr:
+    """An extent or an index: a Python integer takes `dtype`, and an expression stays as it is."""
+    return IntImm(dtype, int(value)) if isinstance(value, int | np.integer) else convert(value)
+
+
+@node("tir.Var", variable=True)
+class Var(PrimExpr):
+    name: str = field(compare=False)
+    dtype: DataType
+    type_annotation: Type
+
+    def __init__(self, name: str, dtype: str | Type, span: Span | None = None) -> None:
+        if isinstance(dtype, Type):
+            self._initialise(name, _dtype_of(dtype), dtype, span)
+        else:
+            self._initialise(name, dtype, PrimType(DataType(dtype)), span)
+
+    def renamed(self, name: str | None = None) -> Var:
+        """A new variable of the same class and type."""
+        return self.from_arguments(name or self.name, self.dtype, self.type_annotation, self.span)
+
+
+def _dtype_of(annotation: Type) -> DataType:
+    if isinstance(annotation, PrimType):
+        return annotation.dtype
+    if isinstance(annotation, PointerType):
+        return HANDLE
+    if isinstance(annotation, TupleType) and not annotation.fields:
+        return DataType("void")
+    raise BadTypeError(f"a variable of TensorIR cannot have the type {annotation}")
+
+
+@node("tir.SizeVar")
+class SizeVar(Var):
+    """A variable that is never negative."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, name: str, dtype: str | Type, span: Span | None = None) -> None: ...
+
+
+@node("tir.IntImm", atom=True)
+class IntImm(PrimExpr):
+    """An integer or boolean constant. It compares and hashes as its value does."""
+
+    dtype: DataType
+    value: int
+
+    def _finish(self) -> None:
+        if not (self.dtype.is_int or self.dtype.is_bool) or self.dtype.lanes != 1:
+            raise BadValueError(f"IntImm holds a scalar integer or bool, not {self.dtype}")
+        low, high = self.dtype.limits
+        if not low <= self.value <= high:
+            raise BadValueError(f"{self.value} is outside the range of {self.dtype}")
+        if type(self.value) is not int:
+            self._set("value", int(self.value))
+
+    def __index__(self) -> int:
+        return self.value
+
+    def __bool__(self) -> bool:
+        return self.value != 0
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
+@node("tir.FloatImm", atom=True)
+class FloatImm(PrimExpr):
+    dtype: DataType
+    value: float
+
+    def _finish(self) -> None:
+        if not self.dtype.is_float or self.dtype.lanes != 1:
+            raise BadValueError(f"FloatImm holds a scalar float, not {self.dtype}")
+
+    def __float__(self) -> float:
+        return self.value
+
+
+@node("tir.StringImm", atom=True)
+class StringImm(PrimExpr):
+    value: str
+    dtype: ClassVar[DataType] = HANDLE
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return self.value == (other.value if isinstance(other, StringImm) else other)
+
+    def __ne__(self, other: object) -> bool:  # type: ignore[override]
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
+@node("tir.Cast")
+class Cast(PrimExpr):
+    dtype: DataType
+    value: PrimExpr
+
+    def _finish(self) -> None:
+        if self.dtype.lanes != self.value.dtype.lanes:
+            raise BadTypeError(f"a cast keeps the lanes: {self.value.dtype} to {self.dtype}")
+
+
+@node()
+class BinaryOpExpr(PrimExpr):
+    """An operation on two values of the same dtype."""
+
+    a: PrimExpr
+    b: PrimExpr
+    dtype: DataType = field(init=False)
+
+    def _finish(self) -> None:
+        dtype = self.a.dtype
+        if dtype is not self.b.dtype:
+            raise BadTypeError(
+                f"{type(self).__name__}: mismatched types {dtype} and {self.b.dtype}"
+            )
+        self._set("dtype", self._result(dtype))
+
+    def _result(self, operand: DataType) -> DataType:
+        return operand
+
+
+@node("tir.Add")
+class Add(BinaryOpExpr):
+    pass
+
+
+@node("tir.Sub")
+class Sub(BinaryOpExpr):
+    pass
+
+
+@node("tir.Mul")
+class Mul(BinaryOpExpr):
+    pass
+
+
+@node("tir.Div")
+class Div(BinaryOpExpr):
+    """Division, which rounds an integer quotient toward zero."""
+
+
+@node("tir.Mod")
+class Mod(BinaryOpExpr):
+    """The remainder of `Div`: it has the sign of the dividend."""
+
+
+@node("tir.FloorDiv")
+class FloorDiv(BinaryOpExpr):
+    pass
+
+
+@node("tir.FloorMod")
+class FloorMod(BinaryOpExpr):
+    """The remainder of `FloorDiv`: it has the sign of the divisor."""
+
+
+@node("tir.Min")
+class Min(BinaryOpExpr):
+    """The lesser value, or NaN if either is."""
+
+
+@node("tir.Max")
+class Max(BinaryOpExpr):
+    """The greater value, or NaN if either is."""
+
+
+@node()
+class CmpExpr(BinaryOpExpr):
+    holds: ClassVar[Callable[[Any, Any], Any]]
+    """The same comparison of Python's numbers."""
+
+    def _result(self, operand: DataType) -> DataType:
+        return BOOL.with_lanes(operand.lanes)
+
+
+@node("tir.EQ")
+class EQ(CmpExpr):
+    """To Python, `a == b` is true when the two are one node, so that `in` and dicts work."""
+
+    holds = operator.eq
+
+    def __bool__(self) -> bool:
+        return self.a is self.b
+
+    def asobject(self) -> PrimExpr:
+        return self
+
+
+@node("tir.NE")
+class NE(CmpExpr):
+    holds = operator.ne
+
+    def __bool__(self) -> bool:
+        return self.a is not self.b
+
+    def asobject(self) -> PrimExpr:
+        return self
+
+
+@node("tir.LT")
+class LT(CmpExpr):
+    holds = operator.lt
+
+
+@node("tir.LE")
+class LE(CmpExpr):
+    holds = operator.le
+
+
+@node("tir.GT")
+class GT(CmpExpr):
+    holds = operator.gt
+
+
+@node("tir.GE")
+class GE(CmpExpr):
+    holds = operator.ge
+
+
+def _require_bool(owner: PrimExpr, dtype: DataType) -> DataType:
+    if not dtype.is_bool:
+        raise BadTypeError(f"{type(owner).__name__} takes a condition of type bool, not {dtype}")
+    return dtype
+
+
+@node()
+class LogicalExpr(BinaryOpExpr):
+    def _result(self, operand: DataType) -> DataType:
+        return _require_bool(self, operand)
+
+
+@node("tir.And")
+class And(LogicalExpr):
+    pass
+
+
+@node("tir.Or")
+class Or(LogicalExpr):
+    pass
+
+
+@node("tir.Not")
+class Not(PrimExpr):
+    a: PrimExpr
+    dtype: DataType = field(init=False)
+
+    def _finish(self) -> None:
+        self._set("dtype", _require_bool(self, self.a.dtype))
+
+
+@node("tir.Select")
+class Select(PrimExpr):
+    """A choice that may evaluate both values. `if_then_else` evaluates only the chosen one."""
+
+    condition: PrimExpr
+    true_value: PrimExpr
+    false_value: PrimExpr
+    dtype: DataType = field(init=False)
+
+    def _finish(self) -> None:
+        dtype = self.true_value.dtype
+        if _require_bool(self, self.condition.dtype).lanes not in (1, dtype.lanes):
+            raise BadTypeError(f"Select: a {self.condition.dtype} cannot choose a {dtype}")
+        if dtype is not self.false_value.dtype:
+            raise BadTypeError(f"Select: mismatched types {dtype} and {self.false_value.dtype}")
+        self._set("dtype", dtype)
+
+
+def _vector_of(element: PrimExpr, lanes: PrimExpr) -> DataType:
+    """The type of `lanes` scalars. The count is a constant, or a constant times `vscale()`."""
+    if element.dtype.lanes != 1:
+        raise BadTypeError(f"a vector is made of scalars, not of {element.dtype}")
+    match lanes:
+        case IntImm(value=count) if count > 1:
+            return element.dtype.with_lanes(count)
+        case Mul(a=Call(op=op), b=IntImm(value=count)) | Mul(a=IntImm(value=count), b=Call(op=op)):
+            if op is Op.get("tir.vscale") and count > 1:
+                return element.dtype.with_lanes(-count)
+    raise BadValueError(f"a vector has a constant number of lanes, more than one, not {lanes}")
+
+
+@node("tir.Ramp")
+class Ramp(PrimExpr):
+    """The vector `base, base + stride, base + 2 * stride, ...`."""
+
+    base: PrimExpr
+    stride: PrimExpr
+    lanes: PrimExpr
+    dtype: DataType = field(init=False)
+
+    def _finish(self) -> None:
+        self._set("dtype", _vector_of(self.base, self.lanes))
+        if self.stride.dtype is not self.base.dtype:
+            self._set("stride", self.stride.astype(self.base.dtype))
+
+
+@node("tir.Broadcast")
+class Broadcast(PrimExpr):
+    value: PrimExpr
+    lanes: PrimExpr
+    dtype: DataType = field(init=False)
+
+    def _finish(self) -> None:
+        self._set("dtype", _vector_of(self.value, self.lanes))
+
+
+@node("tir.Shuffle")
+class Shuffle(PrimExpr):
+    """The lanes at `indices` of the concatenation of `vectors`."""
+
+    vectors: Sequence[PrimExpr]
+    indices: Sequence[PrimExpr]
+    dtype: DataType = field(init=False)
+
+    def _finish(self) -> None:
+        if len({vector.dtype.scalar for vector in self.vectors}) != 1 or not self.indices:
+            raise BadValueError("Shuffle takes vectors of one element type, and some indices")
+        self._set("dtype", self.vectors[0].dtype.with_lanes(len(self.indices)))
+
+
+@node("tir.Let")
+class Let(PrimExpr):
+    var: Var = field(binds=True)
+    value: PrimExpr
+    body: PrimExpr
+    dtype: DataType = field(init=False)
+
+    def _finish(self) -> None:
+        if self.var.dtype is not self.value.dtype:
+            raise BadTypeError(f"Let binds a {self.value.dtype} to a {self.var.dtype} variable")
+        self._set("dtype", self.body.dtype)
+
+
+@node("tir.Call")
+class Call(PrimExpr):
+    """A call of an intrinsic, or of another PrimFunc of the module."""
+
+    dtype: DataType
+    op: Op | GlobalVar
+    args: Sequence[PrimExpr]

@@ -1,0 +1,310 @@
+"""Arithmetic on expressions. These promote their operands' types and fold constants."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from treadle.dtype import BOOL, INT32, DataType
+from treadle.errors import BadTypeError, BadValueError
+from treadle.tir import expr as ex
+from treadle.tir.builtin import IF_THEN_ELSE, VSCALE, lanewise
+from treadle.tir.expr import ExprLike, FloatImm, IntImm, PrimExpr, const, convert
+
+if TYPE_CHECKING:
+    from treadle.ir.span import Span
+
+_CONSTANT = (IntImm, FloatImm)
+
+
+def wrapped(value: int | float, dtype: DataType) -> PrimExpr:
+    """The constant that the machine would hold: an integer wraps around, and a float is rounded."""
+    if dtype.is_float:
+        with np.errstate(all="ignore"):
+            return FloatImm(dtype, float(np.float64(value).astype(dtype.numpy)))
+    if dtype.is_bool:
+        return IntImm(dtype, value != 0)
+    low, high = dtype.limits
+    return IntImm(dtype, (int(value) - low) % (high - low + 1) + low)
+
+
+def cast(value: ExprLike, dtype: str, span: Span | None = None) -> PrimExpr:
+    operand, target = convert(value), DataType(dtype)
+    if operand.dtype is target:
+        return operand
+    if operand.dtype.lanes == 1 and target.lanes != 1:
+        lanes = const(target.lanes) if target.lanes > 0 else _scalable(-target.lanes)
+        return ex.Broadcast(cast(operand, target.scalar), lanes)
+    if isinstance(operand, _CONSTANT) and not target.is_handle:
+        if target.is_float:  # a literal keeps its digits, and is rounded when code is made
+            return FloatImm(target, operand.value)
+        if isinstance(operand, IntImm) or target.is_bool:
+            return wrapped(operand.value, target)
+        if target.limits[0] <= operand.value <= target.limits[1]:
+            return IntImm(target, int(operand.value))
+    if isinstance(operand, ex.Broadcast):
+        return ex.Broadcast(cast(operand.value, target.scalar), operand.lanes)
+    return ex.Cast(target, operand)
+
+
+def _scalable(factor: int) -> PrimExpr:
+    return ex.Mul(ex.Call(INT32, VSCALE, []), const(factor))
+
+
+def common_dtype(a: DataType, b: DataType) -> DataType:
+    """The type in which an operation on `a` and `b` is done."""
+    if a.lanes != b.lanes and 1 not in (a.lanes, b.lanes):
+        raise BadTypeError(f"cannot combine {a} with {b}: their lanes differ")
+    if a.scalar is not b.scalar and not builtins.all(
+        t.is_int or t.is_float or t.is_bool for t in (a, b)
+    ):
+        raise BadTypeError(f"cannot combine {a or 'void'} with {b or 'void'}")
+    wider = builtins.max(a, b, key=lambda t: (t.is_float, not t.is_bool, t.bits, not t.is_signed))
+    return wider.with_lanes(a.lanes if b.lanes == 1 else b.lanes)
+
+
+def promoted(lhs: Any, rhs: Any) -> tuple[PrimExpr, PrimExpr]:
+    """Both operands, in their common type."""
+    a, b = _beside(lhs, rhs), _beside(rhs, lhs)
+    if a.dtype is b.dtype:
+        return a, b
+    dtype = common_dtype(a.dtype, b.dtype)
+    return cast(a, dtype), cast(b, dtype)
+
+
+def _beside(value: Any, other: Any) -> PrimExpr:
+    if isinstance(value, PrimExpr):
+        return value
+    if type(value) is int and isinstance(other, PrimExpr) and other.dtype == "int64":
+        return IntImm(other.dtype, value)  # the common case, without the detour through int32
+    return convert(value)
+
+
+def _is(expr: PrimExpr, value: int) -> bool:
+    return isinstance(expr, _CONSTANT) and expr.value == value
+
+
+def add(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+    a, b = promoted(lhs, rhs)
+    if isinstance(a, _CONSTANT) and isinstance(b, _CONSTANT):
+        return _fold(operator.add, a, b)
+    return b if _is(a, 0) else a if _is(b, 0) else ex.Add(a, b)
+
+
+def subtract(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+    a, b = promoted(lhs, rhs)
+    if isinstance(a, _CONSTANT) and isinstance(b, _CONSTANT):
+        return _fold(operator.sub, a, b)
+    return a if _is(b, 0) else ex.Sub(a, b)
+
+
+def multiply(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+    a, b = promoted(lhs, rhs)
+    if isinstance(a, _CONSTANT) and isinstance(b, _CONSTANT):
+        return _fold(operator.mul, a, b)
+    if a.dtype.is_int and (_is(a, 0) or _is(b, 0)):  # not for floats: 0 * NaN is NaN
+        return a if _is(a, 0) else b
+    return b if _is(a, 1) else a if _is(b, 1) else ex.Mul(a, b)
+
+
+def _fold(apply: Callable[[Any, Any], Any], a: IntImm | FloatImm, b: IntImm | FloatImm) -> PrimExpr:
+    if isinstance(a, IntImm):
+        return wrapped(apply(a.value, b.value), a.dtype)
+    with np.errstate(all="ignore"):
+        x, y = np.array([a.value, b.value]).astype(a.dtype.numpy)
+        return wrapped(float(apply(x, y)), a.dtype)
+
+
+def truncated_quotient(a: int, b: int) -> int:
+    """`a / b` rounded toward zero."""
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+def _division(
+    kind: type[ex.BinaryOpExpr], on_ints: Callable[[int, int], int], on_floats: Any
+) -> Callable[..., PrimExpr]:
+    is_remainder = kind in (ex.Mod, ex.FloorMod)
+
+    def divide(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+        a, b = promoted(lhs, rhs)
+        if isinstance(b, IntImm) and b.value == 0:
+            raise BadValueError("division by zero")
+        if isinstance(a, _CONSTANT) and isinstance(b, _CONSTANT):
+            return _fold(on_ints if isinstance(a, IntImm) else on_floats, a, b)
+        if isinstance(a, IntImm) and a.value == 0:
+            return a
+        if _is(b, 1) and (isinstance(b, IntImm) or kind is ex.Div):
+            return const(0, a.dtype) if is_remainder else a
+        return kind(a, b)
+
+    return divide
+
+
+div = truncdiv = _division(ex.Div, truncated_quotient, operator.truediv)
+truncmod = _division(ex.Mod, lambda a, b: a - b * truncated_quotient(a, b), np.fmod)
+floordiv = indexdiv = _division(ex.FloorDiv, operator.floordiv, lambda a, b: np.floor(a / b))
+floormod = indexmod = _division(ex.FloorMod, operator.mod, operator.mod)
+
+
+def true_divide(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+    """Python's `/`, which is ambiguous on integers."""
+    a, b = promoted(lhs, rhs)
+    if not a.dtype.is_float:
+        raise BadTypeError(
+            "`/` on two integers is ambiguous: say how it rounds, with `//`, floordiv or truncdiv"
+        )
+    return div(a, b)
+
+
+def ceildiv(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+    a, b = promoted(lhs, rhs)
+    return floordiv(a + b - 1, b)
+
+
+def minimum(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+    a, b = promoted(lhs, rhs)
+    if isinstance(a, _CONSTANT) and isinstance(b, _CONSTANT):
+        return a if a.value <= b.value or math.isnan(a.value) else b
+    return ex.Min(a, b)
+
+
+def maximum(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+    a, b = promoted(lhs, rhs)
+    if isinstance(a, _CONSTANT) and isinstance(b, _CONSTANT):
+        return a if a.value >= b.value or math.isnan(a.value) else b
+    return ex.Max(a, b)
+
+
+def _comparison(kind: type[ex.CmpExpr]) -> Callable[..., PrimExpr]:
+    def compare(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+        a, b = promoted(lhs, rhs)
+        if isinstance(a, _CONSTANT) and isinstance(b, _CONSTANT):
+            if a.dtype.is_float:
+                return IntImm(BOOL, kind.holds(*(_rounded(x) for x in (a, b))))
+            return IntImm(BOOL, kind.holds(a.value, b.value))
+        return kind(a, b)
+
+    return compare
+
+
+def _rounded(constant: IntImm | FloatImm) -> float:
+    return float(wrapped(constant.value, constant.dtype))  # type: ignore[arg-type]
+
+
+equal, not_equal = _comparison(ex.EQ), _comparison(ex.NE)
+less, less_equal = _comparison(ex.LT), _comparison(ex.LE)
+greater, greater_equal = _comparison(ex.GT), _comparison(ex.GE)
+
+
+def _connective(kind: type[ex.LogicalExpr], neutral: bool) -> Callable[..., PrimExpr]:
+    def connect(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+        for operand in map(convert, (lhs, rhs)):
+            if not operand.dtype.is_bool:
+                raise BadTypeError(f"{kind.__name__} takes bools, not {operand.dtype}")
+        a, b = promoted(lhs, rhs)
+        for constant, other in (a, b), (b, a):
+            if isinstance(constant, IntImm):
+                return other if constant.value == neutral else constant
+        return kind(a, b)
+
+    return connect
+
+
+logical_and, logical_or = _connective(ex.And, True), _connective(ex.Or, False)
+
+
+def logical_not(value: ExprLike, span: Span | None = None) -> PrimExpr:
+    a = convert(value)
+    return IntImm(BOOL, not a.value) if isinstance(a, IntImm) and a.dtype.is_bool else ex.Not(a)
+
+
+def all(*args: ExprLike, span: Span | None = None) -> PrimExpr:
+    """The conjunction of conditions; of none, true."""
+    return functools.reduce(logical_and, map(convert, args or [True]))
+
+
+def any(*args: ExprLike, span: Span | None = None) -> PrimExpr:
+    """The disjunction of conditions; of none, false."""
+    return functools.reduce(logical_or, map(convert, args or [False]))
+
+
+def conjuncts(condition: PrimExpr) -> list[PrimExpr]:
+    """The conditions whose conjunction this is; none, if it is true."""
+    parts, stack = [], [condition]
+    while stack:
+        current = stack.pop()
+        if isinstance(current, ex.And):
+            stack += [current.b, current.a]
+        elif not _is(current, 1):
+            parts.append(current)
+    return parts
+
+
+def _bitwise(name: str, apply: Callable[[int, int], int]) -> Callable[..., PrimExpr]:
+    op, is_shift = lanewise(name), name.startswith("shift")
+
+    def build(x: ExprLike, y: ExprLike, span: Span | None = None) -> PrimExpr:
+        a, b = promoted(x, y)
+        if not (a.dtype.is_int or a.dtype.is_bool):
+            raise BadTypeError(f"{name} takes integers, not {a.dtype}")
+        if is_shift and isinstance(b, IntImm) and not 0 <= b.value < a.dtype.bits:
+            raise BadValueError(f"cannot shift a {a.dtype} by {b.value} bits")
+        if isinstance(a, IntImm) and isinstance(b, IntImm):
+            return wrapped(apply(a.value, b.value), a.dtype)
+        return a if is_shift and _is(b, 0) else ex.Call(a.dtype, op, [a, b])
+
+    return build
+
+
+bitwise_and = _bitwise("bitwise_and", operator.and_)
+bitwise_or = _bitwise("bitwise_or", operator.or_)
+bitwise_xor = _bitwise("bitwise_xor", operator.xor)
+shift_left = _bitwise("shift_left", operator.lshift)
+shift_right = _bitwise("shift_right", operator.rshift)
+_BITWISE_NOT = lanewise("bitwise_not")
+
+
+def bitwise_not(x: ExprLike, span: Span | None = None) -> PrimExpr:
+    a = convert(x)
+    if not (a.dtype.is_int or a.dtype.is_bool):
+        raise BadTypeError(f"bitwise_not takes an integer, not {a.dtype}")
+    return ex.Call(a.dtype, _BITWISE_NOT, [a])
+
+
+def if_then_else(cond: ExprLike, t: ExprLike, f: ExprLike, span: Span | None = None) -> PrimExpr:
+    """A choice that evaluates only the chosen value, so the condition can guard a load."""
+    condition, (a, b) = convert(cond), promoted(t, f)
+    if condition.dtype is not BOOL:
+        raise BadTypeError(f"if_then_else takes a scalar bool condition, not {condition.dtype}")
+    if isinstance(condition, IntImm):
+        return a if condition.value else b
+    return ex.Call(a.dtype, IF_THEN_ELSE, [condition, a, b])
+
+
+def _limit(dtype: str, upper: bool) -> PrimExpr:
+    kind = DataType(dtype)
+    if not kind.is_float:
+        return const(kind.limits[upper], kind)
+    limits = ml_dtypes.finfo(kind.numpy)  # type: ignore[no-untyped-call]
+    return const(float(limits.max if upper else limits.min), kind)
+
+
+def min_value(dtype: str, span: Span | None = None) -> PrimExpr:
+    """The least finite value of a type."""
+    return _limit(dtype, upper=False)
+
+
+def max_value(dtype: str, span: Span | None = None) -> PrimExpr:
+    """The greatest finite value of a type."""
+    return _limit(dtype, upper=True)
+
+
+def infinity(dtype: str, span: Span | None = None) -> PrimExpr:
+    return const(math.inf, dtype)
