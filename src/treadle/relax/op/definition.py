@@ -65,13 +65,21 @@ class Operator(Attrs):
             """
             raise UnsupportedError(f"{self.op.name} has no lowering")
 
+    @classmethod
+    @cache
+    def operands(cls) -> list[tuple[str, Any, bool]]:
+        """The name and annotation of each operand, and whether it is optional."""
+        kinds = get_type_hints(cls.infer)
+        _, *parameters = inspect.signature(cls.infer).parameters.values()
+        return [(p.name, kinds[p.name], p.default is None) for p in parameters]
+
     def __call__(self, *operands: Expr) -> Call:
         """A call of this operator with these attributes."""
         return Call(self.op, operands, self if self.argument_names else None)
 
     def infer_call(self, call: Call) -> StructInfo:
         """Check the operands and apply `infer`. Override this where the rule needs `sinfo_args`."""
-        operands = operands_of(type(self))
+        operands = self.operands()
         required = sum(not optional for _, _, optional in operands)
         if not required <= len(call.args) <= len(operands):
             names = ", ".join(name for name, _, _ in operands)
@@ -85,20 +93,12 @@ class Operator(Attrs):
         return self.infer(*received)
 
 
-@cache
-def operands_of(cls: Any) -> list[tuple[str, Any, bool]]:
-    """The name and annotation of each operand, and whether it is optional."""
-    kinds = get_type_hints(cls.infer)
-    _, *parameters = inspect.signature(cls.infer).parameters.values()
-    return [(p.name, kinds[p.name], p.default is None) for p in parameters]
-
-
 def define(cls: type[Operator]) -> Callable[..., Call]:
     """Register an operator. Return the function, of its operands then attributes, that calls it."""
     cls.op = Op.register(cls.type_key, definition=cls, FPurity=cls.is_pure)
 
     def build(*args: Any, **kwargs: Any) -> Call:
-        names = [name for name, _, _ in operands_of(cls)]
+        names = [name for name, _, _ in cls.operands()]
         operands = [*args[: len(names)], *(kwargs.pop(n, None) for n in names[len(args) :])]
         return cls(*args[len(names) :], **kwargs)(*(x for x in operands if x is not None))
 
