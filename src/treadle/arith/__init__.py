@@ -1,1 +1,6 @@
 """Integer reasoning: simplification, bounds, integer sets and affine maps."""
+
+from treadle.arith.facts import Facts
+from treadle.arith.polynomial import Atom, Poly
+
+__all__ = ["Atom", "Facts", "Poly"]
