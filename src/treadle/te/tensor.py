@@ -1,0 +1,188 @@
+"""Tensors, and the operations that produce them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from treadle import tir
+from treadle.dtype import DataType
+from treadle.errors import BadIndexError, BadTypeError, BadValueError
+from treadle.ir.containers import Array
+from treadle.ir.late import late
+from treadle.ir.node import Node, field, node
+from treadle.ir.structural import structural_equal
+from treadle.ir.traversal import walk
+from treadle.tir.expr import ExprOp
+
+
+def _operator(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
+    """The method and the reflected method that call TOPI's function of this name."""
+    build = late(f"treadle.te.topi:{name}")
+    return (lambda self, other: build(self, other)), (lambda self, other: build(other, self))
+
+
+@node("te.Tensor", atom=True)
+class Tensor(tir.DataProducer):
+    """One result of an operation. Indexing it gives an expression that reads an element."""
+
+    shape: Sequence[tir.PrimExpr]
+    dtype: DataType
+    op: Operation
+    value_index: int = 0
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("subtract")
+    __mul__, __rmul__ = _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("divide")
+    __neg__ = late("treadle.te.topi:negative")
+    astype = late("treadle.te.topi:cast")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def name(self) -> str:
+        return self.op.name + (f".v{self.value_index}" if self.op.num_outputs > 1 else "")
+
+    def __call__(self, *indices: tir.ExprLike | ExprOp) -> tir.PrimExpr:
+        if len(indices) != self.ndim:
+            raise BadIndexError(
+                f"{self.name} has {self.ndim} axes, but {len(indices)} indices were given"
+            )
+        pairs = zip(indices, self.shape, strict=True)
+        return tir.ProducerLoad(self, [tir.index(i, extent.dtype) for i, extent in pairs])
+
+    def __getitem__(self, indices: Any) -> Any:
+        return TensorSlice(self, ())[indices]
+
+    def __iter__(self) -> Any:
+        raise BadTypeError(f"{self.name} is one tensor, not a sequence of them")
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, op.name={self.op.name})"
+
+
+class TensorSlice(ExprOp):
+    """A tensor with its first indices given, as in `A[i]` on the way to `A[i][j]`."""
+
+    def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
+        self.tensor, self.indices = tensor, indices
+
+    def __getitem__(self, indices: Any) -> Any:
+        given = (*self.indices, *(indices if isinstance(indices, tuple | list) else [indices]))
+        if len(given) < self.tensor.ndim:
+            return TensorSlice(self.tensor, given)
+        return self.tensor(*given)
+
+    def as_expr(self) -> tir.PrimExpr:
+        return self.tensor(*self.indices)
+
+
+@node(atom=True)
+class Operation(Node):
+    name: str
+    tag: str
+    attrs: Mapping[str, Any]
+    _outputs: Sequence[Tensor] | None = field(init=False)
+
+    def _results(self) -> list[tuple[Sequence[tir.PrimExpr], DataType]]:
+        """The shape and dtype of each output."""
+        raise NotImplementedError
+
+    @property
+    def input_tensors(self) -> Sequence[Tensor]:
+        return Array()
+
+    @property
+    def outputs(self) -> Sequence[Tensor]:
+        """These are made once, so that tensors compare by identity."""
+        if self._outputs is None:
+            made = [Tensor(*result, self, i) for i, result in enumerate(self._results())]
+            self._set("_outputs", made)
+            return made
+        return self._outputs
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
+    def output(self, index: int) -> Tensor:
+        return self.outputs[index]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name})"
+
+
+@node("te.PlaceholderOp")
+class PlaceholderOp(Operation):
+    shape: Sequence[tir.PrimExpr]
+    dtype: DataType
+
+    def _results(self) -> list[tuple[Sequence[tir.PrimExpr], DataType]]:
+        return [(self.shape, self.dtype)]
+
+
+@node("te.ComputeOp")
+class ComputeOp(Operation):
+    """Each element of output `n`, at the point `axis`, is `body[n]`."""
+
+    axis: Sequence[tir.IterVar] = field(binds=True)
+    body: Sequence[tir.PrimExpr]
+    _inputs: Sequence[Tensor] = field(init=False)
+
+    def _finish(self) -> None:
+        if not self.body:
+            raise BadValueError(f"{self.name} computes no value")
+        parts = list(walk(*self.body))
+        self._set("_inputs", Array(part for part in parts if isinstance(part, Tensor)))
+        reductions = [part for part in parts if isinstance(part, tir.Reduce)]
+        if not reductions:
+            return
+        if set(reductions) != set(self.body):
+            raise BadValueError(
+                f"in {self.name}, a reduction must be the whole of each value: compute it as a "
+                "tensor of its own first"
+            )
+        first = reductions[0]
+        for other in reductions[1:]:
+            if not structural_equal(first, other.replace(value_index=first.value_index)):
+                raise BadValueError(f"the values of {self.name} must come from one reduction")
+
+    def _results(self) -> list[tuple[Sequence[tir.PrimExpr], DataType]]:
+        shape = [axis.domain.extent for axis in self.axis]
+        return [(shape, value.dtype) for value in self.body]
+
+    @property
+    def reduce_axis(self) -> Sequence[tir.IterVar]:
+        return self.body[0].axis if isinstance(self.body[0], tir.Reduce) else Array()
+
+    @property
+    def input_tensors(self) -> Sequence[Tensor]:
+        return self._inputs
+
+
+@node("te.ExternOp")
+class ExternOp(Operation):
+    """A statement that is given whole, with buffers that stand for its inputs and outputs."""
+
+    inputs: Sequence[Tensor]
+    input_placeholders: Sequence[tir.Buffer] = field(binds=True)
+    output_placeholders: Sequence[tir.Buffer] = field(binds=True)
+    body: tir.Stmt
+
+    def _finish(self) -> None:
+        expected = [(len(buffer.shape), buffer.dtype) for buffer in self.input_placeholders]
+        given = [(tensor.ndim, tensor.dtype) for tensor in self.inputs]
+        if given != expected:
+            raise BadTypeError(
+                f"{self.name} takes inputs of the ranks and dtypes {expected}, not {given}"
+            )
+
+    def _results(self) -> list[tuple[Sequence[tir.PrimExpr], DataType]]:
+        return [(buffer.shape, buffer.dtype) for buffer in self.output_placeholders]
+
+    @property
+    def input_tensors(self) -> Sequence[Tensor]:
+        return self.inputs
