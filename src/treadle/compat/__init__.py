@@ -1,1 +1,27 @@
-"""TVM 0.23's module tree, which `tvm.py` loads as the package `tvm`."""
+"""TVM 0.23's module tree. It runs as the package `tvm`, and holds only names and adapters."""
+
+import sys
+
+from treadle.dtype import DataType
+from treadle.dtype import TypeCode as DataTypeCode
+from treadle.errors import Error as TVMError
+from treadle.ir.module import IRModule
+from treadle.runtime.registry import get_global_func, register_global_func, remove_global_func
+
+from ._modules import ALIASES, Finder, lazy
+from .runtime import cpu, cuda, device, metal, opencl, rocm, vulkan
+
+__version__ = "0.23.0"
+
+sys.meta_path.insert(0, Finder())
+ALIASES.update(
+    {
+        "tvm.base": "tvm.error",
+        "tvm.transform": "tvm.ir.transform",
+        "tvm.instrument": "tvm.ir.instrument",
+        # TVM 0.24 and 0.25 split `tir` in two.
+        "tvm.tirx": "tvm.tir",
+        "tvm.s_tir": "tvm.tir",
+    }
+)
+__getattr__ = lazy(__name__)

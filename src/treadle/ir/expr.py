@@ -9,6 +9,7 @@ from treadle.errors import BadKeyError, BadValueError
 from treadle.ir.attrs import DictAttrs
 from treadle.ir.late import late
 from treadle.ir.node import Node, field, node
+from treadle.runtime.registry import get_global_func
 
 if TYPE_CHECKING:
     from treadle.relax.struct_info import StructInfo
@@ -128,6 +129,21 @@ def register_op_attr(op_name: str, attr_key: str, value: Any = None, level: int 
         return given
 
     return register if value is None else register(value)
+
+
+@node("ir.EnvFunc", atom=True)
+class EnvFunc(Node):
+    """A registered Python function, held by its name so that it can be compared and saved."""
+
+    name: str
+
+    @classmethod
+    def get(cls, name: str) -> EnvFunc:
+        get_global_func(name)
+        return cls(name)
+
+    def __call__(self, *args: Any) -> Any:
+        return get_global_func(self.name)(*args)
 
 
 @node()

@@ -18,6 +18,7 @@ import numpy as np
 
 from treadle.dtype import DataType
 from treadle.errors import BadTypeError, BadValueError, Error
+from treadle.ir.attrs import DictAttrs
 from treadle.ir.containers import Array, Map
 from treadle.ir.node import NODE_TYPES, Node
 from treadle.ir.traversal import Steps, trampoline
@@ -95,9 +96,14 @@ def load_json(json_str: str | bytes) -> Any:
         raise BadValueError(f"malformed IR JSON ({type(error).__name__}: {error})") from None
 
 
+def make_node(type_key: str, /, **fields: Any) -> Node:
+    """Build a node from the key under which JSON stores its class, and its fields."""
+    return DictAttrs(fields) if type_key == DictAttrs.type_key else _restore(type_key, fields)
+
+
 def _restore(key: str, fields: dict[str, Any]) -> Node:
     if key not in NODE_TYPES:
-        raise BadValueError(f"the JSON holds a node of the unknown type {key!r}")
+        raise BadValueError(f"there is no type of node {key!r}")
     cls = NODE_TYPES[key]
     facts = [f.name for f in cls.node_fields if f.saved and not f.init and f.name in fields]
     restored = cls.from_arguments(**{k: v for k, v in fields.items() if k not in facts})

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partialmethod
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -17,33 +18,84 @@ from treadle.runtime.tensor import Tensor
 _HASHED_ELEMENTS = 256
 """A tensor's hash reads this many elements, so that hashing a model does not read its weights."""
 
-_Path = tuple["_Path", str | int] | None
-_Pair = tuple[Any, Any, bool, _Path]
+_SHOWN_LINES = 12
+"""A mismatch's message shows this much of each side."""
+
+_Step = tuple[str, Any]
+_Trail = tuple["_Trail", str, Any, Any] | None
+"""How a pair was reached: from where, by what kind of step, and with which key on each side."""
+_Pair = tuple[Any, Any, bool, _Trail]
 """Two values to compare, whether they are in a binding position, and how they were reached."""
 
 
 @dataclass(frozen=True)
-class Mismatch:
-    """The first difference. A step of `path` is a field's name, or a position in a sequence."""
+class AccessPath:
+    """The way from a root to one of its parts, through fields, positions and keys."""
 
-    path: tuple[str | int, ...]
-    lhs: Any
-    rhs: Any
+    steps: tuple[_Step, ...] = ()
+
+    @classmethod
+    def root(cls) -> AccessPath:
+        return cls()
+
+    def _then(self, kind: str, key: Any) -> AccessPath:
+        return AccessPath((*self.steps, (kind, key)))
+
+    attr = partialmethod(_then, "attr")
+    array_item = map_item = partialmethod(_then, "item")
+    array_item_missing = map_item_missing = partialmethod(_then, "missing")
 
     def __str__(self) -> str:
-        return "<root>" + "".join(f".{s}" if isinstance(s, str) else f"[{s}]" for s in self.path)
+        return "<root>" + "".join(
+            f".{key}" if kind == "attr" else f"[{key!r}]" if kind == "item" else f"[no {key!r}]"
+            for kind, key in self.steps
+        )
+
+
+class _Absent:
+    """The partner of an item that only one side has."""
+
+    def __repr__(self) -> str:
+        return "(nothing)"
+
+
+_ABSENT = _Absent()
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The first difference: the values there, and the way to them on each side."""
+
+    lhs: Any
+    rhs: Any
+    lhs_path: AccessPath
+    rhs_path: AccessPath
 
 
 def first_mismatch(
     lhs: Any, rhs: Any, map_free_vars: bool = False, skip_tensor_content: bool = False
 ) -> Mismatch | None:
     """Find where two values first differ. `map_free_vars` pairs up unbound variables too."""
+    found = _compare(lhs, rhs, map_free_vars, skip_tensor_content)
+    if found is None:
+        return None
+    a, b, _, trail = found
+    left: list[_Step] = []
+    right: list[_Step] = []
+    while trail is not None:
+        trail, kind, left_key, right_key = trail
+        left.append(("missing" if a is _ABSENT and not left else kind, left_key))
+        right.append(("missing" if b is _ABSENT and not right else kind, right_key))
+    return Mismatch(a, b, AccessPath(tuple(left[::-1])), AccessPath(tuple(right[::-1])))
+
+
+def _compare(lhs: Any, rhs: Any, map_free_vars: bool, skip_tensor_content: bool) -> _Pair | None:
     partner: dict[int, Node] = {}
     taken: set[int] = set()
     compared: set[tuple[int, int]] = set()
     stack: list[_Pair] = [(lhs, rhs, map_free_vars, None)]
     while stack:
-        a, b, binds, path = stack.pop()
+        a, b, binds, trail = pair = stack.pop()
         parts: list[_Pair] = []
         if isinstance(a, Node):
             same = type(a) is type(b)
@@ -56,34 +108,29 @@ def first_mismatch(
             if same and (id(a), id(b)) not in compared:
                 compared.add((id(a), id(b)))
                 parts = [
-                    (x, y, binds or defines, (path, name))
+                    (x, y, binds or defines, (trail, "attr", name, name))
                     for (name, x, defines), (_, y, _) in zip(
                         a.compared(), b.compared(), strict=True
                     )
                 ]
         elif isinstance(a, tuple | list):
-            if same := isinstance(b, tuple | list) and len(a) == len(b):
-                parts = [(x, b[i], binds, (path, i)) for i, x in enumerate(a)]
+            if same := isinstance(b, tuple | list):
+                items = enumerate(zip_longest(a, b, fillvalue=_ABSENT))
+                parts = [(x, y, binds, (trail, "item", i, i)) for i, (x, y) in items]
         elif isinstance(a, dict):
-            keys = {key: partner.get(id(key), key) for key in a}
-            if same := isinstance(b, dict) and b.keys() == set(keys.values()):
-                parts = [(x, b[keys[k]], binds, (path, _key_name(k))) for k, x in a.items()]
+            if same := isinstance(b, dict):
+                keys = {partner.get(id(key), key): key for key in a}
+                parts = [
+                    (a[own], b.get(key, _ABSENT), binds, (trail, "item", own, key))
+                    for key, own in keys.items()
+                ]
+                parts += [(_ABSENT, b[k], binds, (trail, "item", k, k)) for k in b if k not in keys]
         else:
-            same = _same_leaf(a, b, skip_tensor_content)
+            same = a is not _ABSENT and _same_leaf(a, b, skip_tensor_content)
         if not same:
-            return Mismatch(tuple(reversed(list(_steps(path)))), a, b)
+            return pair
         stack += reversed(parts)
     return None
-
-
-def _key_name(key: Any) -> str:
-    return str(getattr(key, "name", key))
-
-
-def _steps(path: _Path) -> Iterator[str | int]:
-    while path is not None:
-        path, step = path
-        yield step
 
 
 def _same_leaf(a: Any, b: Any, skip_tensor_content: bool) -> bool:
@@ -106,18 +153,39 @@ def _float_bits(value: float) -> bytes:
 
 
 def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
-    return first_mismatch(lhs, rhs, map_free_vars) is None
+    return _compare(lhs, rhs, map_free_vars, False) is None
 
 
 def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> None:
     """Raise an error that shows the first difference, if there is one."""
     mismatch = first_mismatch(lhs, rhs, map_free_vars)
-    if mismatch is not None:
-        raise BadValueError(
-            f"the two sides are not structurally equal: at {mismatch}, the left has\n"
-            f"{mismatch.lhs!r}\nand the right has\n{mismatch.rhs!r}\n\n"
-            f"The left side is\n{lhs!r}\n\nThe right side is\n{rhs!r}"
-        )
+    if mismatch is None:
+        return
+    steps = mismatch.lhs_path.steps
+    left, right = _shown(mismatch.lhs), _shown(mismatch.rhs)
+    lines = [f"the two sides differ at {mismatch.lhs_path}", f"left:  {left}", f"right: {right}"]
+    if isinstance(mismatch.lhs, Node) and mismatch.lhs.is_variable:
+        lines[0] += ", where the variables are not bound in the same place"
+    # A number or a name says little alone, so climb until there is something to read.
+    for depth in reversed(range(len(steps))):
+        if min(len(left), len(right)) > 30:
+            break
+        left = _shown(_part(lhs, steps[:depth]))
+        right = _shown(_part(rhs, mismatch.rhs_path.steps[:depth]))
+        lines[3:] = [f"within {AccessPath(steps[:depth])}", f"left:  {left}", f"right: {right}"]
+    raise BadValueError("\n".join(lines))
+
+
+def _part(value: Any, steps: tuple[_Step, ...]) -> Any:
+    for kind, key in steps:
+        value = {name: x for name, x, _ in value.compared()}[key] if kind == "attr" else value[key]
+    return value
+
+
+def _shown(value: Any) -> str:
+    lines = repr(value).splitlines()
+    rest = [f"... ({len(lines) - _SHOWN_LINES} more lines)"] * (len(lines) > _SHOWN_LINES)
+    return "\n       ".join(line[:300] for line in lines[:_SHOWN_LINES] + rest)
 
 
 def structural_hash(value: Any, map_free_vars: bool = False) -> int:

@@ -1,1 +1,1 @@
-"""Support for tests, Treadle's own and those written for TVM."""
+"""What tests of Treadle, and tests written for TVM, are built from. It needs pytest."""

@@ -1,0 +1,103 @@
+"""How the names of the `tvm` tree resolve: on first use, under a second name, or to a refusal."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any, NoReturn
+
+from treadle.errors import UnsupportedError
+
+ALIASES: dict[str, str] = {}
+"""Second names of modules. What lies under such a name lies under the first name too."""
+
+LEFT_OUT = (
+    "tvm.contrib.cblas",
+    "tvm.contrib.cc",
+    "tvm.contrib.clang",
+    "tvm.contrib.cublas",
+    "tvm.contrib.cudnn",
+    "tvm.contrib.cutlass",
+    "tvm.contrib.dnnl",
+    "tvm.contrib.hexagon",
+    "tvm.contrib.mkl",
+    "tvm.contrib.ndk",
+    "tvm.contrib.nvcc",
+    "tvm.contrib.popen_pool",
+    "tvm.dlight",
+    "tvm.exec",
+    "tvm.meta_schedule",
+    "tvm.rpc",
+    "tvm.runtime.disco",
+    "tvm.tir.tensor_intrin",
+)
+"""Modules that import, with all that is under them, and refuse to be used."""
+
+
+def lazy(package: str, parts: str = "", **names: str) -> Callable[[str], Any]:
+    """Return the `__getattr__` of a package whose sub-modules load on first use.
+
+    `parts` lists sub-modules of TVM's that are this package itself here, as `tvm.ir.base` is
+    `tvm.ir`. `names` gives attributes that load on first use, each as "module:attribute".
+    """
+    ALIASES.update({f"{package}.{part}": package for part in parts.split()})
+
+    def find(name: str) -> Any:
+        if name in names:
+            setattr(sys.modules[package], name, resolve_name(names[name]))
+            return getattr(sys.modules[package], name)
+        if name.isidentifier() and name[0] != "_" and find_spec(f"{package}.{name}"):
+            return import_module(f"{package}.{name}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find
+
+
+class _LeftOut(ModuleType):
+    """A module that Treadle does not have, or any name in one."""
+
+    def __getattr__(self, name: str) -> _LeftOut:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _LeftOut(f"{self.__name__}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(f"{self.__name__} is a part of TVM that Treadle leaves out")
+
+    __getitem__ = __mro_entries__ = __call__
+
+
+def _is_under(name: str, package: str) -> bool:
+    return name == package or name.startswith(package + ".")
+
+
+def _first_name(name: str) -> str | None:
+    for alias in sorted(ALIASES, key=len, reverse=True):
+        if _is_under(name, alias):
+            return ALIASES[alias] + name.removeprefix(alias)
+    return None
+
+
+class Finder:
+    """The import hook for the modules of `ALIASES` and `LEFT_OUT`, which have no file."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not name.startswith("tvm."):
+            return None
+        first = _first_name(name)
+        exists = find_spec(first) if first else any(_is_under(name, left) for left in LEFT_OUT)
+        return ModuleSpec(name, self, is_package=True) if exists else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return None if _first_name(spec.name) else _LeftOut(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if first := _first_name(module.__name__):
+            sys.modules[module.__name__] = import_module(first)

@@ -1,0 +1,5 @@
+"""`tvm.contrib`."""
+
+from .._modules import lazy
+
+__getattr__ = lazy(__name__)

@@ -1,0 +1,97 @@
+"""`tvm.tir`."""
+
+from treadle.errors import ScheduleError
+from treadle.tir import *
+from treadle.tir.builtin import (
+    CallEffectKind,
+    address_of,
+    call_extern,
+    call_intrin,
+    call_pure_extern,
+    call_tir,
+    likely,
+    reinterpret,
+    ret,
+    vscale,
+)
+from treadle.tir.math import (
+    abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    ceil,
+    clz,
+    copysign,
+    cos,
+    cosh,
+    erf,
+    exp,
+    exp2,
+    exp10,
+    floor,
+    fmod,
+    hypot,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    log10,
+    nearbyint,
+    nextafter,
+    popcount,
+    pow,
+    power,
+    round,
+    rsqrt,
+    sigmoid,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+    trunc,
+)
+from treadle.tir.op import (
+    add,
+    all,
+    any,
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    bitwise_xor,
+    cast,
+    ceildiv,
+    div,
+    floordiv,
+    floormod,
+    if_then_else,
+    indexdiv,
+    indexmod,
+    infinity,
+    max_value,
+    min_value,
+    multiply,
+    shift_left,
+    shift_right,
+    subtract,
+    truncdiv,
+    truncmod,
+)
+from treadle.tir.op import maximum as max
+from treadle.tir.op import minimum as min
+from treadle.tir.stmt import statements as stmt_list
+
+from .._modules import lazy
+
+del globals()["op"]  # `tvm.tir.op` is all of this package
+__getattr__ = lazy(
+    __name__,
+    "buffer expr function generic op stmt",
+    Schedule="tvm.tir.schedule:Schedule",
+)

@@ -1,0 +1,75 @@
+"""Which targets tests run on, and marks that skip a test whose needs this machine does not meet."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import pytest
+
+from treadle.errors import Error
+from treadle.runtime.tensor import Device, device
+from treadle.target import Target
+
+
+def device_enabled(target: str | Target) -> bool:
+    """Whether Treadle can build for this target, and run the result here."""
+    try:
+        return Target(target).kind.name == "llvm"
+    except Error:
+        return False
+
+
+def enabled_targets() -> list[tuple[str, Device]]:
+    """The usable targets of `TVM_TEST_TARGETS`, which `;` separates, each with its device."""
+    named = os.environ.get("TVM_TEST_TARGETS") or "llvm"
+    return [(name, device(name)) for name in named.split(";") if device_enabled(name)]
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Decorates a test, called or not, so that it is skipped unless `is_met`."""
+
+    what: str
+    is_met: bool
+
+    def marks(self, support_required: str = "") -> list[pytest.MarkDecorator]:
+        return [pytest.mark.skipif(not self.is_met, reason=f"needs {self.what}")]
+
+    def __call__(self, test: Any = None, *, support_required: str = "") -> Any:
+        return self if test is None else self.marks()[0](test)
+
+
+def requires(feature: str) -> Requirement:
+    """The requirement that TVM calls `requires_<feature>`. Only LLVM's is ever met."""
+    return Requirement(feature, feature == "llvm")
+
+
+def requires_package(*packages: str) -> Requirement:
+    return Requirement(" and ".join(packages), all(map(find_spec, packages)))
+
+
+def skip_if_32bit(reason: str) -> Requirement:
+    return Requirement(f"a 64-bit machine: {reason}", sys.maxsize > 2**32)
+
+
+uses_gpu = slow = Requirement("nothing", True)
+
+
+def parametrize_targets(*targets: Any) -> Any:
+    """Run a test on these targets. Without any, it runs on the enabled ones, as it would anyway."""
+    if len(targets) == 1 and callable(targets[0]):
+        return targets[0]
+    return pytest.mark.parametrize("target", targets) if targets else lambda test: test
+
+
+def exclude_targets(*kinds: str) -> Callable[[Any], Any]:
+    return pytest.mark.exclude_targets(*kinds)
+
+
+def known_failing_targets(*kinds: str) -> Callable[[Any], Any]:
+    return pytest.mark.known_failing_targets(*kinds)
