@@ -59,15 +59,15 @@ class Facts(Prover):
     def assume(self, condition: PrimExpr) -> Self:
         """Enter a scope where `condition` holds. What cannot be used of it is ignored."""
         for part in op.conjuncts(condition):
-            if isinstance(part, tir.Not) and type(part.a) in _OPPOSITES:
-                part = _opposite(part.a)
             if not reads_state(part):
-                for slack in self._slacks(part) or ():
+                for slack in self.slacks(part) or ():
                     self.suppose(slack)
         return self
 
-    def _slacks(self, condition: PrimExpr) -> list[Poly] | None:
+    def slacks(self, condition: PrimExpr) -> list[Poly] | None:
         """Polynomials that are all non-negative exactly when a comparison holds."""
+        if isinstance(condition, tir.Not) and type(condition.a) in _OPPOSITES:
+            condition = _opposite(condition.a)
         if not (isinstance(condition, tir.CmpExpr) and is_index(condition.a)):
             return None
         gap = self.recombined(self.poly(condition.b) - self.poly(condition.a))
@@ -92,7 +92,7 @@ class Facts(Prover):
                 return self.prove(_opposite(a))
             case tir.NE(a=a, b=b):
                 return is_index(a) and (self.prove(tir.LT(a, b)) or self.prove(tir.GT(a, b)))
-        slacks = self._slacks(condition)
+        slacks = self.slacks(condition)
         return slacks is not None and all(map(self.nonnegative, slacks))
 
     def equal(self, a: ExprLike, b: ExprLike) -> bool:
