@@ -1,5 +1,75 @@
 """Relax: the graph IR, its struct info, builder, analyses and operators."""
 
 from treadle.relax import expr, op, struct_info
+from treadle.relax.block_builder import BlockBuilder
+from treadle.relax.conversion import const
+from treadle.relax.distributed import DTensorStructInfo
+from treadle.relax.expr import (
+    Binding,
+    BindingBlock,
+    Call,
+    Constant,
+    DataflowBlock,
+    DataflowVar,
+    DataTypeImm,
+    Expr,
+    ExternFunc,
+    Function,
+    Id,
+    If,
+    MatchCast,
+    PrimValue,
+    SeqExpr,
+    ShapeExpr,
+    StringImm,
+    Tuple,
+    TupleGetItem,
+    Var,
+    VarBinding,
+)
+from treadle.relax.struct_info import (
+    FuncStructInfo,
+    ObjectStructInfo,
+    PrimStructInfo,
+    ShapeStructInfo,
+    StructInfo,
+    TensorStructInfo,
+    TupleStructInfo,
+)
 
-__all__ = ["expr", "op", "struct_info"]
+__all__ = [
+    "Binding",
+    "BindingBlock",
+    "BlockBuilder",
+    "Call",
+    "Constant",
+    "DTensorStructInfo",
+    "DataTypeImm",
+    "DataflowBlock",
+    "DataflowVar",
+    "Expr",
+    "ExternFunc",
+    "FuncStructInfo",
+    "Function",
+    "Id",
+    "If",
+    "MatchCast",
+    "ObjectStructInfo",
+    "PrimStructInfo",
+    "PrimValue",
+    "SeqExpr",
+    "ShapeExpr",
+    "ShapeStructInfo",
+    "StringImm",
+    "StructInfo",
+    "TensorStructInfo",
+    "Tuple",
+    "TupleGetItem",
+    "TupleStructInfo",
+    "Var",
+    "VarBinding",
+    "const",
+    "expr",
+    "op",
+    "struct_info",
+]

@@ -9,10 +9,11 @@ import numpy as np
 
 from treadle import tir
 from treadle.dtype import DataType
-from treadle.errors import BadValueError
+from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.type import PrimType
 from treadle.relax.expr import Call, Constant, Expr, Function, PrimValue, StringImm, Tuple, Var
+from treadle.relax.sizes import definable_sizes, erase_to_well_defined
 from treadle.relax.struct_info import (
     FuncStructInfo,
     ObjectStructInfo,
@@ -21,6 +22,7 @@ from treadle.relax.struct_info import (
     TensorStructInfo,
     TupleStructInfo,
 )
+from treadle.relax.subtyping import is_base_of
 from treadle.runtime.tensor import Tensor, tensor
 
 _PYTHON_DTYPES = {"int64": "int32", "float64": "float32"}
@@ -49,6 +51,19 @@ def coerce_expr(value: Any) -> Any:
     return Tuple(value) if isinstance(value, list | tuple) else value
 
 
+def to_expr(value: Any) -> Expr:
+    """An expression, from one, or from a number, a string, a `PrimExpr` or a sequence of them."""
+    if not isinstance(expr := value if isinstance(value, Expr) else coerce_expr(value), Expr):
+        raise BadTypeError(f"expected a Relax expression, not {type(value).__name__}")
+    return expr
+
+
+def to_struct_info(value: Any) -> StructInfo:
+    if not isinstance(info := StructInfo.coerce(value), StructInfo):
+        raise BadTypeError(f"expected struct info, not {type(value).__name__}")
+    return info
+
+
 def call_global(var: GlobalVar, *args: Any) -> Call | tir.PrimExpr:
     """`var(*args)`, in the IR that the arguments belong to."""
     if args and not any(isinstance(arg, Expr) for arg in args):
@@ -63,8 +78,15 @@ def as_function(expr: Expr) -> Function:
 def return_struct_info(
     params: Sequence[Var], body: Expr, declared: StructInfo | None
 ) -> StructInfo:
-    """What a function returns: what it declares, or else what its body gives."""
-    return declared or body.struct_info
+    """What a function returns: what its body gives, unless what it declares says more."""
+    declared = None if declared is None else to_struct_info(declared)
+    if (given := to_expr(body).struct_info_) is None:
+        if declared is None:
+            raise BadValueError("a function needs `ret_struct_info`, or else a normalised body")
+        return declared
+    sizes = definable_sizes(*(p.struct_info_ for p in params if p.struct_info_ is not None))
+    visible = erase_to_well_defined(given, {size: size for size in sizes})
+    return visible if declared is None or is_base_of(declared, visible) else declared
 
 
 def prim_func_struct_info(func: tir.PrimFunc) -> FuncStructInfo:

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 Expr = RelaxExpr
 
+INFER_BY_SINFO_ARGS = "tvm.relax.struct_info.infer_by_sinfo_args"
+"""The `derive_func` of a function whose calls describe their own results."""
+
 _return_struct_info = late("treadle.relax.conversion:return_struct_info")
 
 
@@ -123,7 +126,7 @@ class ShapeExpr(ExprWithOp):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int) and not -len(self) <= index < len(self):
-            raise BadIndexError(f"the shape has {len(self)} axes, and no axis {index}")
+            raise BadIndexError(f"ShapeExpr index out of range: {index}, with {len(self)} axes")
         return self.values[index]
 
     def __len__(self) -> int:
@@ -171,7 +174,7 @@ class Tuple(ExprWithOp):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int) and not -len(self) <= index < len(self):
-            raise BadIndexError(f"the tuple has {len(self)} fields, and no field {index}")
+            raise BadIndexError(f"Tuple index out of range: {index}, with {len(self)} fields")
         return self.fields[index]
 
     def __len__(self) -> int:
@@ -206,6 +209,24 @@ class Call(ExprWithOp):
         callee = self.op.struct_info_
         if not isinstance(self.op, Op) and not isinstance(callee, FuncStructInfo | None):
             raise BadValueError(f"only a function can be called, not a value of {callee}")
+
+    def rebuilt(self, op: Expr, args: Sequence[Expr], span: Span | None) -> Call:
+        """This call with other operands. It keeps its struct info if they cannot change that."""
+        call = Call(op, args, self.attrs, self.sinfo_args, span)
+        if op is self.op and len(args) == len(self.args) and all(map(_alike, args, self.args)):
+            call._set("struct_info_", self.struct_info_)
+        return call
+
+
+def _alike(a: Expr, b: Expr) -> bool:
+    if a is b:
+        return True
+    # The struct info of a result may refer to a variable that holds a shape, but to no other.
+    is_tensor = isinstance(a.struct_info_, TensorStructInfo)
+    return is_tensor and a.struct_info_ is b.struct_info_ and {type(a), type(b)} <= _VARIABLES
+
+
+_VARIABLES = {Var, DataflowVar}
 
 
 @node("relax.If")
@@ -290,6 +311,14 @@ class Function(BaseFunc):
         signature = [param.struct_info for param in self.params]
         self._set("struct_info_", FuncStructInfo(signature, self.ret_struct_info, self.is_pure))
 
+    def with_body(
+        self, body: Expr, params: Sequence[Var] | None = None, declared: StructInfo | None = None
+    ) -> Function:
+        """This function with another body, and a result that is as exact as that body allows."""
+        params = self.params if params is None else params
+        result = declared or self.ret_struct_info
+        return Function(params, body, result, self.is_pure, self.attrs, self.span)
+
     def __call__(self, *args: Any) -> Call:
         return Call(self, args)
 
@@ -305,5 +334,5 @@ class ExternFunc(BaseFunc):
     def __init__(
         self, global_symbol: str, struct_info: StructInfo | None = None, span: Span | None = None
     ) -> None:
-        opaque = FuncStructInfo.opaque_func(derive_func="tvm.relax.struct_info.infer_by_sinfo_args")
+        opaque = FuncStructInfo.opaque_func(derive_func=INFER_BY_SINFO_ARGS)
         self._initialise(struct_info or opaque, global_symbol, None, span)

@@ -28,7 +28,10 @@ def shape_values(values: Sequence[tir.ExprLike]) -> Array[tir.PrimExpr]:
     extents = [tir.index(value) for value in values]
     for extent in extents:
         if extent.dtype is not INT64 and not isinstance(extent, tir.IntImm):
-            raise BadTypeError(f"an extent must be int64, but {extent} is {extent.dtype}")
+            raise BadTypeError(
+                f"the value in ShapeStructInfo can only have dtype of int64, but {extent} is "
+ f"{extent.dtype}"
+)
     return Array(
         [extent.astype(INT64) if extent.dtype is not INT64 else extent for extent in extents]
     )
@@ -48,6 +51,8 @@ class StructInfo(Printable, Structural):
     def coerce(cls, value: Any) -> Any:
         """TVMScript's annotations, such as `R.Tensor(...)`, stand for struct info."""
         return value.as_struct_info() if hasattr(value, "as_struct_info") else value
+
+    is_base_of = late("treadle.relax.subtyping:is_base_of")
 
 
 @node("relax.ObjectStructInfo")
@@ -116,6 +121,21 @@ class TensorStructInfo(StructInfo):
         """The extent of each axis, if they are known."""
         known = None if self.shape is None else self.shape.struct_info_
         return known.values if isinstance(known, ShapeStructInfo) else None
+
+    def __eq__(self, other: object) -> bool:
+        # Passes ask this of every binding, and the same extents are the usual answer.
+        if not isinstance(other, TensorStructInfo) or self.dtype is not other.dtype:
+            return False
+        mine, theirs = getattr(self.shape, "values", None), getattr(other.shape, "values", None)
+        if mine is None or theirs is None or self.vdevice is not other.vdevice:
+            return super().__eq__(other)
+        return (self.ndim == other.ndim and all(map(_same, mine, theirs))) or super().__eq__(other)
+
+    __hash__ = StructInfo.__hash__
+
+
+def _same(a: tir.PrimExpr, b: tir.PrimExpr) -> bool:
+    return a is b or (type(a) is tir.IntImm and type(b) is tir.IntImm and a.value == b.value)
 
 
 @node("relax.TupleStructInfo")
