@@ -13,6 +13,7 @@ from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.expr import BaseFunc, GlobalVar
 from treadle.ir.late import late
 from treadle.ir.module import IRModule
+from treadle.ir.names import NameSupply
 from treadle.ir.structural import StructuralKey, structural_equal
 from treadle.relax.conversion import to_expr
 from treadle.relax.expr import BindingBlock, Call, Function, Var
@@ -50,6 +51,7 @@ class BlockBuilder(Normalizer):
         super().__init__(applies_hooks)
         self._mod = IRModule() if mod is None else mod.clone()
         self._functions: list[_OpenFunction] = []
+        self._function_names = NameSupply(separator="")
         self._private: dict[StructuralKey, GlobalVar] | None = None
 
     @staticmethod
@@ -86,8 +88,9 @@ class BlockBuilder(Normalizer):
         return var
 
     def _add(self, func: BaseFunc, name_hint: str) -> GlobalVar:
-        while (name := self.get_unique_name(name_hint)) in self._mod:
-            pass
+        name = name_hint
+        while name in self._mod:
+            name = self._function_names.fresh_name(name_hint)
         var = GlobalVar(name).set_struct_info(func.struct_info)
         self._mod[var] = func
         return var

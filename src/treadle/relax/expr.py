@@ -120,6 +120,9 @@ class Constant(ExprWithOp):
 class ShapeExpr(ExprWithOp):
     values: Sequence[tir.PrimExpr]
 
+    def __init__(self, values: Sequence[tir.ExprLike], span: Span | None = None) -> None:
+        self._initialise(values, span)
+
     def _finish(self) -> None:
         self._set("values", shape_values(self.values))
         self._set("struct_info_", ShapeStructInfo(self.values))
@@ -166,6 +169,8 @@ class DataTypeImm(_ObjectLiteral):
 @node("relax.Tuple")
 class Tuple(ExprWithOp):
     fields: Sequence[Expr]
+    if TYPE_CHECKING:
+        span: Span | None = None
 
     def _finish(self) -> None:
         known = [f.struct_info_ for f in self.fields if f.struct_info_ is not None]
@@ -188,6 +193,8 @@ class Tuple(ExprWithOp):
 class TupleGetItem(ExprWithOp):
     tuple_value: Expr
     index: int
+    if TYPE_CHECKING:
+        span: Span | None = None
 
     def _finish(self) -> None:
         whole = self.tuple_value.struct_info_
@@ -204,6 +211,8 @@ class Call(ExprWithOp):
     args: Sequence[Expr]
     attrs: Attrs | None = None
     sinfo_args: Sequence[StructInfo] = ()
+    if TYPE_CHECKING:
+        span: Span | None = None
 
     def _finish(self) -> None:
         callee = self.op.struct_info_
@@ -244,6 +253,9 @@ class Binding(Printable):
 
 @node("relax.VarBinding")
 class VarBinding(Binding):
+    if TYPE_CHECKING:
+        span: Span | None = None
+
     def compared(self) -> list[tuple[str, Any, bool]]:
         # A difference is reported at its cause, the value; but a function may refer to itself.
         return super().compared()[:: 1 if isinstance(self.value, Function) else -1]
@@ -270,6 +282,8 @@ class DataflowBlock(BindingBlock):
 class SeqExpr(ExprWithOp):
     blocks: Sequence[BindingBlock]
     body: Expr
+    if TYPE_CHECKING:
+        span: Span | None = None
 
     @classmethod
     def coerce(cls, value: Any) -> Any:

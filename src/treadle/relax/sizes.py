@@ -118,7 +118,8 @@ def substituted(value: tir.PrimExpr, sizes: Mapping[tir.Var, tir.PrimExpr]) -> t
         return sizes.get(value, value)
     if isinstance(value, tir.IntImm) or (changed := substitute(value, sizes)) is value:
         return value
-    return Facts().simplify(changed)
+    simplified: tir.PrimExpr = Facts().simplify(changed)
+    return simplified
 
 
 def erase_to_well_defined(

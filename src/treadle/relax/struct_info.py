@@ -30,8 +30,8 @@ def shape_values(values: Sequence[tir.ExprLike]) -> Array[tir.PrimExpr]:
         if extent.dtype is not INT64 and not isinstance(extent, tir.IntImm):
             raise BadTypeError(
                 f"the value in ShapeStructInfo can only have dtype of int64, but {extent} is "
- f"{extent.dtype}"
-)
+                f"{extent.dtype}"
+            )
     return Array(
         [extent.astype(INT64) if extent.dtype is not INT64 else extent for extent in extents]
     )

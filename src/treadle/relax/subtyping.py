@@ -44,7 +44,7 @@ def _provably_equal(a: tir.PrimExpr, b: tir.PrimExpr) -> bool:
         return True
     if isinstance(a, tir.IntImm | tir.FloatImm) and isinstance(b, tir.IntImm | tir.FloatImm):
         return a.value == b.value
-    return Facts().equal(a, b)
+    return a.dtype.is_int and b.dtype.is_int and Facts().equal(a, b)
 
 
 def _check_fact(base: object, derived: object, unknown: object) -> BaseCheckResult:
@@ -109,7 +109,9 @@ class _BaseCheck:
     ) -> BaseCheckResult:
         if base is None or derived is None:
             return PASS if base is None else FAIL_L2
-        return _worst(map(self.check_value, base, derived)) if len(base) == len(derived) else FAIL_L0
+        return (
+            _worst(map(self.check_value, base, derived)) if len(base) == len(derived) else FAIL_L0
+        )
 
     def _check_each(
         self, base: Sequence[StructInfo], derived: Sequence[StructInfo]

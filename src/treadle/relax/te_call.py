@@ -93,7 +93,9 @@ class TeCall:
         elif isinstance(info, TensorStructInfo) and info.extents is not None and info.dtype:
             self._inputs.append(te.placeholder(self._convert(info.extents), info.dtype, name))
         else:
-            hint = "pass its extents" if isinstance(info, ShapeStructInfo) else "match_cast it first"
+            hint = (
+                "pass its extents" if isinstance(info, ShapeStructInfo) else "match_cast it first"
+            )
             raise CheckError(
                 f"a kernel takes tensors of known extents and dtype, shape expressions and "
                 f"primitive values, not a variable of {info}: {hint}"

@@ -59,7 +59,9 @@ _Sizes = Expr | Sequence[tir.ExprLike]
 def _infos(given: _Infos | None) -> list[StructInfo]:
     if given is None:
         return []
-    return [to_struct_info(info) for info in (given if isinstance(given, list | tuple) else [given])]
+    return [
+        to_struct_info(info) for info in (given if isinstance(given, list | tuple) else [given])
+    ]
 
 
 def _inline_tuple(args: Any) -> Expr:
