@@ -220,15 +220,14 @@ class Prover:
             if self.sign(factor) > 0 and self.within(low, factor):
                 quotient, remainder = self.divide(high, divmod(b, factor)[0])
                 return quotient, remainder * factor + low
+        quotients = [atom for atom in a.atoms if atom.kind is FloorDiv]
+        if len(quotients) == 1 and self.sign(quotients[0].args[1]) > 0:
+            (x, m), (scale, rest) = quotients[0].args, a.split(quotients[0])
+            if scale == 1:  # (x // m + rest) // b is (x + rest * m) // (m * b)
+                return self.divide(x + rest * m, m * b)[0], _apply(FloorMod, a, b)
         inner = a.atom
-        if (
-            inner is not None
-            and inner.kind in (FloorDiv, FloorMod)
-            and self.sign(inner.args[1]) > 0
-        ):
+        if inner is not None and inner.kind is FloorMod and self.sign(inner.args[1]) > 0:
             x, m = inner.args
-            if inner.kind is FloorDiv:
-                return self.divide(x, m * b)[0], _apply(FloorMod, a, b)
             digits, left = divmod(m, b)
             if left == 0:
                 quotient, remainder = self.divide(x, b)

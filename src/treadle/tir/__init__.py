@@ -53,6 +53,7 @@ from treadle.tir.expr import (
     index,
 )
 from treadle.tir.function import PrimFunc
+from treadle.tir.index_map import IndexMap
 from treadle.tir.iteration import CommReducer, IterVar, Range, Reduce
 from treadle.tir.stmt import (
     Allocate,
@@ -114,6 +115,7 @@ __all__ = [
     "For",
     "ForKind",
     "IfThenElse",
+    "IndexMap",
     "IntImm",
     "IterVar",
     "Let",

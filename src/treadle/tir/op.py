@@ -268,7 +268,7 @@ bitwise_or = _bitwise("bitwise_or", operator.or_)
 bitwise_xor = _bitwise("bitwise_xor", operator.xor)
 shift_left = _bitwise("shift_left", operator.lshift)
 shift_right = _bitwise("shift_right", operator.rshift)
-_BITWISE_NOT = lanewise("bitwise_not")
+_BITWISE_NOT, BITWISE_XOR = lanewise("bitwise_not"), lanewise("bitwise_xor")
 
 
 def bitwise_not(x: ExprLike, span: Span | None = None) -> PrimExpr:
