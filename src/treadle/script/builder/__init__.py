@@ -1,0 +1,1 @@
+"""TVMScript's builder: plain Python functions and `with` frames that assemble IR."""

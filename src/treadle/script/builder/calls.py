@@ -1,0 +1,53 @@
+"""The functions of `R` that make expressions: literals, and calls of operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.errors import BadTypeError
+from treadle.ir.attrs import DictAttrs
+from treadle.ir.expr import Op
+from treadle.relax import op
+from treadle.relax.expr import Call, Expr, ExternFunc, ShapeExpr, Tuple
+from treadle.relax.struct_info import StructInfo
+
+
+def shape(value: Sequence[Any]) -> ShapeExpr:
+    if not isinstance(value, list | tuple):
+        raise BadTypeError(f"R.shape takes a list of extents, not {type(value).__name__}")
+    return ShapeExpr(value)
+
+
+def tuple_of(*fields: Any) -> Tuple:
+    return Tuple(fields)
+
+
+def _listed(sinfo_args: Any) -> Sequence[StructInfo]:
+    return sinfo_args if isinstance(sinfo_args, list | tuple | None) else [sinfo_args]  # type: ignore[return-value]
+
+
+def call_packed(func: str | Expr, /, *args: Any, sinfo_args: Any = None, **attrs: Any) -> Call:
+    """Call a function that the runtime finds by name, or any other callable value."""
+    callee = ExternFunc(func) if isinstance(func, str) else func
+    return Call(callee, args, DictAttrs(attrs) if attrs else None, _listed(sinfo_args))
+
+
+def call_op(name: str, /, *args: Any, sinfo_args: Any = None, **attrs: Any) -> Call:
+    """Call an operator by its full name, with exactly these operands and attributes."""
+    callee = Op.get(name)
+    definition = callee.get_attr("definition")
+    held = None if not attrs else definition(**attrs) if definition else DictAttrs(attrs)
+    return Call(callee, args, held, _listed(sinfo_args))
+
+
+def emit_with_sinfo(op: str, args: Any, sinfo_args: Any = None) -> Call:
+    return call_op(op, *args, sinfo_args=sinfo_args)
+
+
+def operator_function(path: str) -> Callable[..., Any] | None:
+    """The function that a script calls as `R.<path>`, if there is one."""
+    found: Any = op
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found if callable(found) else None

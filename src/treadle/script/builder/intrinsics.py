@@ -1,0 +1,168 @@
+"""The functions of `T` that make expressions: one for each data type, and the intrinsics."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from treadle import tir
+from treadle.dtype import HANDLE, DataType
+from treadle.errors import BadTypeError, BadValueError
+from treadle.ir.expr import GlobalVar, Op
+from treadle.ir.type import PointerType, PrimType, TupleType, Type
+from treadle.script.syntax import ITER_TYPE_NAMES
+from treadle.tir import builtin, math, op
+
+Build = Callable[..., tir.PrimExpr]
+
+
+@functools.cache
+def scalar_type(name: str) -> Build:
+    """`T.int32`: `T.int32()` is a new variable, and `T.int32(x)` a constant or a cast."""
+    dtype = DataType(name)
+
+    def build(expr: Any = None, *, is_size_var: bool = False) -> tir.PrimExpr:
+        if expr is None:
+            return (tir.SizeVar if is_size_var else tir.Var)("", dtype)
+        if isinstance(expr, str):
+            return tir.const(float(expr), dtype)
+        return tir.const(expr, dtype) if isinstance(expr, int | float) else op.cast(expr, dtype)
+
+    build.__name__ = name
+    return build
+
+
+def handle(
+    dtype: str | None = None, storage_scope: str = "global", *, is_size_var: bool = False
+) -> tir.Var:
+    """A new variable that points to `dtype`, or to anything."""
+    kind = HANDLE if dtype is None else PointerType(PrimType(DataType(dtype)), storage_scope)
+    return (tir.SizeVar if is_size_var else tir.Var)("", kind)
+
+
+def as_type(annotation: Any) -> Type:
+    """The type that an annotation such as `T.int32` or `T.handle("int8")` stands for."""
+    value = annotation() if callable(annotation) else annotation
+    if isinstance(value, tir.Var):
+        return value.type_annotation
+    if not isinstance(value, Type | None):
+        raise BadTypeError(f"expected a type such as T.int32, not {type(value).__name__}")
+    return value or TupleType([])
+
+
+def tuple_type(*fields: Any) -> Type:
+    return TupleType([as_type(field) for field in fields])
+
+
+def let(expr: tir.ExprLike, where: Mapping[tir.Var, tir.ExprLike]) -> tir.PrimExpr:
+    """`expr`, with each variable of `where` bound to its value."""
+    body = tir.convert(expr)
+    for var, value in reversed(list(where.items())):
+        body = tir.Let(var, tir.convert(value), body)
+    return body
+
+
+def iter_var(v: tir.Var | str, dom: Any, iter_type: str, thread_tag: str = "") -> tir.IterVar:
+    if iter_type not in ITER_TYPE_NAMES:
+        raise BadValueError(f"an iteration type is one of {ITER_TYPE_NAMES}, not {iter_type!r}")
+    return tir.IterVar(dom, v, ITER_TYPE_NAMES.index(iter_type), thread_tag)
+
+
+def comm_reducer(combiner: Callable[..., Any], identity: Sequence[Any]) -> tir.CommReducer:
+    """A reducer of tuples. `combiner` takes the fields of one tuple, then those of the other."""
+    neutral = [tir.convert(value) for value in identity]
+    names = list(inspect.signature(combiner).parameters)
+    if len(names) != 2 * len(neutral):
+        raise BadValueError(f"the combiner must take {2 * len(neutral)} values, not {len(names)}")
+    operands = [tir.Var(name, e.dtype) for name, e in zip(names, neutral * 2, strict=True)]
+    result = combiner(*operands)
+    results = result if isinstance(result, tuple | list) else [result]
+    return tir.CommReducer(operands[: len(neutral)], operands[len(neutral) :], results, neutral)
+
+
+def call_function(callee: GlobalVar, *args: Any) -> tir.PrimExpr:
+    """Call another PrimFunc of the module. The call has the type that the callee declares."""
+    returned = getattr(callee.struct_info_, "ret", None)
+    return tir.Call(DataType(getattr(returned, "dtype", "void")), callee, args)
+
+
+def address_of(obj: Any) -> tir.PrimExpr:
+    """The address of an element, or of a buffer's first element."""
+    return builtin.address_of(obj[[0] * len(obj.shape)] if isinstance(obj, tir.Buffer) else obj)
+
+
+def _with_dtype_keyword(function: Build) -> Build:
+    """Accept `dtype=`, which scripts may give to any intrinsic: it is passed on or superfluous."""
+    parameters = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def build(*args: Any, **kwargs: Any) -> tir.PrimExpr:
+        if "dtype" in kwargs and "dtype" not in parameters[1:]:
+            dtype = kwargs.pop("dtype")
+            args = (dtype, *args) if parameters[:1] == ["dtype"] else args
+        return function(*args, **kwargs)
+
+    return build
+
+
+def _opaque(name: str, result: str | int | None) -> Build:
+    """An intrinsic that only a back end interprets.
+
+    `result` is its type, or the position of the argument that has its type, or None if the caller
+    gives the type first.
+    """
+    callee = Op.register(f"tir.{name}")
+    if not callee.has_attr("TCallEffectKind"):
+        builtin.intrinsic(name)
+
+    def build(*args: Any, dtype: str | None = None) -> tir.PrimExpr:
+        if dtype is None and result is None:
+            dtype, *args = args  # type: ignore[assignment]
+        elif dtype is None:
+            dtype = tir.convert(args[result]).dtype if isinstance(result, int) else result
+        return tir.Call(DataType(dtype), callee, args)
+
+    build.__name__ = name
+    return build
+
+
+_OPAQUE_RESULTS: dict[str | int | None, str] = {
+    None: "call_llvm_intrin call_llvm_pure_intrin get_active_lane_mask type_annotation "
+    "tvm_struct_get vectorlow vectorhigh vectorcombine",
+    0: "fabs fma",
+    1: "tvm_warp_shuffle tvm_warp_shuffle_up tvm_warp_shuffle_down",
+    "void": "break_loop continue_loop",
+    "bool": "assume isnullptr",
+    "uint32": "tvm_warp_activemask",
+    "int32": "undef tvm_call_packed tvm_call_cpacked tvm_call_packed_lowered tvm_struct_set "
+    "tvm_call_cpacked_lowered tvm_storage_sync tvm_throw_last_error TVMBackendFreeWorkspace",
+    "handle": "tvm_access_ptr tvm_tuple tvm_stack_alloca tvm_stack_make_shape tvm_stack_make_array "
+    "tvm_thread_allreduce tvm_fill_fragment tvm_load_matrix_sync tvm_store_matrix_sync "
+    "tvm_mma_sync tvm_bmma_sync TVMBackendAllocWorkspace",
+}
+
+
+def _functions_of(module: Any) -> dict[str, Build]:
+    return {
+        name: _with_dtype_keyword(function)
+        for name, function in vars(module).items()
+        if inspect.isfunction(function)
+        and not name.startswith("_")
+        and inspect.get_annotations(function).get("return") == "PrimExpr"
+    }
+
+
+INTRINSICS: dict[str, Build] = {
+    **{n: _opaque(n, result) for result, names in _OPAQUE_RESULTS.items() for n in names.split()},
+    **_functions_of(op),
+    **_functions_of(math),
+    **_functions_of(builtin),
+    "min": _with_dtype_keyword(op.minimum),
+    "max": _with_dtype_keyword(op.maximum),
+    "address_of": _with_dtype_keyword(address_of),
+}
+"""Every function of `T` that makes an expression from expressions. None has a side effect."""
+INTRINSICS.setdefault("call_packed", INTRINSICS["tvm_call_packed"])
+INTRINSICS.setdefault("call_cpacked", INTRINSICS["tvm_call_cpacked"])
