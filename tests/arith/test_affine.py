@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+import treadle
 from treadle import tir
 from treadle.arith import AffineMap, Facts
 from treadle.arith.evaluation import evaluate
@@ -134,3 +135,12 @@ def test_an_index_map_takes_the_type_of_its_indices_and_keeps_symbolic_sizes():
     assert separators == [1]
     assert tiles.dtype == lanes.dtype == "int32"
     assert Facts().equal(tiles, (n + 3) // 4)
+
+
+def test_a_map_without_an_inverse_is_refused():
+    with pytest.raises(treadle.Error, match="one-to-one"):
+        IndexMap.from_func(lambda i: [i // 2]).inverse([8])
+    with pytest.raises(treadle.Error, match="padding"):
+        IndexMap.from_func(lambda i: [i // 4, i % 4]).inverse([7])
+    with pytest.raises(treadle.Error, match="takes 1 indices, not 2"):
+        IndexMap.from_func(lambda i: [i]).map_indices([0, 0])

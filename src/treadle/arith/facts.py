@@ -277,6 +277,11 @@ class Facts(Prover):
         return None
 
 
+def simplify(node: Any) -> Any:
+    """`Facts.simplify`, where nothing is known."""
+    return Facts().simplify(node)
+
+
 def _on_indices(expr: PrimExpr) -> bool:
     """Whether integer arithmetic is on variables, constants and checked indices alone."""
     stack = [expr]

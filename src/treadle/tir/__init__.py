@@ -3,7 +3,7 @@
 The nodes are named here. Functions that build them are in `op`, `math` and `builtin`.
 """
 
-from treadle.tir import builtin, math, op
+from treadle.tir import builtin, intrinsics, math, op
 from treadle.tir.buffer import (
     Buffer,
     BufferLoad,
@@ -147,6 +147,7 @@ __all__ = [
     "convert",
     "decl_buffer",
     "index",
+    "intrinsics",
     "math",
     "op",
     "sequence",

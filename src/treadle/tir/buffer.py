@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from treadle.dtype import INT32, DataType
 from treadle.errors import BadIndexError, BadTypeError, BadValueError
 from treadle.ir.expr import Printable
+from treadle.ir.late import late
 from treadle.ir.node import Node, field, node
 from treadle.ir.type import PointerType, PrimType
 from treadle.runtime.tensor import ALIGNMENT
@@ -38,7 +39,16 @@ class Buffer(Printable):
     buffer_type: int = DEFAULT_BUFFER
     axis_separators: Sequence[int] = ()
 
+    READ: ClassVar[int] = 1
+    WRITE: ClassVar[int] = 2
+
     def _finish(self) -> None:
+        cuts = [0, *self.axis_separators, len(self.shape)]
+        if cuts != sorted(cuts):
+            raise BadValueError(
+                f"the axis separators of {self.name} must rise from 0 to {len(self.shape)} at "
+                f"most, not {self.axis_separators}"
+            )
         if not isinstance(self.data.type_annotation, PointerType):
             raise BadTypeError(f"the data of the buffer {self.name} must be a typed pointer")
         if self.strides and len(self.strides) != len(self.shape):
@@ -49,6 +59,12 @@ class Buffer(Printable):
     def scope(self) -> str:
         assert isinstance(self.data.type_annotation, PointerType)
         return self.data.type_annotation.storage_scope
+
+    access_ptr = late("treadle.tir.addressing:access_ptr")
+    get_flattened_buffer = late("treadle.tir.addressing:get_flattened_buffer")
+    offset_of = late("treadle.tir.addressing:offset_of")
+    vload = late("treadle.tir.addressing:vload")
+    vstore = late("treadle.tir.addressing:vstore")
 
     def __getitem__(self, indices: Any) -> Any:
         """A load; or a region, if some index is a slice without a step."""
@@ -103,7 +119,9 @@ def access_dtype(buffer: Buffer, indices: Sequence[PrimExpr], mask: PrimExpr | N
             if kind.lanes < 0 and dtype.lanes < 0:
                 raise BadValueError("a scalable index cannot address scalable elements")
             dtype = dtype.with_lanes(dtype.lanes * kind.lanes)
-    if mask is not None and not (mask.dtype.is_bool and mask.dtype.lanes == dtype.lanes):
+    if mask is not None and not (
+        mask.dtype.scalar in ("bool", "uint1") and mask.dtype.lanes == dtype.lanes
+    ):
         raise BadTypeError(f"an access of {dtype} needs a bool for each lane, not {mask.dtype}")
     return dtype
 

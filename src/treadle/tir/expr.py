@@ -415,17 +415,24 @@ class Select(PrimExpr):
         self._set("dtype", dtype)
 
 
-def _vector_of(element: PrimExpr, lanes: PrimExpr) -> DataType:
-    """The type of `lanes` scalars. The count is a constant, or a constant times `vscale()`."""
+def _finish_vector(vector: Ramp | Broadcast, element: PrimExpr) -> None:
+    """Set the type. The number of lanes becomes an int32 constant, or `vscale()` times one."""
+    lanes = vector.lanes
     if element.dtype.lanes != 1:
         raise BadTypeError(f"a vector is made of scalars, not of {element.dtype}")
     match lanes:
         case IntImm(value=count) if count > 1:
-            return element.dtype.with_lanes(count)
-        case Mul(a=Call(op=op), b=IntImm(value=count)) | Mul(a=IntImm(value=count), b=Call(op=op)):
-            if op is Op.get("tir.vscale") and count > 1:
-                return element.dtype.with_lanes(-count)
-    raise BadValueError(f"a vector has a constant number of lanes, more than one, not {lanes}")
+            if lanes.dtype is not INT32:
+                vector._set("lanes", IntImm(INT32, count))
+        case (
+            Mul(a=Call() as scale, b=IntImm(value=count))
+            | Mul(a=IntImm(value=count), b=Call() as scale)
+        ) if scale.op is Op.get("tir.vscale") and count > 1:
+            vector._set("lanes", Mul(scale, IntImm(INT32, count)))
+            count = -count
+        case _:
+            raise BadValueError(f"a vector has a constant number of lanes, 2 or more, not {lanes}")
+    vector._set("dtype", element.dtype.with_lanes(count))
 
 
 @node("tir.Ramp")
@@ -438,7 +445,7 @@ class Ramp(PrimExpr):
     dtype: DataType = field(init=False)
 
     def _finish(self) -> None:
-        self._set("dtype", _vector_of(self.base, self.lanes))
+        _finish_vector(self, self.base)
         if self.stride.dtype is not self.base.dtype:
             self._set("stride", self.stride.astype(self.base.dtype))
 
@@ -450,7 +457,7 @@ class Broadcast(PrimExpr):
     dtype: DataType = field(init=False)
 
     def _finish(self) -> None:
-        self._set("dtype", _vector_of(self.value, self.lanes))
+        _finish_vector(self, self.value)
 
 
 @node("tir.Shuffle")

@@ -56,6 +56,8 @@ class PrimFunc(BaseFunc):
             self.set_struct_info(_signature(self))
         return super().struct_info
 
+    specialize = late("treadle.tir.specialization:specialize")
+
     def with_body(self, new_body: Stmt, span: Span | None = None) -> PrimFunc:
         return self.replace(body=new_body)
 

@@ -42,6 +42,8 @@ def cast(value: ExprLike, dtype: str, span: Span | None = None) -> PrimExpr:
     if operand.dtype.lanes == 1 and target.lanes != 1:
         lanes = const(target.lanes) if target.lanes > 0 else _scalable(-target.lanes)
         return ex.Broadcast(cast(operand, target.scalar), lanes)
+    if operand.dtype.is_handle and not target.is_handle:
+        raise BadTypeError(f"cannot cast a handle to {target}; use reinterpret")
     if isinstance(operand, _CONSTANT) and not target.is_handle:
         if target.is_float:  # a literal keeps its digits, and is rounded when code is made
             return FloatImm(target, operand.value)

@@ -1,6 +1,10 @@
 """`tvm.tir`."""
 
-from treadle.errors import ScheduleError
+from collections.abc import Callable
+
+from treadle import tir as _tir
+from treadle.errors import BadValueError, ScheduleError
+from treadle.te.reduction import comm_reducer, max, min, sum
 from treadle.tir import *
 from treadle.tir.builtin import (
     CallEffectKind,
@@ -14,6 +18,7 @@ from treadle.tir.builtin import (
     ret,
     vscale,
 )
+from treadle.tir.intrinsics import INTRINSICS
 from treadle.tir.math import (
     abs,
     acos,
@@ -59,8 +64,6 @@ from treadle.tir.math import (
 )
 from treadle.tir.op import (
     add,
-    all,
-    any,
     bitwise_and,
     bitwise_not,
     bitwise_or,
@@ -83,12 +86,22 @@ from treadle.tir.op import (
     truncdiv,
     truncmod,
 )
-from treadle.tir.op import maximum as max
-from treadle.tir.op import minimum as min
 from treadle.tir.stmt import statements as stmt_list
 
 from .._modules import lazy
 
+
+def _of_some(connect: Callable[..., PrimExpr]) -> Callable[..., PrimExpr]:
+    def checked(*args: ExprLike, span: object = None) -> PrimExpr:
+        if not args:
+            raise BadValueError(f"{connect.__name__} takes at least one condition")
+        return connect(*args)
+
+    return checked
+
+
+all, any = _of_some(_tir.op.all), _of_some(_tir.op.any)
+globals().update(INTRINSICS)
 del globals()["op"]  # `tvm.tir.op` is all of this package
 __getattr__ = lazy(
     __name__,

@@ -1,0 +1,3 @@
+"""`tvm.tir.ir_builder`."""
+
+from treadle.tir.ir_builder import BufferVar, IRBuilder, create
