@@ -117,7 +117,7 @@ class IRModule(Printable):
         changed = self.replace(global_infos={**self.global_infos, name: global_info})
         self._set("global_infos", changed.global_infos)
 
-    replace_global_vars = late("treadle.relax.renaming:replace_global_vars")
+    replace_global_vars = late("treadle.relax.substitution:replace_global_vars")
 
     def clone(self) -> IRModule:
         return self.from_arguments(self.functions, self.attrs, self.global_infos)

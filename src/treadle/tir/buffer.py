@@ -10,15 +10,30 @@ from treadle.errors import BadIndexError, BadTypeError, BadValueError
 from treadle.ir.expr import Printable
 from treadle.ir.late import late
 from treadle.ir.node import Node, field, node
+from treadle.ir.structural import structural_equal
 from treadle.ir.type import PointerType, PrimType
 from treadle.runtime.tensor import ALIGNMENT
-from treadle.tir.expr import ExprLike, ExprOp, IntImm, PrimExpr, Ramp, Var, const, convert, index
+from treadle.tir.expr import (
+    Add,
+    ExprLike,
+    ExprOp,
+    IntImm,
+    PrimExpr,
+    Ramp,
+    Sub,
+    Var,
+    const,
+    convert,
+    index,
+)
 from treadle.tir.iteration import Range
 
 if TYPE_CHECKING:
     from treadle.ir.span import Span
 
 DEFAULT_BUFFER, AUTO_BROADCAST = 1, 2
+
+_simplify = late("treadle.arith.facts:simplify")
 
 
 @node("tir.Buffer", atom=True)
@@ -78,8 +93,13 @@ class Buffer(Printable):
 def _range(item: Any, extent: PrimExpr) -> Range:
     if not isinstance(item, slice):
         return point(convert(item))
-    start = const(0, extent.dtype) if item.start is None else item.start
-    return Range(start, extent if item.stop is None else item.stop)
+    stop = extent if item.stop is None else item.stop
+    if item.start is None:
+        return Range(stop)
+    if isinstance(stop, Add) and structural_equal(stop.a, item.start):
+        return Range.from_min_extent(item.start, stop.b)
+    span = Range(item.start, stop)
+    return span.replace(extent=_simplify(span.extent)) if isinstance(span.extent, Sub) else span
 
 
 def _lanes(item: Any, extent: PrimExpr) -> PrimExpr:

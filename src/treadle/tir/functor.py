@@ -23,9 +23,10 @@ def post_order_visit(stmt: Node, fvisit: Callable[[Any], Any]) -> None:
 
 def pre_order_visit(stmt: Node, fvisit: Callable[[Any], bool]) -> None:
     """Call `fvisit` on each, parents first. Where it returns false, the children are skipped."""
-    enters = True
-    for part in walk(stmt, enter=lambda _: enters):
-        enters = fvisit(part) if isinstance(part, Stmt | PrimExpr) else True
+    skipped: set[int] = set()
+    for part in walk(stmt, enter=lambda parent: id(parent) not in skipped):
+        if isinstance(part, Stmt | PrimExpr) and not fvisit(part):
+            skipped.add(id(part))
 
 
 def ir_transform(

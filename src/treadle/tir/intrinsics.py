@@ -39,7 +39,7 @@ _TABLE: list[tuple[str | int, CallEffectKind, str]] = [
     ("handle", _OPAQUE, "TVMBackendAllocWorkspace tvm_throw_last_error tvm_thread_allreduce"),
     ("handle", _OPAQUE, "tvm_load_matrix_sync tvm_store_matrix_sync tvm_fill_fragment"),
     ("handle", _OPAQUE, "tvm_mma_sync tvm_bmma_sync"),
-    (0, _PURE, "ldexp tvm_thread_invariant"),
+    (0, _PURE, "fabs fma ldexp tvm_thread_invariant"),
     (1, _OPAQUE, "tvm_warp_shuffle tvm_warp_shuffle_up tvm_warp_shuffle_down"),
     (FIRST, _PURE, "type_annotation call_llvm_pure_intrin get_active_lane_mask"),
     (FIRST, _PURE, "vectorlow vectorhigh vectorcombine"),
@@ -51,15 +51,14 @@ _TABLE: list[tuple[str | int, CallEffectKind, str]] = [
 
 def _builder(name: str, result: str | int, effect: CallEffectKind) -> Callable[..., PrimExpr]:
     op = intrinsic(name, effect)
-    op.set_attr("result_type", result)
 
     def build(*args: Any, dtype: str | None = None, span: Any = None) -> PrimExpr:
         operands = list(args)
         try:
-            if result not in (FIRST, LAST):
-                dtype = convert(args[result]).dtype if isinstance(result, int) else result
-            elif dtype is None:
+            if dtype is None and result in (FIRST, LAST):
                 dtype = operands.pop(0 if result == FIRST else -1)
+            elif dtype is None:
+                dtype = convert(args[result]).dtype if isinstance(result, int) else result
         except IndexError:
             raise BadTypeError(f"{name} takes more than {len(args)} arguments") from None
         return Call(DataType(dtype), op, list(map(convert, operands)))
@@ -73,8 +72,7 @@ INTRINSICS = {
     for result, effect, names in _TABLE
     for name in names.split()
 }
-"""The function that builds a call of `tir.<name>`. Where the table fixes the type, `dtype=` is
-accepted and ignored, as in TVM."""
+"""The function that builds a call of `tir.<name>`. Its `dtype=` overrides the table."""
 
 
 def _described(value: Any) -> Any:
@@ -95,7 +93,7 @@ def _described(value: Any) -> Any:
 
 def _packed(name: str) -> Callable[..., PrimExpr]:
     build = INTRINSICS[f"tvm_{name}"]
-    return lambda *args, dtype=None, span=None: build(*map(_described, args))
+    return lambda *args, **options: build(*map(_described, args), **options)
 
 
 for _name in ("call_packed", "call_packed_lowered", "call_cpacked", "call_cpacked_lowered"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.dtype import DataType
 from treadle.errors import BadTypeError, BadValueError
-from treadle.ir.containers import Map
+from treadle.ir.containers import Array, Map
 from treadle.ir.expr import Printable
 from treadle.ir.node import field, node
 from treadle.runtime.tensor import Tensor
@@ -166,11 +166,13 @@ class DeclBuffer(Stmt):
 
 @node("tir.SeqStmt")
 class SeqStmt(Stmt):
-    """Two or more statements. `sequence` builds one from any number."""
+    """Two or more statements, none a sequence. `sequence` builds one from any number."""
 
     seq: Sequence[Stmt]
 
     def _finish(self) -> None:
+        if any(isinstance(part, SeqStmt) for part in self.seq):
+            self._set("seq", Array(leaf for part in self.seq for leaf in statements(part)))
         if len(self.seq) < 2:
             raise BadValueError(f"a SeqStmt holds two or more statements, not {len(self.seq)}")
 
@@ -241,15 +243,8 @@ def no_op() -> Stmt:
 
 
 def statements(stmt: Stmt) -> list[Stmt]:
-    """The statements of a sequence, however it nests; any other statement stands alone."""
-    flat, stack = [], [stmt]
-    while stack:
-        current = stack.pop()
-        if isinstance(current, SeqStmt):
-            stack += reversed(current.seq)
-        else:
-            flat.append(current)
-    return flat
+    """The statements of a sequence; any other statement stands alone."""
+    return list(stmt.seq) if isinstance(stmt, SeqStmt) else [stmt]
 
 
 def sequence(parts: Iterable[Stmt]) -> Stmt:

@@ -10,7 +10,7 @@ from typing import Any
 from treadle import tir
 from treadle.dtype import HANDLE, DataType
 from treadle.errors import BadTypeError, BadValueError
-from treadle.ir.expr import GlobalVar, Op
+from treadle.ir.expr import GlobalVar
 from treadle.ir.type import PointerType, PrimType, TupleType, Type
 from treadle.script.syntax import ITER_TYPE_NAMES
 from treadle.tir import builtin, math, op
@@ -107,43 +107,6 @@ def _with_dtype_keyword(function: Build) -> Build:
     return build
 
 
-def _opaque(name: str, result: str | int | None) -> Build:
-    """An intrinsic that only a back end interprets.
-
-    `result` is its type, or the position of the argument that has its type, or None if the caller
-    gives the type first.
-    """
-    callee = Op.register(f"tir.{name}")
-    if not callee.has_attr("TCallEffectKind"):
-        builtin.intrinsic(name)
-
-    def build(*args: Any, dtype: str | None = None) -> tir.PrimExpr:
-        if dtype is None and result is None:
-            dtype, *args = args  # type: ignore[assignment]
-        elif dtype is None:
-            dtype = tir.convert(args[result]).dtype if isinstance(result, int) else result
-        return tir.Call(DataType(dtype), callee, args)
-
-    build.__name__ = name
-    return build
-
-
-_OPAQUE_RESULTS: dict[str | int | None, str] = {
-    None: "call_llvm_intrin call_llvm_pure_intrin get_active_lane_mask type_annotation "
-    "tvm_struct_get vectorlow vectorhigh vectorcombine",
-    0: "fabs fma",
-    1: "tvm_warp_shuffle tvm_warp_shuffle_up tvm_warp_shuffle_down",
-    "void": "break_loop continue_loop",
-    "bool": "assume isnullptr",
-    "uint32": "tvm_warp_activemask",
-    "int32": "undef tvm_call_packed tvm_call_cpacked tvm_call_packed_lowered tvm_struct_set "
-    "tvm_call_cpacked_lowered tvm_storage_sync tvm_throw_last_error TVMBackendFreeWorkspace",
-    "handle": "tvm_access_ptr tvm_tuple tvm_stack_alloca tvm_stack_make_shape tvm_stack_make_array "
-    "tvm_thread_allreduce tvm_fill_fragment tvm_load_matrix_sync tvm_store_matrix_sync "
-    "tvm_mma_sync tvm_bmma_sync TVMBackendAllocWorkspace",
-}
-
-
 def _functions_of(module: Any) -> dict[str, Build]:
     return {
         name: _with_dtype_keyword(function)
@@ -155,7 +118,7 @@ def _functions_of(module: Any) -> dict[str, Build]:
 
 
 INTRINSICS: dict[str, Build] = {
-    **{n: _opaque(n, result) for result, names in _OPAQUE_RESULTS.items() for n in names.split()},
+    **tir.intrinsics.INTRINSICS,
     **_functions_of(op),
     **_functions_of(math),
     **_functions_of(builtin),
@@ -164,5 +127,3 @@ INTRINSICS: dict[str, Build] = {
     "address_of": _with_dtype_keyword(address_of),
 }
 """Every function of `T` that makes an expression from expressions. None has a side effect."""
-INTRINSICS.setdefault("call_packed", INTRINSICS["tvm_call_packed"])
-INTRINSICS.setdefault("call_cpacked", INTRINSICS["tvm_call_cpacked"])
