@@ -163,8 +163,6 @@ class BlockBuilder(Normalizer):
         result = self.operand(to_expr(output))
         opened.blocks.append(self.end_block())
         self.begin_block()
-        self.end_scope()
-        self.begin_scope(given)
         body = self.sequence(opened.blocks, result)
         return self.add_func(Function(given, body, None, opened.is_pure, opened.attrs), opened.name)
 

@@ -64,6 +64,13 @@ def to_struct_info(value: Any) -> StructInfo:
     return info
 
 
+def get_shape_of(expr: Expr) -> Expr:
+    """The shape of a tensor, as its struct info has it."""
+    if not isinstance(info := expr.struct_info, TensorStructInfo) or info.shape is None:
+        raise BadTypeError(f"expected a tensor of known shape, not a value of {info}")
+    return info.shape
+
+
 def call_global(var: GlobalVar, *args: Any) -> Call | tir.PrimExpr:
     """`var(*args)`, in the IR that the arguments belong to."""
     if args and not any(isinstance(arg, Expr) for arg in args):

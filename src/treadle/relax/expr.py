@@ -333,6 +333,10 @@ class Function(BaseFunc):
         result = declared or self.ret_struct_info
         return Function(params, body, result, self.is_pure, self.attrs, self.span)
 
+    bind_params = late("treadle.relax.substitution:bind_params")
+    bind_symbolic_vars = late("treadle.relax.substitution:bind_symbolic_vars")
+    inline_functions = late("treadle.relax.inlining:inline_functions")
+
     def __call__(self, *args: Any) -> Call:
         return Call(self, args)
 

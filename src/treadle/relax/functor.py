@@ -7,7 +7,6 @@ date. `rewrite_bindings` does the same with a plain function.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import is_
 
 from treadle import tir
 from treadle.ir.module import IRModule
@@ -29,8 +28,11 @@ from treadle.relax.expr import (
     Var,
     VarBinding,
 )
+from treadle.relax.normalizer import same
 from treadle.relax.sizes import StructInfoMap, shape_variables, substituted
-from treadle.relax.struct_info import StructInfo, TensorStructInfo
+from treadle.relax.struct_info import ObjectStructInfo, StructInfo, TensorStructInfo
+from treadle.relax.subtyping import is_base_of
+from treadle.tir.substitution import substitute
 
 
 class Mutator:
@@ -68,7 +70,9 @@ class Mutator:
         result = self.visit_struct_info(func.ret_struct_info)
         if body is func.body and result is func.ret_struct_info and same(params, func.params):
             return func
-        return func.with_body(body, params, result)
+        # The old result stands only if the new body agrees with it.
+        agrees = is_base_of(body.struct_info, result)
+        return func.with_body(body, params, result if agrees else ObjectStructInfo())
 
     def visit_body(self, body: SeqExpr, params: Sequence[Var] = ()) -> SeqExpr:
         self.builder.begin_scope(params)
@@ -139,8 +143,9 @@ class Mutator:
     def _visit_call(self, call: Call) -> Call:
         op, args = self.visit_expr(call.op), list(map(self.visit_expr, call.args))
         infos = list(map(self.visit_struct_info, call.sinfo_args))
-        if infos and not same(infos, call.sinfo_args):
-            return Call(op, args, call.attrs, infos, call.span)
+        attrs = substitute(call.attrs, self.sizes) if self.sizes and call.attrs else call.attrs
+        if attrs is not call.attrs or (infos and not same(infos, call.sinfo_args)):
+            return Call(op, args, attrs, infos, call.span)
         if op is call.op and same(args, call.args):
             return call
         return call.rebuilt(op, args, call.span)
@@ -155,11 +160,6 @@ class Mutator:
             if not shape_variables(info):
                 return info
         return StructInfoMap(self.visit_size, self.visit_expr)(info)
-
-
-def same(new: Sequence[object], old: Sequence[object]) -> bool:
-    """Whether two sequences of equal length hold the same objects."""
-    return all(map(is_, new, old))
 
 
 def rewrite_bindings(

@@ -5,16 +5,17 @@ The `Normalizer` keeps the blocks that are being filled, and binds nested operan
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from operator import is_
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle import tir
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
-from treadle.ir.expr import GlobalVar, Op
+from treadle.ir.expr import Op
 from treadle.ir.names import NameSupply
-from treadle.ir.traversal import find, postorder
+from treadle.ir.traversal import postorder
 from treadle.relax.conversion import to_expr, to_struct_info
 from treadle.relax.expr import (
     Binding,
@@ -37,7 +38,10 @@ from treadle.relax.op.definition import infer_struct_info, operator_of
 from treadle.relax.sizes import StructInfoMap, definable_sizes
 from treadle.relax.struct_info import FuncStructInfo, StructInfo, TupleStructInfo
 from treadle.relax.subtyping import FAIL_L0, base_check, call_result, lowest_common_ancestor
+from treadle.relax.usage import free_vars
 from treadle.tir.substitution import variables
+
+T = TypeVar("T")
 
 COMPOUND = frozenset({Call, TupleGetItem, If, SeqExpr, Function, tir.PrimFunc})
 """The classes of expression that must be bound to a variable before they can be an operand."""
@@ -59,6 +63,8 @@ class Normalizer:
         self._blocks: list[_OpenBlock] = []
         self._scopes: list[set[tir.Var]] = [set()]
         self._values: dict[Id, Expr] = {}
+        self._cast_sizes: dict[Id, set[tir.Var]] = {}
+        """For the variable of each `match_cast`, the sizes that it defines."""
         self._names = NameSupply(separator="")
 
     # Blocks and scopes
@@ -121,7 +127,9 @@ class Normalizer:
         """Append a binding that is in normal form already."""
         self._block.bindings.append(binding)
         if isinstance(binding, MatchCast):
-            self._scopes[-1].update(definable_sizes(binding.struct_info))
+            new = set(definable_sizes(binding.struct_info)) - self._scopes[-1]
+            self._cast_sizes[binding.var.vid] = new
+            self._scopes[-1] |= new
         else:
             self._values[binding.var.vid] = binding.value
 
@@ -150,20 +158,23 @@ class Normalizer:
         if isinstance(expr, TupleGetItem):
             return self._normalize_item(expr)
         if isinstance(expr, Function):
-            body = self._normalize_body(expr.body, expr.params)
-            return expr if body is expr.body else expr.with_body(body)
+            return self.normalize_function(expr)
         if isinstance(expr, SeqExpr):
             return self._normalize_body(expr)
         if isinstance(expr, If):
             return self._normalize_if(expr)
         if not isinstance(expr, Expr):
             return self.normalize(to_expr(expr))
-        if isinstance(expr, Var | GlobalVar):
+        if isinstance(expr, Var):
             if expr.struct_info_ is None:
                 raise BadValueError(f"{expr.name_hint} is used, but has no struct info")
             if isinstance(expr.struct_info_, TupleStructInfo) and not expr.struct_info_.fields:
                 return Tuple([])
         return expr
+
+    def normalize_function(self, func: Function) -> Function:
+        body = self._normalize_body(func.body, func.params)
+        return func if body is func.body else func.with_body(body)
 
     def operand(self, expr: Expr) -> Expr:
         """`expr` as a leaf or a tuple: anything else is bound to a variable first."""
@@ -182,7 +193,7 @@ class Normalizer:
 
     def _operands(self, old: Sequence[Expr]) -> Sequence[Expr]:
         new = [x if _is_plain_variable(x) else self.operand(x) for x in old]
-        return old if all(map(is_, old, new)) else new
+        return old if same(new, old) else new
 
     def _normalize_call(self, call: Call) -> Expr:
         op = call.op if isinstance(call.op, Op) else self.operand(call.op)
@@ -250,33 +261,28 @@ class Normalizer:
     def sequence(
         self, blocks: Iterable[BindingBlock], result: Expr, original: SeqExpr | None = None
     ) -> SeqExpr:
-        """Join normalised blocks and a leaf, once their scope has ended.
-
-        Nested sequences are spliced in, and neighbouring blocks of one kind merged. If that gives
-        what `original` has, it is returned.
-        """
-        runs: list[tuple[type[BindingBlock], list[Binding]]] = []
-        for block in blocks:
-            _append_flattened(runs, type(block), block.bindings)
-        if original is not None and original.body is result and _has_blocks(original, runs):
+        """Join normalised blocks and a leaf. If `original` has just those, it is returned."""
+        joined = merged(blocks)
+        if original is None:
+            built = SeqExpr(joined, result)
+        elif original.body is result and same(joined, original.blocks, _same_block):
             built = original
         else:
-            span = None if original is None else original.span
-            built = SeqExpr([kind(bindings) for kind, bindings in runs], result, span)
+            built = SeqExpr(joined, result, original.span)
         if built.struct_info_ is None:
             built.set_struct_info(self._outside(built))
         return built
 
     def _outside(self, sequence: SeqExpr) -> StructInfo:
         """The struct info of the result, less what depends on the sequence's own variables."""
-        casts = [b.struct_info for b in sequence.bindings if isinstance(b, MatchCast)]
-        local = set(definable_sizes(*casts)) - self._scopes[-1]
+        own = {binding.var.vid for binding in sequence.bindings}
+        local = {size for vid in own & self._cast_sizes.keys() for size in self._cast_sizes[vid]}
 
         def extent(value: tir.PrimExpr) -> tir.PrimExpr | None:
             return value if not local or local.isdisjoint(variables(value)) else None
 
         def shape(var: Var) -> Var | None:
-            return None if any(b.var is var for b in sequence.bindings) else var
+            return None if var.vid in own else var
 
         return StructInfoMap(extent, shape, enters_functions=False)(sequence.body.struct_info)
 
@@ -286,36 +292,43 @@ def _is_plain_variable(expr: Expr) -> bool:
     return isinstance(expr, Var) and info is not None and type(info) is not TupleStructInfo
 
 
-_Runs = list[tuple[type[BindingBlock], list[Binding]]]
+def same(new: Sequence[T], old: Sequence[T], alike: Callable[[T, T], bool] = is_) -> bool:
+    """Whether two sequences hold the same objects."""
+    return len(new) == len(old) and all(map(alike, new, old))
 
 
-def _append_flattened(runs: _Runs, kind: type[BindingBlock], bindings: Sequence[Binding]) -> None:
-    for binding in bindings:
+def _same_block(new: BindingBlock, old: BindingBlock) -> bool:
+    return type(new) is type(old) and same(new.bindings, old.bindings)
+
+
+def merged(blocks: Iterable[BindingBlock]) -> list[BindingBlock]:
+    """Splice in nested sequences, drop empty blocks, and merge neighbours of one kind."""
+    joined = []
+    for kind, group in groupby((piece for block in blocks for piece in _pieces(block)), type):
+        first, *rest = run = list(group)
+        joined.append(kind([b for block in run for b in block.bindings]) if rest else first)
+    return joined
+
+
+def _pieces(block: BindingBlock) -> Iterator[BindingBlock]:
+    if not any(isinstance(binding.value, SeqExpr) for binding in block.bindings):
+        if block.bindings:
+            yield block
+        return
+    for binding in block.bindings:
         if isinstance(nested := binding.value, SeqExpr):
-            for block in nested.blocks:
-                if kind is DataflowBlock and type(block) is not DataflowBlock:
-                    _require_no_dataflow_vars(block)
-                _append_flattened(runs, type(block), block.bindings)
+            for inner in nested.blocks:
+                if isinstance(block, DataflowBlock) and not isinstance(inner, DataflowBlock):
+                    _require_no_dataflow_vars(inner)
+                yield from _pieces(inner)
             binding = binding.replace(value=nested.body)
-        if not runs or runs[-1][0] is not kind:
-            runs.append((kind, []))
-        runs[-1][1].append(binding)
+        yield type(block)([binding])
 
 
 def _require_no_dataflow_vars(block: BindingBlock) -> None:
-    defined = {binding.var for binding in find(Binding, block)}
-    for var in find(DataflowVar, block):
-        if var not in defined:
+    for var in free_vars(block):
+        if isinstance(var, DataflowVar):
             raise BadValueError(
                 f"Malformed AST: an ordinary block inside a dataflow block ends that block, so "
                 f"it cannot use the dataflow variable {var.name_hint}"
             )
-
-
-def _has_blocks(sequence: SeqExpr, runs: _Runs) -> bool:
-    return len(sequence.blocks) == len(runs) and all(
-        type(block) is kind
-        and len(block.bindings) == len(bindings)
-        and all(map(is_, block.bindings, bindings))
-        for block, (kind, bindings) in zip(sequence.blocks, runs, strict=True)
-    )

@@ -42,13 +42,26 @@ def _values(leaf: StructInfo) -> Sequence[tir.PrimExpr]:
 
 def used_sizes(*infos: StructInfo) -> list[tir.Var]:
     """Each symbolic size that occurs, in order."""
-    return variables(*(value for leaf in leaves(*infos) for value in _values(leaf)))
+    values = (value for leaf in leaves(*infos) for value in _values(leaf))
+    symbolic = [value for value in values if not isinstance(value, tir.IntImm)]
+    return variables(*symbolic) if symbolic else []
 
 
 def definable_sizes(*infos: StructInfo) -> list[tir.Var]:
     """The sizes that stand alone somewhere, so that a value of this struct info tells them."""
     values = (value for leaf in leaves(*infos) for value in _values(leaf))
     return list(dict.fromkeys(value for value in values if isinstance(value, tir.Var)))
+
+
+def needed_sizes(info: StructInfo) -> list[tir.Var]:
+    """The sizes that must be defined where `info` stands: a signature defines its own."""
+    if isinstance(info, TupleStructInfo):
+        return [size for field in info.fields for size in needed_sizes(field)]
+    if isinstance(info, FuncStructInfo):
+        own = set(definable_sizes(*(info.params or ())))
+        inside = (size for part in (*(info.params or ()), info.ret) for size in needed_sizes(part))
+        return [size for size in inside if size not in own]
+    return used_sizes(info)
 
 
 def shape_variables(info: StructInfo) -> list[Var]:

@@ -165,6 +165,16 @@ def is_base_of(base: StructInfo, derived: StructInfo) -> bool:
     return base_check(base, derived) is PASS
 
 
+def matched_sizes(
+    params: Sequence[StructInfo], args: Sequence[StructInfo]
+) -> dict[tir.Var, tir.PrimExpr]:
+    """What each size that stands alone in `params` is in the first of `args` to tell it."""
+    match = _ArgumentMatch()
+    for param, arg in zip(params, args, strict=True):
+        match.check(param, arg)
+    return match.sizes
+
+
 def tupled(infos: Sequence[StructInfo]) -> StructInfo:
     """The struct info of a call's result, from a list that describes none, one or several."""
     if not infos:

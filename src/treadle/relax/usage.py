@@ -6,9 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from treadle import tir
 from treadle.ir.expr import GlobalVar
 from treadle.ir.node import Node
+from treadle.relax.effects import contains_impure_call
 from treadle.relax.expr import (
+    PrimValue,
+    ShapeExpr,
     Binding,
     BindingBlock,
     Call,
@@ -21,20 +25,22 @@ from treadle.relax.expr import (
     TupleGetItem,
     Var,
 )
-from treadle.relax.sizes import shape_variables
+from treadle.relax.sizes import definable_sizes, needed_sizes, shape_variables
+from treadle.relax.struct_info import StructInfo
 
 
-def parts(root: Node) -> Iterator[Node]:
+def parts(root: Node, nested: bool = True) -> Iterator[Node]:
     """The blocks, bindings and expressions in `root`, parents first, once for each occurrence.
 
     A variable comes where it is used, not where it is defined. Holding a tensor's shape, in the
     struct info of a call or a `match_cast`, is a use. A shared subexpression is entered once.
+    Without `nested`, the bodies of branches and functions are left out.
     """
     stack = [root]
     entered: set[Node] = set()
     while stack:
         yield (part := stack.pop())
-        if part.is_atom or part in entered:
+        if part.is_atom or part in entered or (not nested and isinstance(part, SeqExpr)):
             continue
         if isinstance(part, Call):
             entered.add(part)
@@ -52,9 +58,9 @@ def parts(root: Node) -> Iterator[Node]:
             stack += reversed(part.children())
 
 
-def uses(root: Node) -> list[Var]:
+def uses(root: Node, nested: bool = True) -> list[Var]:
     """The variables that `root` uses, once for each use."""
-    return [part for part in parts(root) if isinstance(part, Var)]
+    return [part for part in parts(root, nested) if isinstance(part, Var)]
 
 
 def bound_vars(root: Node) -> list[Var]:
@@ -85,6 +91,57 @@ def global_vars(root: Node) -> list[GlobalVar]:
 def bindings(root: Node) -> list[Binding]:
     """Every binding, with those of branches and local functions after the one that holds them."""
     return [part for part in parts(root) if isinstance(part, Binding)]
+
+
+def name_to_binding(func: Function) -> dict[str, list[Binding]]:
+    """The bindings by the names of their variables, which need not be distinct."""
+    named: dict[str, list[Binding]] = {}
+    for binding in bindings(func):
+        named.setdefault(binding.var.name_hint, []).append(binding)
+    return named
+
+
+def defined_sizes(root: Node) -> list[tir.Var]:
+    """The symbolic sizes that parameters and `match_cast`s define."""
+    infos: list[StructInfo] = []
+    for part in parts(root):
+        if isinstance(part, Function):
+            infos += (param.struct_info for param in part.params)
+        elif isinstance(part, MatchCast):
+            infos.append(part.struct_info)
+    return definable_sizes(*infos)
+
+
+def free_sizes(root: Node) -> list[tir.Var]:
+    """The symbolic sizes that are used but not defined."""
+    infos: list[StructInfo | None] = []
+    for part in parts(root):
+        if isinstance(part, Function):
+            infos += [*(param.struct_info for param in part.params), part.ret_struct_info]
+        elif isinstance(part, Binding):
+            infos.append(part.struct_info if isinstance(part, MatchCast) else part.var.struct_info_)
+        elif isinstance(part, Call):
+            infos += part.sinfo_args
+        elif isinstance(part, Var | ShapeExpr | PrimValue):
+            infos.append(part.struct_info_)
+    defined = set(defined_sizes(root))
+    used = dict.fromkeys(size for info in infos if info for size in needed_sizes(info))
+    return [size for size in used if size not in defined]
+
+
+def computable_at_compile_time(func: Function) -> list[Var]:
+    """The weights, which are the parameters after `num_input`, and what depends only on them."""
+    known = dict.fromkeys(func.params[int(func.attrs.get("num_input", len(func.params))) :])
+    sizes = set(definable_sizes(*(param.struct_info for param in known)))
+    for binding in func.body.bindings:
+        if (
+            all(var in known for var in free_vars(binding.value))
+            and sizes.issuperset(free_sizes(binding.value))
+            and not contains_impure_call(binding.value)
+        ):
+            known[binding.var] = None
+            sizes.update(definable_sizes(binding.var.struct_info))
+    return list(known)
 
 
 @dataclass(frozen=True)

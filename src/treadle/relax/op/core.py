@@ -21,16 +21,19 @@ from treadle.relax.expr import (
     TupleGetItem,
     Var,
 )
-from treadle.relax.op.definition import Operator, define
+from treadle.relax.op.definition import Operator, define, operator_of
+from treadle.relax.sizes import erase_to_well_defined
+from treadle.relax.distributed import DTensorStructInfo
 from treadle.relax.struct_info import (
     FuncStructInfo,
     ObjectStructInfo,
     PrimStructInfo,
+    ShapeStructInfo,
     StructInfo,
     TensorStructInfo,
     TupleStructInfo,
 )
-from treadle.relax.subtyping import call_result, is_base_of, tupled
+from treadle.relax.subtyping import FAIL_L0, base_check, call_result, is_base_of, matched_sizes, tupled
 
 if TYPE_CHECKING:
     from treadle.relax.normalizer import Normalizer
@@ -109,6 +112,10 @@ class DestinationPassing(_Declared):
 class CallTIR(DestinationPassing):
     """Calls a kernel. A third operand, a shape, gives the sizes that it takes after the outputs."""
 
+    def allocated(self, outputs: Sequence[StructInfo]) -> Sequence[StructInfo]:
+        """Those of the outputs that the kernel gets as parameters of their own."""
+        return outputs
+
 
 @node("relax.call_tir_with_grad")
 class CallTIRWithGrad(CallTIR):
@@ -127,6 +134,9 @@ class CallTIRInplace(CallTIR):
         assert isinstance(inputs, TupleStructInfo)
         _check_in_place(self.inplace_indices, inputs.fields, result)
         return result
+
+    def allocated(self, outputs: Sequence[StructInfo]) -> Sequence[StructInfo]:
+        return [info for info, i in zip(outputs, self.inplace_indices, strict=True) if i == -1]
 
 
 @node("relax.call_dps_packed")
@@ -163,6 +173,32 @@ def _unpack_inputs(builder: Normalizer, call: Call) -> Call:
         assert isinstance(packed.struct_info, TupleStructInfo)
         found = Tuple([TupleGetItem(packed, i) for i in range(len(packed.struct_info.fields))])
     return call.replace(args=[func, found, *rest])
+
+
+def _check_signature(call: Call) -> None:
+    """Compare a `call_tir` with its kernel's parameters."""
+    operator, callee, inputs = operator_of(call), call.args[0].struct_info_, call.args[1]
+    assert isinstance(operator, CallTIR)
+    result = operator.infer_call(call)
+    if not isinstance(callee, FuncStructInfo) or callee.params is None:
+        return
+    assert isinstance(inputs, Tuple)
+    outputs = result.fields if isinstance(result, TupleStructInfo) else [result]
+    given = [*(field.struct_info for field in inputs.fields), *operator.allocated(outputs)]
+    for shape in call.args[2:]:
+        if not isinstance(info := shape.struct_info, ShapeStructInfo) or info.values is None:
+            return
+        given += [PrimStructInfo(value=size) for size in info.values]
+    if len(given) != len(callee.params):
+        raise BadValueError(f"the kernel takes {len(callee.params)} arguments, not {len(given)}")
+    if any(isinstance(info, DTensorStructInfo) for info in given):
+        return  # the kernel may be written for the whole tensors or for one device's parts
+    count = len(inputs.fields)
+    sizes = matched_sizes(callee.params[:count], given[:count])
+    for position, (param, info) in enumerate(zip(callee.params, given, strict=True)):
+        expected = param if position < count else erase_to_well_defined(param, sizes)
+        if not isinstance(info, PrimStructInfo) and base_check(expected, info) is FAIL_L0:
+            raise BadTypeError(f"argument {position} of the kernel is {expected}, not {info}")
 
 
 def call_tir(gvar: Expr, args: Any, out_sinfo: _Infos, tir_vars: _Sizes | None = None) -> Call:
@@ -337,4 +373,4 @@ for _operator in (
 ):
     define(_operator)
     if issubclass(_operator, CallTIR):
-        Op.register(_operator.type_key, FNormalize=_unpack_inputs)
+        Op.register(_operator.type_key, FNormalize=_unpack_inputs, FValidate=_check_signature)

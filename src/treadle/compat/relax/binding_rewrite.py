@@ -1,0 +1,3 @@
+"""`tvm.relax.binding_rewrite`."""
+
+from treadle.relax.binding_rewrite import DataflowBlockRewrite

@@ -1,0 +1,62 @@
+"""Operators that instruct the compiler: where a tensor lives, and what must stay at run time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.ir.module import VDevice
+from treadle.ir.node import node
+from treadle.relax.expr import Call, Expr
+from treadle.relax.op.definition import Operator, define
+from treadle.relax.op.memory import allocated, as_dtype, as_shape
+from treadle.relax.struct_info import StructInfo, TensorStructInfo
+
+
+@node("relax.builtin.alloc_tensor")
+class AllocTensor(Operator):
+    def infer(self, shape: Expr, dtype: Expr, device: Expr, scope: Expr) -> StructInfo:
+        return allocated(shape, dtype)
+
+
+@node()
+class _Marker(Operator):
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        return data
+
+
+@node("relax.builtin.stop_lift_params")
+class StopLiftParams(_Marker):
+    """Its operand, which is to be computed at run time even if it depends only on weights."""
+
+
+@node("relax.hint_on_device")
+class HintOnDevice(_Marker):
+    device_type: int
+    index: int
+    memory_scope: str
+
+
+@node("relax.to_vdevice")
+class ToVDevice(Operator):
+    """A copy of the tensor on another virtual device."""
+
+    dst_vdevice: VDevice
+
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        return data.replace(vdevice=self.dst_vdevice)
+
+
+_alloc_tensor, _hint_on_device = define(AllocTensor), define(HintOnDevice)
+stop_lift_params, to_vdevice = define(StopLiftParams), define(ToVDevice)
+
+
+def alloc_tensor(
+    shape: Any, dtype: Any, runtime_device_index: Any, storage_scope: Any = "global"
+) -> Call:
+    """A tensor with storage of its own, and no contents yet."""
+    return _alloc_tensor(as_shape(shape), as_dtype(dtype), runtime_device_index, storage_scope)
+
+
+def hint_on_device(data: Expr, dst_vdevice: Any, memory_scope: str = "global") -> Call:
+    """Its operand, which is to be computed on this device."""
+    return _hint_on_device(data, dst_vdevice.dlpack_device_type(), dst_vdevice.index, memory_scope)
