@@ -199,7 +199,9 @@ class _Applier(Mutator):
 
     def visit_body(self, body: SeqExpr, params: Sequence[Var] = ()) -> SeqExpr:
         is_edited = body is self._sequence
-        return super().visit_body(body.replace(body=self._values[None]) if is_edited else body, params)
+        return super().visit_body(
+            body.replace(body=self._values[None]) if is_edited else body, params
+        )
 
     def visit_block(self, block: BindingBlock) -> BindingBlock:
         if block not in self._sequence.blocks:

@@ -8,15 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import tir
-
 from treadle.errors import BadKeyError, BadTypeError, BadValueError
 from treadle.ir.expr import BaseFunc, GlobalVar
 from treadle.ir.module import IRModule
 from treadle.ir.names import NameSupply
 from treadle.ir.traversal import rewrite
+from treadle.relax.conversion import const, to_expr
 from treadle.relax.expr import Binding, Expr, Function, MatchCast, SeqExpr, Var
 from treadle.relax.functor import Mutator
-from treadle.relax.conversion import const, to_expr
 from treadle.relax.normalizer import Normalizer
 from treadle.relax.struct_info import StructInfo
 from treadle.relax.subtyping import FAIL_L0, base_check, is_base_of, matched_sizes
@@ -52,7 +51,9 @@ def bind_params(func: Function, binding_map: Mapping[str | Var, Any]) -> Functio
     """Replace parameters by values, and the sizes that they define by those of the values."""
     given = _by_key(binding_map, func.params, lambda param: param.name_hint, "parameter")
     values = {
-        param: const(value) if isinstance(value, np.ndarray | np.generic | Tensor) else to_expr(value)
+        param: const(value)
+        if isinstance(value, np.ndarray | np.generic | Tensor)
+        else to_expr(value)
         for param, value in given.items()
     }
     mutator = Mutator()
@@ -89,7 +90,9 @@ def bind_symbolic_vars(
 class _Copier(Mutator):
     def visit_binding(self, binding: Binding) -> None:
         var = self.visit_definition(binding.var)  # first, since a function may call itself
-        copy = binding.replace(var=var, value=self.builder.normalize(self.visit_expr(binding.value)))
+        copy = binding.replace(
+            var=var, value=self.builder.normalize(self.visit_expr(binding.value))
+        )
         if isinstance(binding, MatchCast):
             copy = copy.replace(struct_info=self.visit_struct_info(binding.struct_info))
         self.builder.emit_normalized(copy)

@@ -11,8 +11,6 @@ from treadle.ir.expr import GlobalVar
 from treadle.ir.node import Node
 from treadle.relax.effects import contains_impure_call
 from treadle.relax.expr import (
-    PrimValue,
-    ShapeExpr,
     Binding,
     BindingBlock,
     Call,
@@ -20,7 +18,9 @@ from treadle.relax.expr import (
     Function,
     If,
     MatchCast,
+    PrimValue,
     SeqExpr,
+    ShapeExpr,
     Tuple,
     TupleGetItem,
     Var,

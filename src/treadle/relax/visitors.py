@@ -150,7 +150,9 @@ class PyExprMutator(_Dispatcher, Mutator):
 
     def visit_definition(self, var: Var, info: StructInfo | None = None) -> Var:
         renewed: Var = self.visit_var_def(var)
-        renewed = self.with_struct_info(renewed, info or self.visit_struct_info(renewed.struct_info))
+        renewed = self.with_struct_info(
+            renewed, info or self.visit_struct_info(renewed.struct_info)
+        )
         if renewed is not var:
             self.set_var_remap(var.vid, renewed)
         return renewed

@@ -6,19 +6,24 @@ from treadle.ir.type import FuncType, TupleType, Type
 from treadle.relax import *
 from treadle.relax.conversion import get_shape_of
 from treadle.relax.expr import ExprWithOp
-from treadle.relax.op.core import call_dps_packed, call_pure_packed, call_tir
-from treadle.relax.op.core import call_tir_inplace, call_tir_with_grad
+from treadle.relax.op.core import (
+    call_dps_packed,
+    call_pure_packed,
+    call_tir,
+    call_tir_inplace,
+    call_tir_with_grad,
+)
 from treadle.relax.type import ObjectType, PackedFuncType, ShapeType, TensorType
 from treadle.relax.visitors import PyExprMutator, PyExprVisitor
 
 from .._modules import lazy
 
-del expr, op, struct_info  # noqa: F405, F821  (TVM's modules of these names hold more than ours)
+del expr, op, struct_info  # noqa: F821  (TVM's modules of these names hold more than ours)
 
-extern = ExternFunc  # noqa: F405
+extern = ExternFunc
 
 
-def _update_struct_info(expr: Expr, struct_info: StructInfo) -> None:  # noqa: F405
+def _update_struct_info(expr: Expr, struct_info: StructInfo) -> None:
     expr.set_struct_info(struct_info)
 
 

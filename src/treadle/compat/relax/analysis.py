@@ -15,10 +15,17 @@ from treadle.relax.subtyping import BaseCheckResult, call_result
 from treadle.relax.subtyping import base_check as struct_info_base_check
 from treadle.relax.subtyping import lowest_common_ancestor as struct_info_lca
 from treadle.relax.type import get_static_type
-from treadle.relax.usage import UseDef, all_vars, bound_vars, computable_at_compile_time
+from treadle.relax.usage import (
+    UseDef,
+    all_vars,
+    bound_vars,
+    computable_at_compile_time,
+    free_vars,
+    name_to_binding,
+    uses,
+)
 from treadle.relax.usage import defined_sizes as defined_symbolic_vars
 from treadle.relax.usage import free_sizes as free_symbolic_vars
-from treadle.relax.usage import free_vars, name_to_binding, uses
 from treadle.relax.usage import global_vars as all_global_vars
 from treadle.relax.visitors import post_order_visit
 from treadle.relax.well_formed import well_formed

@@ -10,6 +10,7 @@ from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.expr import Op
 from treadle.ir.node import node
 from treadle.relax.conversion import to_expr, to_struct_info
+from treadle.relax.distributed import DTensorStructInfo
 from treadle.relax.expr import (
     Call,
     Expr,
@@ -23,7 +24,6 @@ from treadle.relax.expr import (
 )
 from treadle.relax.op.definition import Operator, define, operator_of
 from treadle.relax.sizes import erase_to_well_defined
-from treadle.relax.distributed import DTensorStructInfo
 from treadle.relax.struct_info import (
     FuncStructInfo,
     ObjectStructInfo,
@@ -33,7 +33,14 @@ from treadle.relax.struct_info import (
     TensorStructInfo,
     TupleStructInfo,
 )
-from treadle.relax.subtyping import FAIL_L0, base_check, call_result, is_base_of, matched_sizes, tupled
+from treadle.relax.subtyping import (
+    FAIL_L0,
+    base_check,
+    call_result,
+    is_base_of,
+    matched_sizes,
+    tupled,
+)
 
 if TYPE_CHECKING:
     from treadle.relax.normalizer import Normalizer

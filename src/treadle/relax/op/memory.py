@@ -31,7 +31,9 @@ def allocated(shape: Expr, dtype: Expr) -> TensorStructInfo:
     if isinstance(shape, ShapeExpr):
         return TensorStructInfo(shape, dtype.value)
     described = TensorStructInfo(shape, dtype.value)
-    return described.replace(shape=None if described.extents is None else as_shape(described.extents))
+    return described.replace(
+        shape=None if described.extents is None else as_shape(described.extents)
+    )
 
 
 @node("relax.memory.alloc_storage")
