@@ -65,14 +65,20 @@ def compute(
     return _unpacked(ComputeOp(name, tag, attrs or {}, axes, values))
 
 
-def tabulate(shape: ShapeLike, element: Callable[[Any], Any], name: str) -> Tensor:
+def tabulate(
+    shape: ShapeLike,
+    element: Callable[[Any], Any],
+    name: str,
+    checks: Sequence[tir.AssertStmt] = (),
+) -> Tensor:
     """`compute` for any rank: `element` takes the indices as one tuple."""
     extents = extents_of(shape)
     axes = [
         tir.IterVar(tir.Range(extent), f"ax{position}", tir.IterVar.DataPar)
         for position, extent in enumerate(extents)
     ]
-    return ComputeOp(name, "", {}, axes, [element(tuple(axis.var for axis in axes))]).output(0)
+    value = element(tuple(axis.var for axis in axes))
+    return ComputeOp(name, "", {}, axes, [value], checks).output(0)
 
 
 def _index_names(fcompute: Callable[..., Any], rank: int, rest: Sequence[str] | None) -> list[str]:

@@ -68,7 +68,7 @@ class _Builder:
         for op in operations:
             self.declare(op)
             if isinstance(op, ComputeOp):
-                nests.append(self.compute(op))
+                nests += [*map(self.check, op.checks), self.compute(op)]
             elif isinstance(op, ExternOp):
                 nests.append(self.extern(op))
             elif op.output(0) not in tensors:
@@ -138,6 +138,10 @@ class _Builder:
     def domain(self, axis: tir.IterVar) -> tir.Range:
         first, extent = axis.domain.min, axis.domain.extent
         return axis.domain.replace(min=self.extent(first), extent=self.extent(extent))
+
+    def check(self, assertion: tir.AssertStmt) -> tir.Stmt:
+        name = self.block_names.fresh_name("check")
+        return tir.BlockRealize([], _ALWAYS, tir.Block([], [], [], name, self.lowered(assertion)))
 
     def compute(self, op: ComputeOp) -> tir.Stmt:
         """A block has a box for its domain, and `init` runs only if that is not empty.

@@ -126,10 +126,14 @@ class PlaceholderOp(Operation):
 
 @node("te.ComputeOp")
 class ComputeOp(Operation):
-    """Each element of output `n`, at the point `axis`, is `body[n]`."""
+    """Each element of output `n`, at the point `axis`, is `body[n]`.
+
+    `checks` state what the body assumes of symbolic sizes, and run before it.
+    """
 
     axis: Sequence[tir.IterVar] = field(binds=True)
     body: Sequence[tir.PrimExpr]
+    checks: Sequence[tir.AssertStmt] = ()
     _inputs: Sequence[Tensor] = field(init=False)
 
     def _finish(self) -> None:

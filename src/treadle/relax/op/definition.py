@@ -20,14 +20,16 @@ import inspect
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_type_hints
 
 from treadle.errors import BadTypeError, Error, UnsupportedError
 from treadle.ir.attrs import Attrs
 from treadle.ir.expr import Op
 from treadle.ir.node import node
-from treadle.relax.expr import Call, Expr
+from treadle.relax.expr import Call, Expr, ShapeExpr
 from treadle.relax.struct_info import StructInfo
+
+Kind = TypeVar("Kind", bound="Operator")
 
 
 class OpPatternKind(IntEnum):
@@ -94,17 +96,55 @@ class Operator(Attrs):
 
 
 def define(cls: type[Operator]) -> Callable[..., Call]:
-    """Register an operator. Return the function, of its operands then attributes, that calls it."""
+    """Register an operator. Return the function, of its operands then attributes, that calls it.
+
+    That function takes a sequence of extents for an operand named `shape`, and one integer for an
+    attribute that is a sequence of them.
+    """
     cls.op = Op.register(cls.type_key, definition=cls, FPurity=cls.is_pure)
+    listed = {f.name for f in cls.node_fields if str(f.annotation).startswith("Sequence[int]")}
+
+    @cache
+    def signature() -> inspect.Signature:
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        defaults = {name: None if optional else empty for name, _, optional in cls.operands()}
+        defaults |= {f.name: f.default for f in cls.node_fields if f.init}
+        return inspect.Signature(
+            [inspect.Parameter(n, kind, default=d) for n, d in defaults.items()]
+        )
 
     def build(*args: Any, **kwargs: Any) -> Call:
-        names = [name for name, _, _ in cls.operands()]
-        operands = [*args[: len(names)], *(kwargs.pop(n, None) for n in names[len(args) :])]
-        return cls(*args[len(names) :], **kwargs)(*(x for x in operands if x is not None))
+        try:
+            given = signature().bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise BadTypeError(f"{cls.type_key}{signature()}: {error}") from None
+        for name in listed.intersection(given):
+            if hasattr(given[name], "__index__") and not hasattr(given[name], "__len__"):
+                given[name] = [given[name]]
+        operands = {name: given.pop(name, None) for name, _, _ in cls.operands()}
+        if "shape" in operands:
+            operands["shape"] = shape_operand(operands["shape"])
+        return cls(**given)(*(x for x in operands.values() if x is not None))
 
     build.__name__ = build.__qualname__ = cls.type_key.rpartition(".")[2]
     build.__doc__ = cls.__doc__
     return build
+
+
+def variant(
+    base: type[Kind], key: str, lower: Callable[..., Any]
+) -> tuple[type[Kind], Callable[..., Call]]:
+    """Define an operator that has only its lowering of its own. Return its class and function."""
+    name = key.rpartition(".")[2].title().replace("_", "")
+    members = {"lower": staticmethod(lower), "__module__": base.__module__, "__doc__": base.__doc__}
+    cls: type[Kind] = node(key)(type(name, (base,), members))
+    return cls, define(cls)
+
+
+def shape_operand(shape: Any) -> Expr:
+    if not isinstance(shape, Expr | list | tuple):
+        raise BadTypeError(f"a shape is a sequence of extents, not {type(shape).__name__}")
+    return shape if isinstance(shape, Expr) else ShapeExpr(shape)
 
 
 def operator_of(expr: Expr) -> Operator | None:

@@ -1,0 +1,11 @@
+"""`tvm.relax.op`: Relax's operators."""
+
+from treadle.relax.op import *
+
+from ..._modules import ALIASES, lazy
+
+ALIASES.update({f"{__name__}.nn": "treadle.relax.op.nn"})
+__getattr__ = lazy(
+    __name__,
+    "base binary create datatype index linear_algebra manipulate search statistical unary",
+)

@@ -1,0 +1,59 @@
+"""`tvm.te`: tensor expressions, with the scalar functions that their bodies use."""
+
+from treadle.te import *
+from treadle.tir import const
+from treadle.tir.math import (
+    abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
+    ceil,
+    cos,
+    cosh,
+    erf,
+    exp,
+    floor,
+    fmod,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log2,
+    log10,
+    nearbyint,
+    popcount,
+    power,
+    round,
+    rsqrt,
+    sigmoid,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+    trunc,
+)
+from treadle.tir.op import (
+    add,
+    all,
+    any,
+    div,
+    floordiv,
+    floormod,
+    if_then_else,
+    indexdiv,
+    indexmod,
+    max_value,
+    min_value,
+    multiply,
+    subtract,
+    truncdiv,
+    truncmod,
+)
+
+from .._modules import lazy
+
+__getattr__ = lazy(__name__, "tensor operation")

@@ -1,0 +1,115 @@
+"""Operators that pick elements out of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle import te, tir
+from treadle.errors import BadTypeError, BadValueError
+from treadle.ir.node import node
+from treadle.relax.expr import Call, Expr
+from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.inference import Operand, extents, rank, require_integer, tensor
+from treadle.relax.struct_info import (
+    UNKNOWN_NDIM,
+    PrimStructInfo,
+    StructInfo,
+    TensorStructInfo,
+    TupleStructInfo,
+)
+from treadle.te import topi
+from treadle.te.topi import indexing, shapes
+
+
+@node("relax.take")
+class Take(Operator):
+    """The entries at `indices` along an axis. A negative index counts from the end.
+
+    An index outside the axis is an error at run time, unless `mode` is "wrap", "clip" or "nan".
+    """
+
+    axis: int | None = None
+    mode: str = "fast"
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, x: TensorStructInfo, indices: Operand) -> StructInfo:
+        require_integer(indices, "indices")
+        if self.mode not in indexing.TAKE_MODES:
+            raise BadValueError(f"`mode` is one of {indexing.TAKE_MODES}, not {self.mode!r}")
+        if self.axis is None and x.ndim != 1:
+            raise BadValueError(f"without `axis`, `x` must be a vector, but it has {x}")
+        if UNKNOWN_NDIM in (x.ndim, rank(indices)):
+            return tensor(UNKNOWN_NDIM, x.dtype, x, indices)
+        axis = shapes.normalize_axis(self.axis or 0, x.ndim)
+        shape, picked = extents(x), extents(indices)
+        if shape is None or picked is None:
+            return tensor(x.ndim - 1 + rank(indices), x.dtype, x, indices)
+        return tensor(shapes.replaced(shape, axis, *picked), x.dtype, x, indices)
+
+    def lower(self, x: te.Tensor, indices: te.Tensor | tir.PrimExpr) -> te.Tensor:
+        return topi.take(x, indices, self.axis, mode=self.mode)
+
+
+def _integers(values: TupleStructInfo) -> list[tir.PrimExpr] | None:
+    """The integers in a tuple, if all are known."""
+    fields = [x for x in values.fields if isinstance(x, PrimStructInfo) and x.dtype.is_int]
+    if len(fields) != len(values.fields):
+        raise BadTypeError(f"the axes and bounds must be tuples of integers, not {values}")
+    known = [x.value for x in fields if x.value is not None]
+    return known if len(known) == len(fields) else None
+
+
+def _constants(axes: Sequence[tir.PrimExpr] | None) -> list[int]:
+    known = [axis.value for axis in axes or () if isinstance(axis, tir.IntImm)]
+    if axes is None or len(known) != len(axes):
+        raise BadTypeError("`axes` must be constants")
+    return known
+
+
+@node("relax.strided_slice")
+class StridedSlice(Operator):
+    """Python's `begin:end:stride` on each of `axes`.
+
+    `assume_inbound` gives a simpler shape; a slice that leaves its axis is then an error.
+    """
+
+    assume_inbound: bool = False
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(
+        self,
+        x: TensorStructInfo,
+        axes: TupleStructInfo,
+        begin: TupleStructInfo,
+        end: TupleStructInfo,
+        strides: TupleStructInfo | None = None,
+    ) -> StructInfo:
+        named, first, last = _constants(_integers(axes)), _integers(begin), _integers(end)
+        steps = [shapes.ONE] * len(named) if strides is None else _integers(strides)
+        if x.extents is None or first is None or last is None or steps is None:
+            return tensor(x.ndim, x.dtype, x) if named else x
+        cut = indexing.Slice(x.extents, named, first, last, steps, self.assume_inbound)
+        return tensor(cut.shape, x.dtype, x)
+
+    def lower(
+        self, x: te.Tensor, axes: Any, begin: Any, end: Any, strides: Any = None
+    ) -> te.Tensor:
+        named = _constants(axes)
+        return topi.strided_slice(x, begin, end, strides, named, assume_inbound=self.assume_inbound)
+
+
+take = define(Take)
+_strided_slice = define(StridedSlice)
+
+
+def strided_slice(
+    x: Expr, axes: Any, begin: Any, end: Any, strides: Any = None, assume_inbound: bool = False
+) -> Call:
+    """See `StridedSlice`."""
+    spelled = [given for given in (axes, begin, end, strides) if isinstance(given, list | tuple)]
+    if spelled:
+        indexing.require_one_for_each_axis(*spelled)
+    return _strided_slice(x, axes, begin, end, strides, assume_inbound)

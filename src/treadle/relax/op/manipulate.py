@@ -1,0 +1,259 @@
+"""Operators that rearrange the elements of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any
+
+from treadle import te, tir
+from treadle.dtype import VOID
+from treadle.errors import BadTypeError, BadValueError
+from treadle.ir.node import node
+from treadle.relax.expr import Call, Expr, ShapeExpr
+from treadle.relax.op.definition import Operator, OpPatternKind, define, shape_operand
+from treadle.relax.op.inference import (
+    common_dtype,
+    extents,
+    require_axes,
+    require_rank,
+    shape_info,
+    tensor,
+)
+from treadle.relax.struct_info import UNKNOWN_NDIM, StructInfo, TensorStructInfo, TupleStructInfo
+from treadle.te import topi
+from treadle.te.topi import shapes, transform
+
+
+@node()
+class View(Operator):
+    """The same elements in the same order, under another shape."""
+
+    fusion = OpPatternKind.INJECTIVE
+    is_view = True
+
+
+@node("relax.reshape")
+class Reshape(View):
+    def infer(self, x: TensorStructInfo, shape: Expr) -> StructInfo:
+        target = shape_info(shape).values
+        if target is not None and x.extents is not None:
+            transform.require_same_size(x.extents, target)
+        return tensor(
+            shape if target is None or isinstance(shape, ShapeExpr) else target, x.dtype, x
+        )
+
+    def lower(self, x: te.Tensor, shape: Sequence[tir.PrimExpr]) -> te.Tensor:
+        return topi.reshape(x, shape)
+
+
+_reshape = define(Reshape)
+
+
+def reshape(x: Expr, shape: Expr | Sequence[tir.ExprLike]) -> Call:
+    """One extent may be -1, for what is left. In a plain sequence, 0 keeps the extent of `x`."""
+    target = shape_operand(shape)
+    if not isinstance(target, ShapeExpr):
+        return _reshape(x, target)
+    new = list(target.values)
+    kept = [] if target is shape else [a for a, n in enumerate(new) if shapes.is_constant(n, 0)]
+    if not kept and not any(shapes.is_constant(extent, -1) for extent in new):
+        return _reshape(x, target)
+    old = x.struct_info_.extents if isinstance(x.struct_info_, TensorStructInfo) else None
+    if old is None:
+        raise BadValueError(
+            f"reshape: {shapes.shown(new)} needs the shape of `x`, which is unknown"
+        )
+    for axis in kept:
+        new[axis] = old[shapes.normalize_axis(axis, len(old))]
+    return _reshape(x, transform.completed_shape(old, new))
+
+
+@node("relax.flatten")
+class Flatten(View):
+    def infer(self, x: TensorStructInfo) -> StructInfo:
+        shape = extents(x) if x.ndim else ()
+        if x.ndim == 1:
+            return x
+        return tensor(1 if shape is None else [shapes.size(shape)], x.dtype, x)
+
+    def lower(self, x: te.Tensor) -> te.Tensor:
+        return topi.reshape(x, [shapes.size(x.shape)])
+
+
+@node("relax.expand_dims")
+class ExpandDims(View):
+    """Add axes of extent 1, at these positions in the result."""
+
+    axis: Sequence[int]
+
+    def infer(self, x: TensorStructInfo) -> StructInfo:
+        if not self.axis or x.ndim == UNKNOWN_NDIM:
+            return tensor(UNKNOWN_NDIM, x.dtype, x) if self.axis else x
+        rank, shape = x.ndim + len(self.axis), extents(x)
+        axes = shapes.normalize_axes(self.axis, rank)
+        grown = rank if shape is None else shapes.inserted(shape, axes, repeat(shapes.ONE))
+        return tensor(grown, x.dtype, x)
+
+    def lower(self, x: te.Tensor) -> te.Tensor:
+        return topi.expand_dims(x, self.axis)
+
+
+@node("relax.squeeze")
+class Squeeze(View):
+    """Drop the given axes where their extent is 1; by default, all that have that extent."""
+
+    axis: Sequence[int] | None = None
+
+    def infer(self, x: TensorStructInfo) -> StructInfo:
+        require_axes(x, self.axis)
+        shape = x.extents
+        if self.axis is None:
+            if shape is None or not all(isinstance(extent, tir.IntImm) for extent in shape):
+                return tensor(UNKNOWN_NDIM, x.dtype, x)
+        elif not self.axis:
+            return x
+        elif shape is None:
+            return tensor(max(x.ndim - len(self.axis), UNKNOWN_NDIM), x.dtype, x)
+        dropped = transform.squeezed_axes(shape, self.axis)
+        if not dropped:
+            return x
+        if extents(x) is None:
+            return tensor(UNKNOWN_NDIM if self.axis is None else x.ndim - len(dropped), x.dtype, x)
+        return tensor(shapes.without(shape, dropped), x.dtype, x)
+
+    def lower(self, x: te.Tensor) -> te.Tensor:
+        if self.axis is None and not all(isinstance(extent, tir.IntImm) for extent in x.shape):
+            raise BadValueError(f"name the axes to squeeze: {shapes.shown(x.shape)} is symbolic")
+        return topi.squeeze(x, self.axis)
+
+
+@node("relax.permute_dims")
+class PermuteDims(Operator):
+    """Axis `n` of the result is axis `axes[n]` of `x`. By default, the axes are reversed."""
+
+    axes: Sequence[int] | None = None
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, x: TensorStructInfo) -> StructInfo:
+        if x.ndim == UNKNOWN_NDIM:
+            if self.axes is not None:
+                raise BadValueError(
+                    f"the order {self.axes} needs the rank of `x`, which is unknown"
+                )
+            return tensor(UNKNOWN_NDIM, x.dtype, x)
+        order, shape = transform.permutation(self.axes, x.ndim), extents(x)
+        if order == sorted(order):
+            return x
+        return tensor(x.ndim if shape is None else [shape[axis] for axis in order], x.dtype, x)
+
+    def lower(self, x: te.Tensor) -> te.Tensor:
+        return topi.transpose(x, self.axes)
+
+
+@node("relax.broadcast_to")
+class BroadcastTo(Operator):
+    fusion = OpPatternKind.BROADCAST
+
+    def infer(self, x: TensorStructInfo, shape: Expr) -> StructInfo:
+        target = shape_info(shape)
+        if x.ndim > target.ndim != UNKNOWN_NDIM:
+            raise BadValueError(f"`x` has {x.ndim} axes, but `shape` has only {target.ndim}")
+        if x.extents is not None and target.values is not None:
+            shapes.require_broadcast(x.extents, target.values)
+        return tensor(shape, x.dtype, x)
+
+    def lower(self, x: te.Tensor, shape: Sequence[tir.PrimExpr]) -> te.Tensor:
+        return topi.broadcast_to(x, shape)
+
+
+@node("relax.flip")
+class Flip(Operator):
+    """Reverse one axis."""
+
+    axis: int
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        require_axes(data, self.axis)
+        return data
+
+    def lower(self, data: te.Tensor) -> te.Tensor:
+        return topi.flip(data, self.axis)
+
+
+@node("relax.concat")
+class Concat(Operator):
+    """Join a tuple of tensors along an axis. With None for the axis, they must be vectors."""
+
+    axis: int | None = 0
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, tensors: TupleStructInfo) -> StructInfo:
+        parts = [x for x in tensors.fields if isinstance(x, TensorStructInfo)]
+        if not parts or len(parts) != len(tensors.fields):
+            raise BadTypeError(f"`tensors` must hold one tensor or more, but has {tensors}")
+        typed = {f"tensors[{n}]": x for n, x in enumerate(parts) if not x.dtype.is_void}
+        dtype = common_dtype(**typed) if typed else VOID
+        dtype = dtype if len(typed) == len(parts) else VOID
+        rank = max(x.ndim for x in parts)
+        for position, part in enumerate(parts):
+            require_rank(part, 1 if self.axis is None else rank, f"tensors[{position}]")
+            require_axes(part, self.axis or 0)
+        known = [x.extents for x in parts if x.extents is not None]
+        if len(parts) == 1 or not known:
+            return parts[0] if len(parts) == 1 else tensor(rank, dtype, *parts)
+        shape, checks = transform.joined_shape(known, shapes.normalize_axis(self.axis or 0, rank))
+        is_sure = not checks and all(extents(x) is not None for x in parts)
+        return tensor(shape if is_sure else rank, dtype, *parts)
+
+    def lower(self, tensors: Sequence[te.Tensor]) -> te.Tensor:
+        return topi.concatenate(tensors, self.axis or 0)
+
+
+@node("relax.split")
+class Split(Operator):
+    """Cut an axis into so many sections, or at these positions. One piece comes without a tuple."""
+
+    indices_or_sections: int | Sequence[int]
+    axis: int = 0
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def _finish(self) -> None:
+        if self.count < 1:
+            raise BadValueError(f"split: there must be at least one section, not {self.count}")
+
+    @property
+    def count(self) -> int:
+        cuts = self.indices_or_sections
+        return cuts if isinstance(cuts, int) else len(cuts) + 1
+
+    def infer(self, x: TensorStructInfo) -> StructInfo:
+        require_axes(x, self.axis)
+        if self.count == 1:
+            return x
+        if (shape := extents(x)) is None:
+            return TupleStructInfo([tensor(x.ndim, x.dtype, x)] * self.count)
+        axis = shapes.normalize_axis(self.axis, x.ndim)
+        pieces = transform.sections(shape[axis], self.indices_or_sections)
+        return TupleStructInfo(
+            [tensor(shapes.replaced(shape, axis, length), x.dtype, x) for _, length in pieces]
+        )
+
+    def lower(self, x: te.Tensor) -> Any:
+        pieces = topi.split(x, self.indices_or_sections, self.axis)
+        return pieces[0] if self.count == 1 else pieces
+
+
+flatten = define(Flatten)
+expand_dims = define(ExpandDims)
+squeeze = define(Squeeze)
+permute_dims = define(PermuteDims)
+broadcast_to = define(BroadcastTo)
+flip = define(Flip)
+concat = define(Concat)
+split = define(Split)

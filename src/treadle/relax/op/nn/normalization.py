@@ -1,0 +1,192 @@
+"""Softmax, attention and the normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle import te
+from treadle.errors import BadTypeError, BadValueError
+from treadle.ir.node import node
+from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.inference import (
+    common_dtype,
+    extents,
+    require_axes,
+    require_float,
+    require_rank,
+    tensor,
+)
+from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
+from treadle.te import topi
+from treadle.te.topi import shapes
+from treadle.te.topi.nn.dense import CAUSAL_MASKS, attention_shape
+
+
+@node()
+class AlongAxis(Operator):
+    axis: int = -1
+
+    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        require_float(data, "data")
+        require_axes(data, self.axis)
+        return data
+
+
+@node("relax.nn.softmax")
+class Softmax(AlongAxis):
+    def lower(self, data: te.Tensor) -> te.Tensor:
+        return topi.nn.softmax(data, self.axis)
+
+
+@node("relax.nn.log_softmax")
+class LogSoftmax(AlongAxis):
+    def lower(self, data: te.Tensor) -> te.Tensor:
+        return topi.nn.log_softmax(data, self.axis)
+
+
+def _parameters_fit(
+    data: TensorStructInfo, axes: Sequence[int], **parameters: TensorStructInfo
+) -> bool:
+    """Check tensors that span `axes` of the data. Say whether no extent is left in doubt."""
+    require_float(data, "data")
+    require_axes(data, axes)
+    shape = extents(data)
+    spanned = None if shape is None else [shape[axis] for axis in axes]
+    doubts = []
+    for name, parameter in parameters.items():
+        if parameter.dtype is not data.dtype:
+            raise BadTypeError(f"`{name}` must have the dtype of {data}, but has {parameter}")
+        require_rank(parameter, len(axes), name)
+        if (own := extents(parameter)) is not None:
+            spanned = list(own) if spanned is None else spanned
+            doubts += shapes.require_shape(own, spanned, name)
+    return not doubts
+
+
+def _rank_only(x: TensorStructInfo) -> TensorStructInfo:
+    return tensor(x.ndim, x.dtype, x)
+
+
+@node("relax.nn.layer_norm")
+class LayerNorm(Operator):
+    """Standardise over `axes`; then multiply by `gamma` if `scale`, and add `beta` if `center`."""
+
+    axes: Sequence[int]
+    epsilon: float = 1e-5
+    center: bool = True
+    scale: bool = True
+
+    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+
+    def infer(
+        self, data: TensorStructInfo, gamma: TensorStructInfo, beta: TensorStructInfo
+    ) -> StructInfo:
+        return (
+            data if _parameters_fit(data, self.axes, gamma=gamma, beta=beta) else _rank_only(data)
+        )
+
+    def lower(self, data: te.Tensor, gamma: te.Tensor, beta: te.Tensor) -> te.Tensor:
+        affine = gamma if self.scale else None, beta if self.center else None
+        return topi.nn.layer_norm(data, *affine, self.axes, self.epsilon)
+
+
+@node("relax.nn.rms_norm")
+class RmsNorm(Operator):
+    """Divide by the root mean square over `axes`, and multiply by `weight`."""
+
+    axes: Sequence[int] = (-1,)
+    epsilon: float = 1e-5
+
+    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+
+    def infer(self, data: TensorStructInfo, weight: TensorStructInfo) -> StructInfo:
+        return data if _parameters_fit(data, self.axes, weight=weight) else _rank_only(data)
+
+    def lower(self, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
+        return topi.nn.rms_norm(data, weight, self.axes, self.epsilon)
+
+
+@node("relax.nn.batch_norm")
+class BatchNorm(Operator):
+    """Gives the normalised data, the moving mean and the moving variance.
+
+    In training the batch's own statistics are used, and move the others by `momentum`.
+    """
+
+    axis: int
+    epsilon: float = 1e-5
+    center: bool = True
+    scale: bool = True
+    momentum: float = 0.1
+    training: bool = True
+
+    def infer(
+        self,
+        data: TensorStructInfo,
+        gamma: TensorStructInfo,
+        beta: TensorStructInfo,
+        moving_mean: TensorStructInfo,
+        moving_var: TensorStructInfo,
+    ) -> StructInfo:
+        fit = _parameters_fit(
+            data,
+            [self.axis],
+            gamma=gamma,
+            beta=beta,
+            moving_mean=moving_mean,
+            moving_var=moving_var,
+        )
+        return TupleStructInfo(
+            [x if fit else _rank_only(x) for x in (data, moving_mean, moving_var)]
+        )
+
+    def lower(
+        self, data: te.Tensor, gamma: te.Tensor, beta: te.Tensor, mean: te.Tensor, var: te.Tensor
+    ) -> list[te.Tensor]:
+        return topi.nn.batch_norm(data, gamma, beta, mean, var, **dict(self.items()))
+
+
+@node("relax.nn.attention")
+class Attention(Operator):
+    """`softmax(query · key × scale + bias) · value`, on (batch, position, head, feature).
+
+    `scale` defaults to one over the root of the number of features. `bias` broadcasts to (batch,
+    head, query, key). `causal_mask` is "TopLeft" or "BottomRight", and `window_size` limits it.
+    """
+
+    scale: float | None = None
+    causal_mask: str | None = None
+    window_size: int | None = None
+
+    def infer(
+        self,
+        query: TensorStructInfo,
+        key: TensorStructInfo,
+        value: TensorStructInfo,
+        bias: TensorStructInfo | None = None,
+    ) -> StructInfo:
+        if self.causal_mask not in CAUSAL_MASKS:
+            raise BadValueError(f"`causal_mask` is one of {CAUSAL_MASKS}, not {self.causal_mask!r}")
+        if self.window_size is not None and (self.causal_mask is None or self.window_size < 1):
+            raise BadValueError("`window_size` must be positive, and needs a `causal_mask`")
+        require_float(query, "query")
+        dtype = common_dtype(query=query, key=key, value=value)
+        operands = [x for x in (query, key, value, bias) if x is not None]
+        known = [x.extents for x in operands if x.extents is not None]
+        shape = attention_shape(*known)[0] if len(known) == len(operands) else 4
+        return tensor(shape, dtype, *operands)
+
+    def lower(
+        self, query: te.Tensor, key: te.Tensor, value: te.Tensor, bias: te.Tensor | None = None
+    ) -> te.Tensor:
+        return topi.nn.attention(query, key, value, bias, **dict(self.items()))
+
+
+softmax = define(Softmax)
+log_softmax = define(LogSoftmax)
+layer_norm = define(LayerNorm)
+rms_norm = define(RmsNorm)
+batch_norm = define(BatchNorm)
+attention = define(Attention)

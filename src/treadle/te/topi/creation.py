@@ -1,0 +1,85 @@
+"""Tensors whose elements depend on their positions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from treadle import tir
+from treadle.dtype import INT64, DataType
+from treadle.errors import BadValueError
+from treadle.te.operation import tabulate
+from treadle.te.tensor import Tensor
+from treadle.te.topi import shapes
+from treadle.te.topi.shapes import Index
+from treadle.te.topi.transform import choose
+from treadle.tir import ExprLike, FloatImm, IntImm, PrimExpr, op
+
+
+def full(shape: Sequence[ExprLike], dtype: str, fill_value: Tensor | ExprLike) -> Tensor:
+    value = fill_value() if isinstance(fill_value, Tensor) else tir.convert(fill_value)
+    return tabulate(shapes.wide(shape), lambda _: value.astype(dtype), "T_full")
+
+
+def full_like(x: Tensor, fill_value: Tensor | ExprLike) -> Tensor:
+    return full(x.shape, x.dtype, fill_value)
+
+
+def vector(values: Sequence[ExprLike]) -> Tensor:
+    """Integers, as an int64 tensor."""
+    options = list(enumerate(shapes.wide(values or [0])))
+    return tabulate(shapes.wide([len(values)]), lambda i: choose(i[0], options), "T_vector")
+
+
+def range_length(start: PrimExpr, stop: PrimExpr, step: PrimExpr) -> PrimExpr:
+    """How many values `arange` gives.
+
+    A variable of unknown sign is taken not to make this negative, so that `arange(n)` has `n`.
+    """
+    if isinstance(step, IntImm | FloatImm) and step.value == 0:
+        raise BadValueError("the step of a range cannot be 0")
+    match start, stop, step:
+        case _ if all(bound.dtype.is_int for bound in (start, stop, step)):
+            start, stop, step = shapes.wide([start, stop, step])
+            rises = not (isinstance(step, IntImm) and step.value < 0)
+            if isinstance(step, IntImm):
+                length = op.ceildiv(stop - start if rises else start - stop, abs(step.value))
+            else:
+                length = 0 - (start - stop) // step
+        case (
+            IntImm(value=a) | FloatImm(value=a),
+            IntImm(value=b) | FloatImm(value=b),
+            IntImm(value=c) | FloatImm(value=c),
+        ):
+            length = tir.index(math.ceil((b - a) / c))
+        case _:
+            length = tir.math.ceil((stop - start) / step).astype(INT64)
+    if all(isinstance(var, tir.SizeVar) for var in tir.variables(length)):
+        length = op.maximum(length, 0)
+    return shapes.simplified(length)
+
+
+def arange(
+    start: ExprLike, stop: ExprLike | None = None, step: ExprLike = 1, dtype: str = "float32"
+) -> Tensor:
+    first, last, stride = map(tir.index, (0, start, step) if stop is None else (start, stop, step))
+    exact = first.dtype.is_int and stride.dtype.is_int
+    working = INT64 if exact else DataType("float64")
+
+    def element(i: Index) -> PrimExpr:
+        return (first.astype(working) + stride.astype(working) * i[0]).astype(dtype)
+
+    return tabulate([range_length(first, last, stride)], element, "T_arange")
+
+
+def trilu(data: Tensor, k: ExprLike, upper: bool) -> Tensor:
+    """Zero what lies below the `k`th diagonal of the last two axes, or else what lies above it."""
+    if data.ndim < 2:
+        raise BadValueError(f"a triangle needs two axes, but the tensor has {data.ndim}")
+
+    def element(i: Index) -> PrimExpr:
+        diagonal = i[-1] - i[-2]
+        kept = diagonal >= k if upper else diagonal <= k
+        return tir.Select(kept, data(*i), tir.const(0, data.dtype))
+
+    return tabulate(data.shape, element, "T_trilu")

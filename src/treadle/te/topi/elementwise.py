@@ -1,0 +1,201 @@
+"""Functions of single elements, and of elements that broadcast against each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from treadle import tir
+from treadle.dtype import FLOAT32, DataType
+from treadle.te.operation import tabulate
+from treadle.te.tensor import Tensor
+from treadle.te.topi import shapes
+from treadle.tir import ExprLike, PrimExpr, Select, const, math, op
+
+Operand: TypeAlias = "Tensor | ExprLike"
+
+
+def precise(value: PrimExpr) -> PrimExpr:
+    """A value in the type that formulas and sums work in: short floats become float32."""
+    return value.astype(FLOAT32) if value.dtype.is_float and value.dtype.bits < 32 else value
+
+
+def mapped(x: Tensor, formula: Callable[[PrimExpr], PrimExpr], name: str) -> Tensor:
+    return tabulate(x.shape, lambda i: formula(x(*i)), name)
+
+
+def broadcast(formula: Callable[..., PrimExpr], name: str, *operands: Operand) -> Any:
+    """Apply a formula to tensors and scalars. If all are scalars, so is the result."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if not tensors:
+        return formula(*map(tir.convert, operands))
+    shape, _ = shapes.broadcast_shape(*(x.shape for x in tensors))
+    checks = [check for x in tensors for check in shapes.require_broadcast(x.shape, shape)]
+    dtype = tensors[-1].dtype
+
+    def element(x: Operand, i: shapes.Index) -> PrimExpr:
+        if isinstance(x, Tensor):
+            return x(*shapes.broadcast_index(x.shape, shape, i))
+        return const(x, dtype) if dtype.is_float and isinstance(x, int | float) else tir.convert(x)
+
+    return tabulate(shape, lambda i: formula(*(element(x, i) for x in operands)), name, checks)
+
+
+def _unary(name: str, formula: Callable[[PrimExpr], PrimExpr]) -> Callable[[Tensor], Tensor]:
+    def apply(x: Tensor) -> Tensor:
+        return mapped(x, formula, f"T_{name}")
+
+    apply.__name__ = apply.__qualname__ = name
+    return apply
+
+
+def _binary(name: str, formula: Callable[..., PrimExpr]) -> Callable[[Operand, Operand], Tensor]:
+    def apply(lhs: Operand, rhs: Operand) -> Tensor:
+        return broadcast(formula, f"T_{name}", lhs, rhs)  # type: ignore[no-any-return]
+
+    apply.__name__ = apply.__qualname__ = name
+    return apply
+
+
+def _negative(x: PrimExpr) -> PrimExpr:
+    return -x if x.dtype.is_float else const(0, x.dtype) - x  # 0.0 - 0.0 would lose the sign
+
+
+def _sign(x: PrimExpr) -> PrimExpr:
+    zero = const(0, x.dtype)
+    rest = Select(x < zero, op.wrapped(-1, x.dtype), x)
+    return Select(x > zero, const(1, x.dtype), rest)
+
+
+def _truth(x: PrimExpr) -> PrimExpr:
+    return x if x.dtype.is_bool else x != const(0, x.dtype)
+
+
+def _mod(a: PrimExpr, b: PrimExpr) -> PrimExpr:
+    return math.fmod(a, b) if a.dtype.is_float else op.truncmod(a, b)
+
+
+def _floor_divide(a: PrimExpr, b: PrimExpr) -> PrimExpr:
+    return math.floor(a / b) if a.dtype.is_float else op.floordiv(a, b)
+
+
+def _floor_mod(a: PrimExpr, b: PrimExpr) -> PrimExpr:
+    if not a.dtype.is_float:
+        return op.floormod(a, b)
+    rest = math.fmod(a, b)
+    return Select(op.all(rest != 0, (rest < 0) != (b < 0)), rest + b, rest)
+
+
+def _power(base: PrimExpr, exponent: PrimExpr) -> PrimExpr:
+    """On integers it is exact, by squaring, and a negative exponent truncates toward zero."""
+    base, exponent = op.promoted(base, exponent)
+    if base.dtype.is_float:
+        return math.pow(base, exponent)
+    zero, one = const(0, base.dtype), const(1, base.dtype)
+    squares = [tir.Var("square", base.dtype) for _ in range(base.dtype.bits)]
+    total = one
+    for bit, square in reversed(list(enumerate(squares))):
+        factor = Select((exponent >> const(bit, base.dtype)) & one == one, square, one)
+        value = squares[bit - 1] * squares[bit - 1] if bit else base
+        total = tir.Let(square, value, factor * total)
+    return Select(op.all(exponent < zero, math.abs(base) != one), zero, total)
+
+
+def _log_add_exp(a: PrimExpr, b: PrimExpr) -> PrimExpr:
+    gap = Select(a == b, const(0, a.dtype), math.abs(a - b))  # equal infinities have no difference
+    return op.maximum(a, b) + math.log1p(math.exp(-gap))
+
+
+identity = _unary("identity", lambda x: x)
+negative = _unary("negative", _negative)
+abs = _unary("abs", math.abs)
+sign = _unary("sign", _sign)
+square = _unary("square", lambda x: x * x)
+floor = _unary("floor", math.floor)
+ceil = _unary("ceil", math.ceil)
+trunc = _unary("trunc", math.trunc)
+round = _unary("round", math.nearbyint)
+exp = _unary("exp", math.exp)
+log = _unary("log", math.log)
+sqrt = _unary("sqrt", math.sqrt)
+rsqrt = _unary("rsqrt", math.rsqrt)
+erf = _unary("erf", math.erf)
+sigmoid = _unary("sigmoid", math.sigmoid)
+sin = _unary("sin", math.sin)
+cos = _unary("cos", math.cos)
+tan = _unary("tan", math.tan)
+asin = _unary("asin", math.asin)
+acos = _unary("acos", math.acos)
+atan = _unary("atan", math.atan)
+sinh = _unary("sinh", math.sinh)
+cosh = _unary("cosh", math.cosh)
+tanh = _unary("tanh", math.tanh)
+asinh = _unary("asinh", math.asinh)
+acosh = _unary("acosh", math.acosh)
+atanh = _unary("atanh", math.atanh)
+isnan = _unary("isnan", math.isnan)
+isinf = _unary("isinf", math.isinf)
+isfinite = _unary("isfinite", math.isfinite)
+bitwise_not = _unary("bitwise_not", op.bitwise_not)
+logical_not = _unary("logical_not", lambda x: op.logical_not(_truth(x)).astype(x.dtype))
+
+
+def _logical(name: str, connect: Callable[..., PrimExpr]) -> Callable[[Operand, Operand], Tensor]:
+    return _binary(name, lambda a, b: connect(_truth(a), _truth(b)).astype(a.dtype))
+
+
+add = _binary("add", op.add)
+subtract = _binary("subtract", op.subtract)
+multiply = _binary("multiply", op.multiply)
+divide = _binary("divide", op.div)
+floor_divide = _binary("floor_divide", _floor_divide)
+mod = _binary("mod", _mod)
+floor_mod = _binary("floor_mod", _floor_mod)
+power = _binary("power", _power)
+log_add_exp = _binary("log_add_exp", _log_add_exp)
+maximum = _binary("maximum", op.maximum)
+minimum = _binary("minimum", op.minimum)
+equal = _binary("equal", op.equal)
+not_equal = _binary("not_equal", op.not_equal)
+less = _binary("less", op.less)
+less_equal = _binary("less_equal", op.less_equal)
+greater = _binary("greater", op.greater)
+greater_equal = _binary("greater_equal", op.greater_equal)
+logical_and = _logical("logical_and", op.logical_and)
+logical_or = _logical("logical_or", op.logical_or)
+logical_xor = _logical("logical_xor", op.not_equal)
+bitwise_and = _binary("bitwise_and", op.bitwise_and)
+bitwise_or = _binary("bitwise_or", op.bitwise_or)
+bitwise_xor = _binary("bitwise_xor", op.bitwise_xor)
+left_shift = _binary("left_shift", op.shift_left)
+right_shift = _binary("right_shift", op.shift_right)
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return mapped(x, lambda value: value.astype(dtype), "T_cast")
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Any:
+    return broadcast(
+        lambda c, a, b: Select(_truth(c), *op.promoted(a, b)), "T_where", condition, x, y
+    )
+
+
+def clip(x: Tensor, a_min: ExprLike, a_max: ExprLike) -> Tensor:
+    """Where the bounds cross, the upper one wins, as in NumPy."""
+    low, high = (_saturated(tir.convert(bound), x.dtype) for bound in (a_min, a_max))
+    return mapped(x, lambda value: op.minimum(op.maximum(value, low), high), "T_clip")
+
+
+def _saturated(bound: PrimExpr, dtype: DataType) -> PrimExpr:
+    """The value of `dtype` that is nearest to a bound."""
+    if dtype.is_float:
+        return bound.astype(dtype)
+    low, high = dtype.limits
+    if isinstance(bound, tir.IntImm | tir.FloatImm):
+        return const(min(max(bound.value, low), high), dtype)
+    if bound.dtype.is_int:
+        least, most = bound.dtype.limits
+        bound = op.maximum(bound, const(max(low, least), bound.dtype))
+        bound = op.minimum(bound, const(min(high, most), bound.dtype))
+    return bound.astype(dtype)

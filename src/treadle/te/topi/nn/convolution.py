@@ -1,0 +1,99 @@
+"""Convolution in one to three dimensions, in any layout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from treadle import tir
+from treadle.errors import BadValueError
+from treadle.te import reduction
+from treadle.te.operation import tabulate
+from treadle.te.tensor import Tensor
+from treadle.te.topi import shapes
+from treadle.te.topi.layout import Layout
+from treadle.te.topi.nn.window import SPATIAL, Sizes, Window, padded, windows
+from treadle.te.topi.shapes import Checks, Index, Shape
+from treadle.tir import PrimExpr
+
+
+@dataclass(frozen=True)
+class Convolution:
+    rank: int
+    strides: Sizes
+    padding: Sizes
+    dilation: Sizes
+    groups: int
+    data_layout: str
+    kernel_layout: str
+    out_layout: str
+
+    @cached_property
+    def layouts(self) -> tuple[Layout, Layout, Layout]:
+        """Those of the data, the weight and the result."""
+        spatial = SPATIAL[self.rank]
+        return (
+            Layout(self.data_layout, f"NC{spatial}"),
+            Layout(self.kernel_layout, f"OI{spatial}"),
+            Layout(self.out_layout, f"NC{spatial}"),
+        )
+
+    def _windows(self, weight: Shape) -> dict[str, Window]:
+        kernel = self.layouts[1].extents(weight)
+        sizes = [kernel[name] for name in SPATIAL[self.rank]]
+        return windows(sizes, self.strides, self.dilation, self.padding, ceil_mode=False)
+
+    def shape(self, data: Shape, weight: Shape) -> tuple[list[PrimExpr], Checks]:
+        if self.groups < 1:
+            raise BadValueError(f"`groups` must be positive, not {self.groups}")
+        source, taps, target = self.layouts
+        given, kernel = source.extents(data), taps.extents(weight)
+        result = {name: w.count(given[name]) for name, w in self._windows(weight).items()}
+        result |= {"N": given["N"], "C": kernel["O"]}
+        shape = target.shape(result)
+        what = "the channels of `data`, and those of `weight` in all its groups,"
+        message = f"%d output channels do not divide into {self.groups} groups"
+        return shape, [
+            *shapes.require_equal(given["C"], kernel["I"] * self.groups, what),
+            *shapes.require(kernel["O"] % self.groups == 0, message, kernel["O"]),
+            *source.require_blocks(data, given),
+            *taps.require_blocks(weight, kernel),
+            *target.require_blocks(shape, result),
+        ]
+
+    def __call__(self, data: Tensor, weight: Tensor, out_dtype: str | None = None) -> Tensor:
+        shape, checks = self.shape(data.shape, weight.shape)
+        source, taps, target = self.layouts
+        kernel, along = taps.extents(weight.shape), self._windows(weight.shape)
+        image, dtype = padded(data, source, along, 0), out_dtype or data.dtype
+        # The sum runs through the data in the order of its layout.
+        summed = [name.replace("C", "I") for name in source.axes if name in ("C", *along)]
+        over = {n: reduction.reduce_axis((0, kernel[n]), f"r{n.lower()}") for n in summed}
+        tap: dict[str, PrimExpr] = {name: axis.var for name, axis in over.items()}
+
+        def element(i: Index) -> PrimExpr:
+            at = target.coordinates(i)
+            per_group = tir.op.maximum(kernel["O"] // self.groups, 1)
+            first = 0 if self.groups == 1 else at["C"] // per_group * kernel["I"]
+            read = {name: window.source(at[name], tap[name]) for name, window in along.items()}
+            value = image(*source.index(read | {"N": at["N"], "C": first + tap["I"]}))
+            factor = weight(*taps.index(tap | {"O": at["C"]}))
+            term = value.astype(dtype) * factor.astype(dtype)
+            return reduction.sum(term, list(over.values()))  # type: ignore[no-any-return]
+
+        return tabulate(shape, element, f"conv{self.rank}d", checks)
+
+
+def conv2d(
+    input: Tensor,
+    filter: Tensor,
+    strides: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    data_layout: str = "NCHW",
+    kernel_layout: str = "",
+    out_dtype: str | None = None,
+) -> Tensor:
+    taps = kernel_layout or ("OIHW" if data_layout.startswith("NC") else "HWIO")
+    convolve = Convolution(2, strides, padding, dilation, 1, data_layout, taps, data_layout)
+    return convolve(input, filter, out_dtype)
