@@ -1,6 +1,6 @@
 """Relax's operators, each defined in one place. The classes are in the modules."""
 
-from treadle.relax.op import nn
+from treadle.relax.op import builtin, memory, nn, vm
 from treadle.relax.op.binary import (
     add,
     bitwise_and,
@@ -29,6 +29,7 @@ from treadle.relax.op.binary import (
     subtract,
     where,
 )
+from treadle.relax.op.builtin import hint_on_device, to_vdevice
 from treadle.relax.op.core import (
     assert_op,
     call_builtin_with_ctx,
@@ -128,6 +129,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_xor",
     "broadcast_to",
+    "builtin",
     "call_builtin_with_ctx",
     "call_dps_packed",
     "call_inplace_packed",
@@ -155,6 +157,7 @@ __all__ = [
     "full_like",
     "greater",
     "greater_equal",
+    "hint_on_device",
     "invoke_closure",
     "invoke_pure_closure",
     "isfinite",
@@ -175,6 +178,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "memory",
     "min",
     "minimum",
     "mod",
@@ -211,10 +215,12 @@ __all__ = [
     "tan",
     "tanh",
     "tensor_to_shape",
+    "to_vdevice",
     "tril",
     "triu",
     "trunc",
     "variance",
+    "vm",
     "where",
     "zeros",
     "zeros_like",
