@@ -14,6 +14,8 @@ from treadle.relax.struct_info import StructInfo, TensorStructInfo
 
 @node("relax.builtin.alloc_tensor")
 class AllocTensor(Operator):
+    allocates = True
+
     def infer(self, shape: Expr, dtype: Expr, device: Expr, scope: Expr) -> StructInfo:
         return allocated(shape, dtype)
 

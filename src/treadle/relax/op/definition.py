@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_type_hints
 from treadle.errors import BadTypeError, Error, UnsupportedError
 from treadle.ir.attrs import Attrs
 from treadle.ir.expr import Op
+from treadle.ir.late import late
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr, ShapeExpr
 from treadle.relax.struct_info import StructInfo
@@ -53,6 +54,10 @@ class Operator(Attrs):
     is_pure: ClassVar[bool] = True
     is_view: ClassVar[bool] = False
     """Whether the result has the bytes of the first operand, in order, so can share its storage."""
+    allocates: ClassVar[bool] = False
+    """Whether the result is uninitialised storage, so that equal calls cannot share it."""
+    legalize = staticmethod(late("treadle.passes.legalize_ops:lower_call"))
+    """The `FLegalize` of every operator that has a `lower`."""
 
     if TYPE_CHECKING:
         infer: ClassVar[Callable[..., StructInfo]]
@@ -102,6 +107,8 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
     attribute that is a sequence of them.
     """
     cls.op = Op.register(cls.type_key, definition=cls, FPurity=cls.is_pure)
+    if cls.lower is not Operator.lower:
+        cls.op.set_attr("FLegalize", Operator.legalize)
     listed = {f.name for f in cls.node_fields if str(f.annotation).startswith("Sequence[int]")}
 
     @cache

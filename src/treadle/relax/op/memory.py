@@ -38,12 +38,16 @@ def allocated(shape: Expr, dtype: Expr) -> TensorStructInfo:
 
 @node("relax.memory.alloc_storage")
 class AllocStorage(Operator):
+    allocates = True
+
     def infer(self, size: Expr, device: Expr, scope: Expr, dtype: Expr) -> StructInfo:
         return ObjectStructInfo()
 
 
 @node("relax.memory.alloc_tensor")
 class AllocTensor(Operator):
+    allocates = True
+
     def infer(
         self, storage: Expr, offset: Expr, shape: Expr, dtype: Expr, device: Expr
     ) -> StructInfo:

@@ -14,6 +14,8 @@ from treadle.relax.struct_info import ObjectStructInfo, StructInfo, TupleStructI
 
 @node("relax.vm.alloc_storage")
 class AllocStorage(Operator):
+    allocates = True
+
     def infer(self, size: Expr, device: Expr, dtype: Expr, scope: Expr) -> StructInfo:
         return ObjectStructInfo()
 

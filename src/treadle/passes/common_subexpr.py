@@ -1,0 +1,100 @@
+"""Computes once what a function computes twice."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Sequence
+
+from treadle.ir.module import IRModule
+from treadle.ir.structural import StructuralKey
+from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
+from treadle.passes.kernel_calls import inplace_indices
+from treadle.relax.effects import contains_impure_call
+from treadle.relax.expr import (
+    Binding,
+    BindingBlock,
+    Call,
+    DataflowVar,
+    Expr,
+    Function,
+    If,
+    MatchCast,
+    SeqExpr,
+    Var,
+    VarBinding,
+)
+from treadle.relax.functor import Mutator
+from treadle.relax.op.definition import operator_of
+from treadle.relax.usage import bindings
+
+
+def EliminateCommonSubexpr(call_only: bool = False) -> Pass:
+    """Bind a repeated value to the first variable that holds it, and use that one from then on."""
+
+    def eliminate(func: Function, mod: IRModule, ctx: PassContext) -> Function:
+        # Two equal tensors are not interchangeable if one of them is overwritten later.
+        if any(inplace_indices(binding.value) for binding in bindings(func)):
+            return func
+        return _Eliminator(call_only).visit_function(func)
+
+    return FunctionPass(Function, eliminate, PassInfo(1, "EliminateCommonSubexpr"))
+
+
+class _Eliminator(Mutator):
+    def __init__(self, call_only: bool) -> None:
+        super().__init__()
+        self.call_only = call_only
+        self.known: ChainMap[StructuralKey, Var] = ChainMap()
+        self.escaping: list[tuple[StructuralKey, Var, Var]] = []
+        """Outputs of the current block that repeat one of its dataflow variables, old and new."""
+
+    def visit_function(self, func: Function) -> Function:
+        outer, self.known = self.known, ChainMap()
+        result = super().visit_function(func)
+        self.known = outer
+        return result
+
+    def visit_body(self, body: SeqExpr, params: Sequence[Var] = ()) -> SeqExpr:
+        self.known = self.known.new_child()
+        result = super().visit_body(body, params)
+        self.known = self.known.parents
+        return result
+
+    def visit_block(self, block: BindingBlock) -> BindingBlock:
+        outer, self.escaping = self.escaping, []
+        result = super().visit_block(block)
+        scope = self.known.maps[0]
+        for key in [key for key, var in scope.items() if isinstance(var, DataflowVar)]:
+            del scope[key]
+        for key, old, new in self.escaping:
+            self.remap[old] = scope.setdefault(key, new)
+        self.escaping = outer
+        return result
+
+    def visit_binding(self, binding: Binding) -> None:
+        value = self.builder.normalize(self.visit_expr(binding.value))
+        is_candidate = (
+            isinstance(value, Call) if self.call_only else not isinstance(value, Function | If)
+        )
+        if not isinstance(value, Function) and contains_impure_call(value):
+            for scope in self.known.maps:
+                scope.clear()  # it may change what any tensor holds
+            is_candidate = False
+        if not is_candidate or _allocates(value):
+            self.rebind(binding, value)
+            return
+        key = StructuralKey(
+            [value, binding.struct_info if isinstance(binding, MatchCast) else None]
+        )
+        if (first := self.known.get(key)) is None:
+            self.known[key] = self.rebind(binding, value)
+            return
+        alias = self.rebind(VarBinding(binding.var, binding.value, binding.span), first)
+        self.remap[binding.var] = first
+        if isinstance(first, DataflowVar) and not isinstance(alias, DataflowVar):
+            self.escaping.append((key, binding.var, alias))
+
+
+def _allocates(value: Expr) -> bool:
+    operator = operator_of(value)
+    return operator is not None and operator.allocates

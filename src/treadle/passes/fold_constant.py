@@ -1,0 +1,215 @@
+"""Computes at compile time whatever depends only on constants.
+
+The foldable calls of a function are lowered as any others are, and run together as one module.
+Only the values that the rest of the function reads become constants.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from treadle import tir
+from treadle.ir.late import late
+from treadle.ir.module import IRModule
+from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
+from treadle.passes.dead_code import keep_reachable
+from treadle.passes.kernel_calls import KernelCall, inplace_indices
+from treadle.passes.legalize_ops import LegalizeOps, uses_own_lowering
+from treadle.relax.expr import (
+    Binding,
+    Call,
+    Constant,
+    Expr,
+    Function,
+    MatchCast,
+    ShapeExpr,
+    Tuple,
+    TupleGetItem,
+    Var,
+)
+from treadle.relax.functor import Mutator
+from treadle.relax.op.definition import OpPatternKind, operator_of
+from treadle.relax.sizes import leaves, used_sizes
+from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
+from treadle.relax.usage import UseDef, bindings, parts, uses
+from treadle.runtime.tensor import Tensor
+
+evaluate = late("treadle.passes.evaluate:evaluate")
+
+_SMALL = 4096
+"""A result of up to this many elements is always worth storing."""
+_INFLATION = 16
+"""A larger one is not, if it has this many times the elements of the constants it is made from."""
+
+
+def FoldConstant() -> Pass:
+    """Fold the `call_tir`s, and in dataflow blocks the operators, whose operands are constant."""
+
+    def fold(func: Function, mod: IRModule, ctx: PassContext) -> Function:
+        # A constant is made once, so nothing may overwrite it.
+        if any(inplace_indices(binding.value) for binding in bindings(func)):
+            return func
+        while True:
+            finder = _Finder(mod)
+            func = finder.visit_function(func)
+            if not finder.deferred:
+                return func
+            func = _materialised(func, finder, mod)
+            if not finder.awaits_shape:
+                return func
+
+    return FunctionPass(Function, fold, PassInfo(0, "FoldConstant"))
+
+
+class _Finder(Mutator):
+    """Folds what needs no kernel, and lists the other bindings that can be folded."""
+
+    def __init__(self, mod: IRModule) -> None:
+        super().__init__()
+        self.mod = mod
+        self.deferred: dict[Var, Expr] = {}
+        self.information: dict[Expr, int] = {}
+        """For each deferred value, how many elements it takes to recompute it cheaply."""
+        self.awaits_shape = False
+
+    def visit_binding(self, binding: Binding) -> None:
+        if isinstance(binding, MatchCast):
+            return super().visit_binding(binding)
+        value = self.builder.normalize(self.visit_expr(binding.value))
+        if (literal := self._literal(value)) is not None:
+            self.remap[binding.var] = literal
+            return None
+        var = self.rebind(binding, value)
+        if self._is_foldable(value):
+            self.deferred[var] = value
+            size = _elements(value.struct_info)
+            sources = (self._information(part) for part in parts(value))
+            is_cheap = _fusion(value) <= OpPatternKind.INJECTIVE
+            self.information[var] = min(size, sum(sources)) if is_cheap else size
+        return None
+
+    def _information(self, part: object) -> int:
+        if isinstance(part, Constant):
+            return part.data.array.size
+        return self.information[part] if isinstance(part, Var) else 0
+
+    def _literal(self, value: Expr) -> Expr | None:
+        if isinstance(value, TupleGetItem) and isinstance(
+            whole := self.lookup(value.tuple_value), Tuple
+        ):
+            value = whole.fields[value.index]
+        if isinstance(value, Constant):
+            return value
+        operator = operator_of(value)
+        if not (isinstance(value, Call) and operator is not None and value.args):
+            return None
+        source, info = value.args[0], value.struct_info
+        if operator.op.name == "relax.tensor_to_shape":
+            self.awaits_shape |= source in self.deferred
+            return ShapeExpr(source.data.array.tolist()) if isinstance(source, Constant) else None
+        if operator.is_view and isinstance(source, Constant) and self._is_foldable(value):
+            assert isinstance(info, TensorStructInfo)
+            elements = source.data.array.reshape(-1).view(info.dtype.numpy)
+            return Constant(Tensor(elements.reshape(_static_shape(info))), span=source.span)
+        return None
+
+    def _is_foldable(self, value: Expr) -> bool:
+        if not isinstance(value, Call | Tuple | TupleGetItem | Var):
+            return False
+        for part in parts(value):
+            if isinstance(part, Var) and part not in self.deferred:
+                return False
+        if any(_static_shape(leaf) is None for leaf in leaves(value.struct_info)):
+            return False
+        if not isinstance(value, Call):
+            return True
+        if KernelCall.of(value, self.mod):
+            return not used_sizes(*(arg.struct_info for arg in value.args[1:]))
+        operator = operator_of(value)
+        return (
+            operator is not None
+            and operator.is_pure
+            and self.builder.current_block_is_dataflow()
+            and uses_own_lowering(value)
+            and not used_sizes(*(arg.struct_info for arg in value.args))
+        )
+
+
+def _static_shape(info: StructInfo) -> list[int] | None:
+    """The extents of a tensor on the host, if they are numbers and its dtype is known."""
+    if not isinstance(info, TensorStructInfo) or info.extents is None:
+        return None
+    numbers = [extent.value for extent in info.extents if isinstance(extent, tir.IntImm)]
+    is_known = len(numbers) == info.ndim and info.dtype and info.vdevice is None
+    return numbers if is_known else None
+
+
+def _elements(info: StructInfo) -> int:
+    return sum(math.prod(_static_shape(leaf) or ()) for leaf in leaves(info))
+
+
+def _fusion(value: Expr) -> OpPatternKind:
+    operator = operator_of(value)
+    return OpPatternKind.OPAQUE if operator is None else operator.fusion
+
+
+def _materialised(func: Function, finder: _Finder, mod: IRModule) -> Function:
+    """`func` with constants in place of the deferred values that the rest of it reads."""
+    flow = UseDef.of(func)
+    dropped: set[Var] = set()
+    wanted: list[Var] = []
+    for var in reversed(finder.deferred):
+        readers = [flow.values[user] for user in flow.users[var] if user not in dropped]
+        is_output = var in flow.outputs
+        is_inflated = _elements(var.struct_info) > max(_SMALL, _INFLATION * finder.information[var])
+        fuses = all(_fusion(reader) <= OpPatternKind.COMM_REDUCE for reader in readers)
+        if readers and is_inflated and fuses and not is_output:
+            continue
+        dropped.add(var)
+        if readers or is_output:
+            wanted.append(var)
+
+    class Replacer(Mutator):
+        def visit_binding(self, binding: Binding) -> None:
+            if binding.var not in dropped:
+                super().visit_binding(binding)
+
+    replacer = Replacer()
+    if wanted:
+        tensors = iter(evaluate(_program(finder.deferred, wanted, mod)))
+        for var in wanted:
+            replacer.remap[var] = _constant(var.struct_info, tensors)
+    return replacer.visit_function(func)
+
+
+def _constant(info: StructInfo, tensors: Iterator[Tensor]) -> Expr:
+    if isinstance(info, TupleStructInfo):
+        return Tuple([_constant(field, tensors) for field in info.fields])
+    return Constant(next(tensors))
+
+
+def _tensors(value: Expr) -> list[Expr]:
+    if not isinstance(info := value.struct_info, TupleStructInfo):
+        return [value]
+    return [leaf for i in range(len(info.fields)) for leaf in _tensors(TupleGetItem(value, i))]
+
+
+def _program(deferred: dict[Var, Expr], wanted: Sequence[Var], mod: IRModule) -> IRModule:
+    """A module whose `main` returns the tensors in `wanted`, as one flat tuple."""
+    needed = set(wanted)
+    for var, value in reversed(deferred.items()):
+        if var in needed:
+            needed.update(uses(value))
+    kernels = {v: f for v, f in mod.functions.items() if isinstance(f, tir.PrimFunc)}
+    copier = Mutator(IRModule(kernels))
+    builder = copier.builder
+    with builder.function("main", []):
+        with builder.dataflow():
+            for var, value in deferred.items():
+                if var in needed:
+                    copier.remap[var] = builder.emit(copier.visit_expr(value))
+            tensors = [leaf for var in wanted for leaf in _tensors(copier.remap[var])]
+            result = builder.emit_output(Tuple(tensors))
+        main = builder.emit_func_output(result)
+    return LegalizeOps(keep_views=True)(keep_reachable(builder.finalize(), [main]))

@@ -1,0 +1,213 @@
+"""Replaces each call of an operator by a call of the kernel that its lowering gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle import tir
+from treadle.errors import CheckError
+from treadle.ir.expr import GlobalVar, Op, register_op_attr
+from treadle.ir.module import IRModule
+from treadle.ir.node import Node
+from treadle.ir.structural import StructuralKey
+from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
+from treadle.ir.traversal import rewrite, walk
+from treadle.passes.kernel_calls import has_extents
+from treadle.relax.block_builder import BlockBuilder
+from treadle.relax.expr import (
+    Call,
+    Constant,
+    DataTypeImm,
+    Expr,
+    ExternFunc,
+    ShapeExpr,
+    StringImm,
+    Tuple,
+    TupleGetItem,
+    Var,
+)
+from treadle.relax.functor import Mutator
+from treadle.relax.op.core import call_pure_packed, call_tir
+from treadle.relax.op.definition import Operator, OpPatternKind, operator_of
+from treadle.relax.sizes import leaves
+from treadle.relax.struct_info import (
+    ShapeStructInfo,
+    StructInfo,
+    TensorStructInfo,
+    TupleStructInfo,
+)
+from treadle.relax.te_call import TeCall
+
+Legalization = Callable[[BlockBuilder, Call], Expr]
+
+
+def LegalizeOps(
+    customize_legalize_map: Mapping[str, Legalization] | None = None,
+    skip_ops: Sequence[str] | None = None,
+    enable_warning: bool = False,
+    *,
+    keep_views: bool = False,
+) -> Pass:
+    """Lower the calls whose operands and results have known extents, and leave the others.
+
+    `customize_legalize_map` overrides, by name, the rule that an operator has. With `keep_views`,
+    an operator that only reinterprets its operand's storage stays, for the back end to make free.
+    """
+
+    def run(mod: IRModule, ctx: PassContext) -> IRModule:
+        rules = {**(customize_legalize_map or {}), **dict.fromkeys(skip_ops or ())}
+        return _Legalizer(mod, rules, keep_views).visit_module()
+
+    return ModulePass(run, PassInfo(0, "LegalizeOps"))
+
+
+def register_legalize(op_name: str, legal_func: Legalization | None = None) -> Any:
+    """Set the rule by which `LegalizeOps` replaces an operator. This is also a decorator."""
+    return register_op_attr(op_name, "FLegalize", legal_func)
+
+
+def lower_call(builder: BlockBuilder, call: Call) -> Expr:
+    """The `FLegalize` of each operator that defines `lower`."""
+    return _Lowerer(builder).lower(call)
+
+
+def uses_own_lowering(call: Call) -> bool:
+    """Whether the call is of an operator that has a `lower`, and no other rule in its place."""
+    rule = call.op.get_attr("FLegalize") if isinstance(call.op, Op) else None
+    return rule is Operator.legalize
+
+
+class _Legalizer(Mutator):
+    def __init__(
+        self, mod: IRModule, rules: Mapping[str, Legalization | None], keep_views: bool
+    ) -> None:
+        super().__init__(mod)
+        self.rules, self.keep_views = rules, keep_views
+        self.lowerer = _Lowerer(self.builder)
+
+    def rewrite(self, value: Expr, var: Var) -> Expr:
+        if not (isinstance(value, Call) and isinstance(op := value.op, Op)):
+            return value
+        if op.name not in self.rules and uses_own_lowering(value):
+            operator = operator_of(value)
+            stays = self.keep_views and operator is not None and operator.is_view
+            return value if stays else self.lowerer.lower(value)
+        rule = self.rules.get(op.name, op.get_attr("FLegalize"))
+        needs_shapes = op.get_attr("RequiresArgumentShapes") in (None, True)
+        if rule is None or (needs_shapes and not has_extents(*(x.struct_info for x in value.args))):
+            return value
+
+        # What the rule emits may hold operators too, so it is collected and then visited.
+        self.builder.begin_block(self.builder.current_block_is_dataflow())
+        result = self.builder.normalize(rule(self.builder, value))
+        for binding in self.builder.end_block().bindings:
+            self.visit_binding(binding)
+        result = self.builder.normalize(self.visit_expr(result))
+        if not isinstance(result, Call) or result.op is op:
+            return result
+        if isinstance(result.op, ExternFunc) and op.get_attr("FPurity"):
+            return call_pure_packed(result.op, *result.args, sinfo_args=result.sinfo_args)
+        return self.rewrite(result, var)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    var: GlobalVar
+    passed: Sequence[int]
+    """Which of the call's operands, with tuples flattened, the kernel takes."""
+    sizes: ShapeExpr | None
+
+
+class _Lowerer:
+    """Lowers calls through their operators' definitions, equal ones once."""
+
+    def __init__(self, builder: BlockBuilder) -> None:
+        self.builder = builder
+        self.kernels: dict[StructuralKey, _Kernel] = {}
+
+    def lower(self, call: Call) -> Expr:
+        operator = operator_of(call)
+        infos = [call.struct_info, *(arg.struct_info for arg in call.args)]
+        if operator is None or not has_extents(*infos):
+            return call
+        if any(isinstance(leaf, TensorStructInfo) and not leaf.dtype for leaf in leaves(*infos)):
+            raise CheckError(
+                f"To legalize R.{operator.op.name.removeprefix('relax.')}, each dtype must be "
+                f"known, but the operands are {infos[1:]}: use match_cast first"
+            )
+        args = [_spelled_out(arg) for arg in call.args]
+        operands = list(_flattened(args))
+        known = [x if _is_literal(x, operator) else x.struct_info for x in operands]
+        key = StructuralKey([call.op, call.attrs, len(args), infos, known])
+        if (kernel := self.kernels.get(key)) is None:
+            kernel = self.kernels[key] = self._trace(operator, args, operands, call.struct_info)
+        passed = [operands[position] for position in kernel.passed]
+        lowered = call_tir(kernel.var, passed, call.struct_info, kernel.sizes)
+        return lowered.replace(span=call.span)
+
+    def _trace(
+        self, operator: Operator, args: Sequence[Expr], operands: Sequence[Expr], result: StructInfo
+    ) -> _Kernel:
+        traced = TeCall(operator.lower, args, {})
+        taken = set(traced.operands)
+        positions = [position for position, operand in enumerate(operands) if operand in taken]
+        kernel, passed = traced.kernel, []
+        for param, position in zip(kernel.params, positions, strict=False):
+            operand = operands[position]
+            is_scalar = isinstance(operand, Constant) and _is_literal(operand, operator)
+            if is_scalar and (embedded := _with_scalar(kernel, param, operand)) is not None:
+                kernel = embedded
+            else:
+                passed.append(position)
+        name = operator.op.name.rpartition(".")[2]
+        device = getattr(next(leaves(result)), "vdevice", None)
+        if device is not None and device.target is not None:
+            kernel = kernel.with_attr("target", device.target)
+            name += f"_{device.target.kind.name}"
+        return _Kernel(self.builder.add_func(kernel, name), passed, traced.tir_vars)
+
+
+def _spelled_out(arg: Expr) -> Expr:
+    """`arg` with the fields of a tuple, and the extents of a shape, in place of a variable."""
+    info = arg.struct_info
+    if isinstance(arg, Tuple):
+        return arg.map_children(_spelled_out)
+    if isinstance(info, TupleStructInfo):
+        return Tuple([_spelled_out(TupleGetItem(arg, i)) for i in range(len(info.fields))])
+    if isinstance(arg, Var) and isinstance(info, ShapeStructInfo) and info.values is not None:
+        return ShapeExpr(info.values)
+    return arg
+
+
+def _flattened(args: Sequence[Expr]) -> Iterator[Expr]:
+    for arg in args:
+        yield from _flattened(arg.fields) if isinstance(arg, Tuple) else [arg]
+
+
+def _is_literal(operand: Expr, operator: Operator) -> bool:
+    """Whether the operand's value, and not only its struct info, becomes part of the kernel."""
+    if isinstance(operand, Constant):
+        # An integer might be an index, and stays data so that it is checked as such.
+        is_value = operand.data.dtype.is_float or operator.fusion <= OpPatternKind.BROADCAST
+        return is_value and not operand.data.shape
+    return isinstance(operand, StringImm | DataTypeImm)
+
+
+def _with_scalar(kernel: tir.PrimFunc, param: tir.Var, scalar: Any) -> tir.PrimFunc | None:
+    """`kernel` with a constant in place of a parameter, unless it does more than load from it."""
+    buffer = kernel.buffer_map[param]
+    value = tir.const(scalar.data.array.item(), buffer.dtype)
+
+    def embed(part: Node) -> Node | None:
+        if isinstance(part, tir.Block):
+            return part.replace(reads=[read for read in part.reads if read.buffer is not buffer])
+        return value if isinstance(part, tir.BufferLoad) and part.buffer is buffer else None
+
+    body = rewrite(kernel.body, embed)
+    if any(part is buffer or part is buffer.data for part in walk(body)):
+        return None
+    buffers = {other: held for other, held in kernel.buffer_map.items() if other is not param}
+    params = [other for other in kernel.params if other is not param]
+    return kernel.replace(params=params, buffer_map=buffers, body=body)

@@ -1,0 +1,18 @@
+"""Finds the operators that exporters spell out: normalisations, activations and attention."""
+
+from __future__ import annotations
+
+from treadle.ir.transform import Pass
+from treadle.passes.peephole import peephole_pass
+from treadle.passes.rules import activation, attention, batch_norm, identities, normalization
+
+
+def SimplifyGraph() -> Pass:
+    """Remove calls that change nothing, merge chains of views and permutes, fold batch norms."""
+    return peephole_pass("SimplifyGraph", identities.RULES, batch_norm.RULES)
+
+
+def RecognizeComposites() -> Pass:
+    """Do what `SimplifyGraph` does, and put one call in place of each spelled-out composite."""
+    composites = normalization.RULES, activation.RULES, attention.RULES
+    return peephole_pass("RecognizeComposites", identities.RULES, batch_norm.RULES, *composites)

@@ -1,0 +1,1 @@
+"""The rules that `SimplifyGraph` and `RecognizeComposites` apply. See `passes.peephole`."""

@@ -1,0 +1,110 @@
+"""Calls that change nothing, or that one cheaper call can stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle import tir
+from treadle.passes.peephole import VIEW, Graph, Rules, dtype_of, extents, same_extents, scalar
+from treadle.relax import op
+from treadle.relax.expr import Call, Expr, ShapeExpr, Tuple
+
+
+def reshaped(tensor: Expr, shape: Sequence[tir.ExprLike]) -> Call:
+    return op.reshape(tensor, ShapeExpr(shape))
+
+
+def permutation(call: Call) -> list[int]:
+    """For each axis of the result of a `permute_dims`, the operand's axis that it is."""
+    rank = len(extents(call))
+    assert call.attrs is not None
+    axes = call.attrs["axes"]
+    return list(reversed(range(rank))) if axes is None else [axis % rank for axis in axes]
+
+
+def _view(graph: Graph, call: Call) -> Expr | None:
+    source = call.args[0]
+    if dtype_of(source) != dtype_of(call):
+        return None
+    if same_extents(extents(source), extents(call)):
+        return source
+    inner = graph.producer(source, VIEW)
+    if inner is not None and dtype_of(inner.args[0]) == dtype_of(call):
+        return reshaped(inner.args[0], extents(call))
+    return None
+
+
+def _transpose_between_views(graph: Graph, call: Call) -> Expr | None:
+    """Merging the batch axes, transposing the matrices and splitting the batch again."""
+    middle = graph.sole_producer(call.args[0], "permute_dims")
+    first = middle and graph.producer(middle.args[0], VIEW)
+    if middle is None or first is None:
+        return None
+    source, shape = first.args[0], extents(first.args[0])
+    if min(len(shape), len(extents(first))) < 2 or dtype_of(source) != dtype_of(first):
+        return None
+    if (
+        permutation(middle) == _last_two_swapped(len(extents(first)))
+        and same_extents(shape[-2:], extents(first)[-2:])
+        and same_extents([*shape[:-2], shape[-1], shape[-2]], extents(call))
+    ):
+        return op.permute_dims(source, _last_two_swapped(len(shape)))
+    return None
+
+
+def _last_two_swapped(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
+
+
+def _permute(graph: Graph, call: Call) -> Expr | None:
+    source, axes = call.args[0], permutation(call)
+    if (inner := graph.producer(source, "permute_dims")) is not None:
+        before = permutation(inner)
+        return op.permute_dims(inner.args[0], [before[axis] for axis in axes])
+    moving = [axis for axis in axes if extents(source)[axis] != 1]
+    return reshaped(source, extents(call)) if moving == sorted(moving) else None
+
+
+def _cast(graph: Graph, call: Call) -> Expr | None:
+    return call.args[0] if dtype_of(call) and dtype_of(call) == dtype_of(call.args[0]) else None
+
+
+def _broadcast(graph: Graph, call: Call) -> Expr | None:
+    source, shape = extents(call.args[0]), extents(call)
+    adds_nothing = same_extents([*[1] * (len(shape) - len(source)), *source], shape)
+    return reshaped(call.args[0], shape) if adds_nothing else None
+
+
+def _concat(graph: Graph, call: Call) -> Expr | None:
+    parts = call.args[0]
+    return parts.fields[0] if isinstance(parts, Tuple) and len(parts) == 1 else None
+
+
+def _power(graph: Graph, call: Call) -> Expr | None:
+    base, exponent = call.args[0], scalar(call.args[1])
+    if exponent in (2, 3):
+        square = op.multiply(base, base)
+        return square if exponent == 2 else op.multiply(square, base)
+    return base if exponent == 1 else None
+
+
+def _by_one(graph: Graph, call: Call) -> Expr | None:
+    return call.args[0] if scalar(call.args[1]) == 1 else None
+
+
+def _one_times(graph: Graph, call: Call) -> Expr | None:
+    return call.args[1] if scalar(call.args[0]) == 1 else None
+
+
+RULES: Rules = [
+    (VIEW, _view),
+    (VIEW, _transpose_between_views),
+    ("permute_dims", _permute),
+    ("astype", _cast),
+    ("broadcast_to", _broadcast),
+    ("concat", _concat),
+    ("power", _power),
+    ("multiply", _by_one),
+    ("multiply", _one_times),
+    ("divide", _by_one),
+]
