@@ -46,7 +46,13 @@ def _plain_blocks(func: tir.PrimFunc) -> list[tir.Block]:
             nest = nest.body
         if not isinstance(nest, tir.BlockRealize):
             return []
-        blocks.append(nest.block)
+        # A block that only checks the operands' sizes computes nothing, and goes wherever they do.
+        if (
+            nest.block.iter_vars
+            or not isinstance(nest.block.body, tir.AssertStmt)
+            or nest.block.writes
+        ):
+            blocks.append(nest.block)
     return blocks
 
 

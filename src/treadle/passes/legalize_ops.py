@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from treadle import tir
+from treadle.arith import Facts
 from treadle.errors import CheckError
 from treadle.ir.expr import GlobalVar, Op, register_op_attr
 from treadle.ir.module import IRModule
@@ -91,9 +93,7 @@ class _Legalizer(Mutator):
         if not (isinstance(value, Call) and isinstance(op := value.op, Op)):
             return value
         if op.name not in self.rules and uses_own_lowering(value):
-            operator = operator_of(value)
-            stays = self.keep_views and operator is not None and operator.is_view
-            return value if stays else self.lowerer.lower(value)
+            return value if self.keep_views and _is_sure_view(value) else self.lowerer.lower(value)
         rule = self.rules.get(op.name, op.get_attr("FLegalize"))
         needs_shapes = op.get_attr("RequiresArgumentShapes") in (None, True)
         if rule is None or (needs_shapes and not has_extents(*(x.struct_info for x in value.args))):
@@ -110,6 +110,17 @@ class _Legalizer(Mutator):
         if isinstance(result.op, ExternFunc) and op.get_attr("FPurity"):
             return call_pure_packed(result.op, *result.args, sinfo_args=result.sinfo_args)
         return self.rewrite(result, var)
+
+
+def _is_sure_view(call: Call) -> bool:
+    """Whether a call is of a view whose size is proved right. Another needs its kernel's check."""
+    operator = operator_of(call)
+    if operator is None or not operator.is_view:
+        return False
+    shapes: list[Any] = [
+        getattr(tensor.struct_info, "extents", None) for tensor in (call, call.args[0])
+    ]
+    return None not in shapes and Facts().equal(*(math.prod(shape) for shape in shapes))
 
 
 @dataclass(frozen=True)
