@@ -1,7 +1,10 @@
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: test lint
+.PHONY: demo test lint bench
+
+demo: $(READY)
+	$(BIN)/python examples/embed.py
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2
@@ -11,6 +14,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For example: make bench ARGS="minilm --tokens 1x16 8x128"
+bench: $(READY)
+	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 $(READY): pyproject.toml requirements-dev.txt
 	python3 -m venv .venv
