@@ -1,0 +1,7 @@
+"""`tvm.relax.frontend`: importers of models."""
+
+from treadle.frontend.params import detach_params
+
+from ..._modules import lazy
+
+__getattr__ = lazy(__name__, "common")

@@ -1,0 +1,3 @@
+"""`tvm.relax.frontend.onnx`."""
+
+from treadle.frontend.onnx import from_onnx

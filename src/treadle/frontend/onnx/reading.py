@@ -1,0 +1,76 @@
+"""ONNX's files, tensors and element types, read with an error that says what is wrong with them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from numpy.typing import NDArray
+from onnx import TensorProto, external_data_helper, numpy_helper
+from onnx.checker import ValidationError
+
+from treadle.dtype import DataType
+from treadle.errors import BadValueError, UnsupportedError
+
+DTYPES: dict[int, DataType] = {
+    TensorProto.DataType.Value(name): DataType(spelling)
+    for name, spelling in {
+        "BOOL": "bool",
+        "FLOAT16": "float16",
+        "BFLOAT16": "bfloat16",
+        "FLOAT": "float32",
+        "DOUBLE": "float64",
+        **{f"{kind}{n}": f"{kind.lower()}{n}" for kind in ("INT", "UINT") for n in (8, 16, 32, 64)},
+    }.items()
+}
+"""The element types that can be imported, by ONNX's code for them."""
+
+
+def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    """Read an ONNX file, and any weights that it keeps in files beside it."""
+    file = Path(path)
+    try:
+        model = onnx.load_model_from_string(file.read_bytes())
+    except OSError as error:
+        raise BadValueError(f"cannot read the model {file}: {error.strerror}") from None
+    except DecodeError:
+        raise BadValueError(f"{file} is not an ONNX model, or is truncated") from None
+    # Protobuf accepts an empty file, and one that was cut between two fields.
+    if not (model.HasField("graph") and model.opset_import):
+        raise BadValueError(
+            f"{file} is not an ONNX model, or is truncated: it lacks a graph or opset"
+        )
+    try:
+        external_data_helper.load_external_data_for_model(model, str(file.parent))
+    except (OSError, ValueError, ValidationError) as error:
+        raise BadValueError(f"cannot read the external data of {file}: {error}") from None
+    return model
+
+
+def dtype_name(code: int) -> str:
+    """What ONNX calls an element type."""
+    known = code in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(code) if known else str(code)
+
+
+def read_dtype(code: int) -> DataType:
+    if code not in DTYPES:
+        raise UnsupportedError(f"the element type {dtype_name(code)} is not supported")
+    return DTYPES[code]
+
+
+def read_tensor(tensor: TensorProto) -> NDArray[Any]:
+    read_dtype(tensor.data_type)
+    if external_data_helper.uses_external_data(tensor):
+        raise BadValueError(
+            f"the data of the tensor {tensor.name!r} is in another file: give the model's path"
+        )
+    if min(tensor.dims, default=0) < 0:
+        raise BadValueError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError) as error:
+        raise BadValueError(f"the tensor {tensor.name!r} is corrupt: {error}") from None

@@ -1,0 +1,94 @@
+"""A model's inputs as the parameters of a function, with one variable for each named size."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+import onnx
+
+from treadle import relax, tir
+from treadle.dtype import INT64, DataType
+from treadle.errors import BadKeyError, BadValueError, UnsupportedError
+from treadle.frontend.onnx.reading import read_dtype
+from treadle.ir.names import NameSupply
+
+Extent = int | str | tir.PrimExpr | None
+"""An extent as a user or a model gives it: a number, a name, an expression, or unknown."""
+
+
+class Signature:
+    """Makes parameters, and remembers the sizes that they name."""
+
+    def __init__(self, pinned: Mapping[str, int], sanitize: bool) -> None:
+        for name, size in pinned.items():
+            if not isinstance(size, Integral) or not 0 <= size < 2**63:
+                raise BadValueError(f"the size {name} must be a count, not {size!r}")
+        self._pinned = pinned
+        self._sanitize = sanitize
+        self._names = NameSupply()
+        self._sizes: dict[str, tir.PrimExpr] = {}
+
+    def inputs(
+        self,
+        inputs: Sequence[onnx.ValueInfoProto],
+        shapes: Mapping[str, Sequence[Extent]],
+        dtypes: str | Mapping[str, str],
+    ) -> dict[str, relax.Var]:
+        """`shapes` overrides what the model declares, and `dtypes` fills in what it does not."""
+        _refuse_unknown("input", list(shapes), [info.name for info in inputs])
+        given = {i.name: shapes[i.name] if i.name in shapes else _declared_shape(i) for i in inputs}
+        taken = NameSupply(n for shape in given.values() for n in shape if isinstance(n, str))
+        params = {}
+        for info in inputs:
+            name, code = info.name, info.type.tensor_type.elem_type
+            if name in params:
+                raise BadValueError(f"the model has two inputs named {name!r}")
+            shape = [
+                self._size(taken.fresh_name(f"{name}_dim{axis}") if _is_unknown(n) else n)
+                for axis, n in enumerate(given[name])
+            ]
+            fallback = dtypes if isinstance(dtypes, str) else dtypes.get(name, "float32")
+            params[name] = self.parameter(name, shape, read_dtype(code) if code else fallback)
+        _refuse_unknown("size", list(self._pinned), list(self._sizes))
+        return params
+
+    def parameter(self, name: str, shape: Sequence[tir.PrimExpr], dtype: str) -> relax.Var:
+        if self._sanitize:
+            name = re.sub(r"\W", "_", name)
+            name = self._names.fresh_name(name if name.isidentifier() else f"input_{name}")
+        return relax.Var(name, relax.TensorStructInfo(shape, DataType(dtype)))
+
+    def _size(self, extent: Extent) -> tir.PrimExpr:
+        if not isinstance(extent, str):
+            return tir.index(extent)
+        if extent not in self._sizes:
+            pinned = self._pinned.get(extent)
+            self._sizes[extent] = (
+                tir.SizeVar(extent, INT64) if pinned is None else tir.index(pinned)
+            )
+        return self._sizes[extent]
+
+
+def _declared_shape(info: onnx.ValueInfoProto) -> Sequence[Extent]:
+    kind = info.type.WhichOneof("value")
+    if kind not in (None, "tensor_type"):
+        raise UnsupportedError(f"the input {info.name!r} must be a tensor, but has {kind}")
+    if not info.type.tensor_type.HasField("shape"):
+        raise UnsupportedError(f"the input {info.name!r} has no rank: give it in `shape_dict`")
+    dims = info.type.tensor_type.shape.dim
+    return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in dims]
+
+
+def _is_unknown(extent: Extent) -> bool:
+    if isinstance(extent, str):
+        return extent in ("", "?")
+    return extent is None or (isinstance(extent, Integral) and extent < 0)
+
+
+def _refuse_unknown(kind: str, given: Sequence[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            listed = ", ".join(known) or "none"
+            raise BadKeyError(f"the model has no {kind} named {name!r}; it has {listed}")

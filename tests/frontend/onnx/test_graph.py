@@ -1,0 +1,128 @@
+"""The function that a model becomes, and models that are malformed or unsupported."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import treadle
+from treadle import relax
+from treadle.frontend.onnx import from_onnx, read_model
+from treadle.frontend.params import detach_params
+from treadle.ir.span import source_names
+
+AFFINE = """(float[n, 2] "in:put") => (float[] y, float[] "in:put") <float[2] w = {1, 2}> {
+    [scale] y = Mul("in:put", w)
+}"""
+
+
+def test_names_survive(parse):
+    main = from_onnx(parse(AFFINE))["main"]
+    assert [param.name_hint for param in main.params] == ["in_put"]
+    assert list(main.attrs["input_names"]) == ["in:put"]
+    assert list(main.attrs["output_names"]) == ["y", "in:put"]
+    [block] = main.body.blocks
+    assert isinstance(block, relax.DataflowBlock)
+    assert source_names(block.bindings[0].value.span) == ["scale"]
+    raw = from_onnx(parse(AFFINE), sanitize_input_names=False)["main"]
+    assert raw.params[0].name_hint == "in:put"
+
+
+def test_weights_as_parameters(parse):
+    mod, params = detach_params(from_onnx(parse(AFFINE), keep_params_in_input=True))
+    assert [param.name_hint for param in mod["main"].params] == ["in_put", "w"]
+    assert mod["main"].attrs["num_input"] == 1
+    assert "params" not in mod["main"].attrs
+    np.testing.assert_array_equal(params["main"], [[1, 2]])
+
+
+def test_an_initialiser_listed_as_an_input_is_a_constant(parse):
+    model = parse("(float[2] x, float[2] w = {1, 2}) => (float[] y) { y = Add(x, w) }")
+    assert len(from_onnx(model)["main"].params) == 1
+
+
+def test_shape_dict_replaces_shapes(parse):
+    main = from_onnx(parse(AFFINE), {"in:put": [7, 2]})["main"]
+    assert list(main.params[0].struct_info.extents) == [7, 2]
+    with pytest.raises(treadle.Error, match="no input named 'x'; it has in:put"):
+        from_onnx(parse(AFFINE), {"x": [7, 2]})
+
+
+def test_one_error_lists_all_that_is_unsupported(parse):
+    model = parse("""(float[2] x, string[2] text) => (float[] y) {
+        [first] a = Det(x)
+        [second] b = Det(a)
+        [custom] c = com.example.Relu(b)
+        [odd] y = Relu<slope = 2>(c)
+    }""")
+    with pytest.raises(NotImplementedError) as caught:
+        from_onnx(model)
+    assert str(caught.value).splitlines()[1:] == [
+        "  attribute slope of Relu (1×): odd",
+        "  element type STRING (1×): text",
+        "  operator Det (2×): first, second",
+        "  operator com.example.Relu (1×): custom",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("[n] y = Relu(nothing)", "node 'n' .* defines 'nothing'"),
+        ("[n] a = Relu(y) y = Relu(a)", "node 'n' .* defines 'y'"),
+        ("y = Relu(x) [n] y = Relu(x)", "node 'n' .* defined already"),
+        ("a = Relu(x)", "defines 'y'"),
+        ("y = Relu(x, x)", "node 'Relu_0' .* input size 2"),
+        ('y = Add(x, "")', "input 1"),
+        ('y = Concat<axis = 0>(x, "")', "input 1"),
+        ("y = Concat(x, x)", "axis"),
+        ("y = Softmax<axis = 1.5>(x)", "axis"),
+        ("y = Softmax<axis = 2>(x)", "rank 2 has no axis 2"),
+        ("y = Transpose<perm = [0, 0]>(x)", "not distinct"),
+        ("t = Transpose(x) y = Add(x, t)", r"\(2, 3\) and \(3, 2\)"),
+        ("y = MatMul(x, x)", r"\(3, 3\), but got \(2, 3\)"),
+        ("y = Add(x, i)", "float32 and int64"),
+        ("y = Gather(x, x)", "float32"),
+        ("k = Constant<value_int = 2>() y = Gather(x, k)", "index 2 is outside"),
+        ("s = Constant<value_ints = [4, -1]>() y = Reshape(x, s)", "cannot reshape"),
+        ("y = Reshape(x, i)", "not on data"),
+        ("y = Cast<to = 8>(x)", "STRING"),
+        ("a, y = Dropout(x)", "output 1 of Dropout"),
+    ],
+)
+def test_a_bad_node_is_named(parse, nodes, message):
+    with pytest.raises(treadle.Error, match=message):
+        from_onnx(parse(f"(float[2, 3] x, int64[1] i) => (float[] y) {{ {nodes} }}"))
+
+
+def test_an_unknown_opset_is_refused(parse):
+    with pytest.raises(treadle.Error, match="opset 999"):
+        from_onnx(parse(AFFINE, opset=999))
+
+
+def test_a_corrupt_tensor_is_named(parse):
+    model = parse(AFFINE)
+    model.graph.initializer[0].dims[0] = 3
+    with pytest.raises(treadle.Error, match="'w' is corrupt"):
+        from_onnx(model)
+
+
+def test_every_truncation_is_refused(parse, tmp_path):
+    content, path = parse(AFFINE).SerializeToString(), tmp_path / "cut.onnx"
+    for length in range(len(content)):
+        path.write_bytes(content[:length])
+        with pytest.raises(treadle.Error, match=r"cut\.onnx is not an ONNX model, or is truncated"):
+            read_model(path)
+
+
+def test_external_data(parse, tmp_path):
+    model, path = parse(AFFINE), tmp_path / "model.onnx"
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.float32([3, 4]), "w"))
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    _, params = detach_params(from_onnx(read_model(path), keep_params_in_input=True))
+    np.testing.assert_array_equal(params["main"], [[3, 4]])
+    with pytest.raises(treadle.Error, match="in another file"):
+        from_onnx(onnx.load(path, load_external_data=False))
+    (tmp_path / "weights").unlink()
+    with pytest.raises(treadle.Error, match=r"external data.*weights"):
+        read_model(path)
