@@ -85,7 +85,8 @@ class AdaptivePool(Pool):
             self._set("output_size", Array(per_axis(self.output_size, self.rank, "output_size")))
 
     def pooling(self) -> Pooling:
-        return AdaptivePooling(*self.layouts(), self.output_size)
+        sizes = zip(SPATIAL[self.rank], self.output_size or (), strict=False)
+        return AdaptivePooling(*self.layouts(), dict(sizes))
 
 
 @node("relax.nn.max_pool1d")

@@ -58,8 +58,9 @@ class Pooling:
 
         def average(i: Index) -> PrimExpr:
             at = self.target.coordinates(i)
-            count = shapes.size(self.divisor(n, extents[n], at[n]) for n in self.counts(extents))
-            count = shapes.facts_of([*total.shape, *data.shape], i).simplify(op.maximum(count, 1))
+            facts, count = shapes.facts_of([*total.shape, *data.shape], i), tir.index(1)
+            for name in self.counts(extents):
+                count *= facts.simplify(op.maximum(self.divisor(name, extents[name], at[name]), 1))
             return op.div(total(*i), count).astype(data.dtype)
 
         return tabulate(total.shape, average, "pool_avg")
@@ -113,29 +114,26 @@ class SlidingPooling(Pooling):
         if self.count_include_pad:
             low, high = 0, high + w.after
         first, last = (op.ceildiv(edge - at * w.stride, w.dilation) for edge in (low, high))
-        return op.maximum(op.minimum(last, w.size) - op.maximum(first, 0), 0)
+        return op.minimum(last, w.size) - op.maximum(first, 0)
 
 
 @dataclass(frozen=True)
 class AdaptivePooling(Pooling):
-    """A given number of windows, as even as can be. Without `sizes`, each holds one element."""
+    """So many windows, as even as can be. Where `sizes` is silent, each has one element."""
 
-    sizes: Sequence[int] | None
+    sizes: Mapping[str, int]
 
     def counts(self, extents: Mapping[str, PrimExpr]) -> dict[str, PrimExpr]:
         names = SPATIAL[len(extents) - 2]
-        if self.sizes is None:
-            return {name: extents[name] for name in names}
-        sizes = shapes.wide(per_axis(self.sizes, len(names), "output_size"))
-        return dict(zip(names, sizes, strict=True))
+        return {name: tir.index(self.sizes.get(name, extents[name])) for name in names}
 
     def taps(self, name: str, extent: PrimExpr, at: PrimExpr) -> tuple[tir.IterVar, PrimExpr]:
-        count = self.counts(self.source.extents([extent] * len(self.source.axes)))[name]
-        if self.sizes is None:
+        count = self.sizes.get(name)
+        if count is None:
             start, length = at, tir.index(1)
         elif shapes.equal(extent % count, shapes.ZERO):
             length = shapes.simplified(extent // count)
-            start = shapes.ZERO if shapes.is_constant(count, 1) else at * length
+            start = shapes.ZERO if count == 1 else at * length
         else:
             start = at * extent // count
             length = op.ceildiv((at + 1) * extent, count) - start
@@ -163,7 +161,8 @@ def adaptive_pool(
     data: Tensor, output_size: Sequence[int], pool_type: str, layout: str = "NCHW"
 ) -> Tensor:
     axes = Layout(layout, "NCHW")
-    return AdaptivePooling(axes, axes, output_size)(data, pool_type)
+    sizes = dict(zip("HW", per_axis(output_size, 2, "output_size"), strict=True))
+    return AdaptivePooling(axes, axes, sizes)(data, pool_type)
 
 
 def global_pool(data: Tensor, pool_type: str, layout: str = "NCHW") -> Tensor:
