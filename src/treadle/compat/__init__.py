@@ -24,4 +24,4 @@ ALIASES.update(
         "tvm.s_tir": "tvm.tir",
     }
 )
-__getattr__ = lazy(__name__)
+__getattr__ = lazy(__name__, compile="tvm.driver:compile", build="tvm.driver:build")

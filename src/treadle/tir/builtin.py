@@ -40,6 +40,7 @@ CALL_PURE_EXTERN = intrinsic("call_pure_extern", CallEffectKind.Pure)
 PREFETCH = intrinsic("prefetch")
 RET = intrinsic("ret", CallEffectKind.ControlJump)
 FORMATTED = intrinsic("formatted", CallEffectKind.Pure)
+ANY_LANE = intrinsic("any_lane", CallEffectKind.Pure)
 CHECKED_INDEX = intrinsic("checked_index", CallEffectKind.Pure)
 
 

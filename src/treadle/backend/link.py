@@ -1,0 +1,46 @@
+"""Lowers and compiles a module's kernels, and joins them with its stretches and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from treadle.backend.entries import graph_entry, kernel_entry
+from treadle.backend.stretch import Constants
+from treadle.codegen.llvm import compile_ir, emit_module, pool_object
+from treadle.ir.module import IRModule
+from treadle.lowering import lower
+from treadle.relax.expr import Function
+from treadle.runtime.executable import Executable
+from treadle.target import Cpu
+from treadle.tir import PrimFunc
+
+
+def link(mod: IRModule, cpu: Cpu, report: Callable[[int, int], None] | None = None) -> Executable:
+    """Build an executable. `report(done, total)` is called as the kernels are compiled.
+
+    Every Relax function can be called, and each kernel that has a `global_symbol` or is in a module
+    of kernels alone.
+    """
+    kernels = {var.name_hint: f for var, f in mod.functions_items() if isinstance(f, PrimFunc)}
+    constants, stretches, drivers = Constants(), {}, {}
+    for var, func in mod.functions_items():
+        name = var.name_hint
+        if isinstance(func, Function):
+            stretch, functions = graph_entry(name, mod, constants)
+        elif name in kernels and (
+            "global_symbol" in func.attrs or len(kernels) == len(mod.functions)
+        ):
+            stretch, functions = kernel_entry(name, kernels[name], constants)
+        else:
+            continue
+        stretches[func.attrs.get("global_symbol", name)] = stretch
+        drivers.update(functions)
+    objects = [compile_ir(emit_module(drivers, cpu), cpu, level=0)]
+    for done, (name, kernel) in enumerate(kernels.items(), 1):
+        objects.append(compile_ir(emit_module({name: lower(kernel)}, cpu), cpu))
+        if report is not None:
+            report(done, len(kernels))
+    features = sorted(cpu.features)
+    return Executable(
+        cpu.triple, features, objects, pool_object(cpu.triple), stretches, constants.arrays
+    )

@@ -1,0 +1,109 @@
+"""Binds symbolic sizes to the extents that arrive at run time, and checks all the others."""
+
+from __future__ import annotations
+
+from treadle import tir
+from treadle.arith import Facts
+from treadle.dtype import INT64
+from treadle.errors import BadValueError
+from treadle.tir import IntImm, PrimExpr, Stmt, Var, builtin, op
+from treadle.tir.stmt import no_op
+
+
+def literal(text: object) -> str:
+    """Text as part of a failure's message, where `%` is special."""
+    return str(text).replace("%", "%%")
+
+
+class Sizes:
+    """The sizes of one stretch. Every check depends on them alone, so all run before any kernel."""
+
+    def __init__(self) -> None:
+        self.facts = Facts()
+        self.values: dict[Var, PrimExpr] = {}
+        self.checks: list[Stmt] = []
+        self._sources: dict[Var, str] = {}
+        self._checked: set[tuple[object, ...]] = set()
+
+    def fresh(self, name: str, value: PrimExpr) -> Var:
+        var = tir.SizeVar(name, INT64)
+        self.values[var] = value
+        return var
+
+    def match(self, claims: list[tuple[str, PrimExpr, PrimExpr]], is_extent: bool = True) -> None:
+        """Take claims that (what, declared, actual) agree. A variable that is new gets defined."""
+        rest = []
+        for what, declared, actual in claims:
+            if isinstance(declared, Var) and declared not in self.values:
+                self.values[declared] = self.fitted(actual, declared, what)
+                self._sources[declared] = what
+                if is_extent:
+                    self.facts.assume(declared >= 0)
+            else:
+                rest.append((what, declared, actual))
+        for claim in rest:
+            self.require_equal(*claim)
+
+    def fitted(self, value: PrimExpr, var: Var, what: str) -> PrimExpr:
+        """`value` in the type of `var`, which may be narrower."""
+        if var.dtype.is_int and value.dtype.is_int and var.dtype.bits < value.dtype.bits:
+            fits = op.equal(value.astype(var.dtype).astype(value.dtype), value)
+            self.require(fits, f"{literal(what)} is %d, which does not fit {var.dtype}", value)
+        return value.astype(var.dtype)
+
+    def require_equal(self, what: str, declared: PrimExpr, actual: PrimExpr) -> None:
+        self.require_defined(declared, what)
+        if not declared.dtype.is_int or self.facts.equal(declared, actual):
+            return
+        if isinstance(declared, IntImm) and isinstance(actual, IntImm):
+            raise BadValueError(f"{what} must be {declared.value}, but is {actual.value}")
+        if isinstance(declared, Var):
+            source = self._sources.get(declared, "the size")
+            reason = f", as {source} is, since both are {declared.name!r}"
+        else:
+            reason = "" if isinstance(declared, IntImm) else f" ({spelled(declared)})"
+        key = what, self.facts.poly(declared), self.facts.poly(actual)
+        if key not in self._checked:
+            self._checked.add(key)
+            message = f"{literal(what)} must be %d{literal(reason)}, but is %d"
+            self.require(op.equal(declared, actual), message, declared, actual)
+
+    def require_extent(self, extent: PrimExpr, what: str) -> None:
+        self.require_defined(extent, what)
+        self.require(extent >= 0, f"{literal(what)} would have the negative extent %d", extent)
+
+    def require_defined(self, expr: PrimExpr, what: str) -> None:
+        for var in tir.variables(expr):
+            if var not in self.values:
+                raise BadValueError(f"{what} uses the size {var.name!r}, which no argument gives")
+
+    def require(self, condition: PrimExpr, message: str, *values: PrimExpr) -> None:
+        if not self.facts.prove(condition):
+            self.checks.append(
+                tir.AssertStmt(condition, builtin.formatted(message, *values), no_op())
+            )
+
+    def defined_in(self, body: Stmt) -> Stmt:
+        for var, value in reversed(self.values.items()):
+            body = tir.LetStmt(var, value, body)
+        return body
+
+
+_INFIX: dict[type, str] = {
+    tir.Add: "+",
+    tir.Sub: "-",
+    tir.Mul: "*",
+    tir.FloorDiv: "//",
+    tir.FloorMod: "%",
+}
+
+
+def spelled(extent: PrimExpr) -> str:
+    """An extent as a user would write it, with the sizes' own names."""
+    if isinstance(extent, Var | IntImm):
+        return extent.name if isinstance(extent, Var) else str(extent.value)
+    operands = [child for child in extent.children() if isinstance(child, PrimExpr)]
+    if type(extent) not in _INFIX:
+        return f"{type(extent).__name__.lower()}({', '.join(map(spelled, operands))})"
+    texts = [f"({spelled(x)})" if type(x) in _INFIX else spelled(x) for x in operands]
+    return f" {_INFIX[type(extent)]} ".join(texts)

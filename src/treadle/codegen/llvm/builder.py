@@ -1,0 +1,120 @@
+"""Writes LLVM IR as text, which is many times faster than building it from objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+
+from treadle.codegen.llvm.types import quoted
+from treadle.target import Cpu
+
+Value = str | int
+"""An operand: a register's name, or a literal."""
+Typed = tuple[str, Value]
+
+
+class ModuleBuilder:
+    def __init__(self, cpu: Cpu) -> None:
+        self.cpu = cpu
+        self._definitions: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._strings: dict[str, str] = {}
+        self._serial = count()
+
+    def private_name(self, hint: str) -> str:
+        return f'@"{quoted(hint)}.{next(self._serial)}"'
+
+    def define(self, text: str) -> None:
+        self._definitions.append(text)
+
+    def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
+        self._declarations.setdefault(name, f"declare {result} {name}({', '.join(parameters)})")
+
+    def mark_defined(self, name: str) -> None:
+        """Note that a function is defined here, so that calls of it need no declaration."""
+        self._declarations[name] = ""
+
+    def data(self, content: bytes, alignment: int = 1) -> str:
+        """The address of constant bytes."""
+        name, escaped = self.private_name("data"), "".join(f"\\{byte:02X}" for byte in content)
+        self.define(
+            f'{name} = private constant [{len(content)} x i8] c"{escaped}", align {alignment}'
+        )
+        return name
+
+    def string(self, text: str) -> str:
+        if text not in self._strings:
+            self._strings[text] = self.data(
+                text.encode(errors="backslashreplace").replace(b"\0", b"?") + b"\0"
+            )
+        return self._strings[text]
+
+    def text(self) -> str:
+        header = f'target triple = "{quoted(self.cpu.triple)}"'
+        shared = f'attributes #0 = {{ nounwind "tune-cpu"="{quoted(self.cpu.name)}" }}'
+        return "\n\n".join([header, *self._definitions, *self._declarations.values(), shared])
+
+
+class FunctionBuilder:
+    """Appends instructions to one function. A pure one that is already at hand is not repeated."""
+
+    def __init__(self, module: ModuleBuilder) -> None:
+        self.module = module
+        self.block = "entry"
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._available: dict[str, str] = {}
+        self._serial = count()
+
+    def name(self) -> str:
+        return f"%v{next(self._serial)}"
+
+    def label(self, hint: str) -> str:
+        return f"{hint}{next(self._serial)}"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def value(self, instruction: str) -> str:
+        name = self.name()
+        self._lines.append(f"  {name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        name = self._available.get(instruction)
+        if name is None:
+            name = self._available[instruction] = self.value(instruction)
+        return name
+
+    def call(self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False) -> str:
+        self.module.declare(name, result, [kind.removesuffix(" align 1") for kind, _ in arguments])
+        text = f"call {result} {name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
+        if result == "void":
+            self.do(text)
+            return ""
+        return self.pure(text) if pure else self.value(text)
+
+    def slot(self, llvm_type: str, alignment: int = 8) -> str:
+        """Stack memory that lasts as long as the function."""
+        name = self.name()
+        self._slots.append(f"  {name} = alloca {llvm_type}, align {alignment}")
+        return name
+
+    def start(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self.block = label
+
+    @contextmanager
+    def region(self, label: str) -> Iterator[None]:
+        """Code that may be skipped, so its values are not at hand afterwards."""
+        self.start(label)
+        known = len(self._available)
+        yield
+        while len(self._available) > known:
+            self._available.popitem()
+
+    def finish(self, header: str) -> None:
+        self.module.define(
+            "\n".join([f"{header} #0 {{", "entry:", *self._slots, *self._lines, "}"])
+        )

@@ -1,0 +1,51 @@
+"""From LLVM IR to an object file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from treadle.errors import InternalError
+from treadle.target import Cpu
+
+
+def _machine(cpu: Cpu, level: int) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    # The features alone say which instructions may be used; each function names a CPU to tune for.
+    baseline = "x86-64" if cpu.is_x86 else "generic"
+    return llvm.Target.from_triple(cpu.triple).create_target_machine(
+        cpu=baseline,
+        features=",".join(f"+{feature}" for feature in sorted(cpu.features)),
+        opt=level,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+def _optimised(text: str, machine: Any, level: int) -> Any:
+    try:
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.verify()
+    except RuntimeError as error:
+        raise InternalError(f"Treadle generated invalid LLVM IR: {error}") from None
+    module.data_layout = str(machine.target_data)
+    if level:
+        # The schedule has already decided what is unrolled and vectorised.
+        options = llvm.create_pipeline_tuning_options(speed_level=level)
+        options.loop_unrolling = options.loop_interleaving = False
+        options.loop_vectorization = options.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def compile_ir(text: str, cpu: Cpu, level: int = 2) -> bytes:
+    machine = _machine(cpu, level)
+    return bytes(machine.emit_object(_optimised(text, machine, level)))
+
+
+def assembly(text: str, cpu: Cpu, level: int = 2) -> str:
+    machine = _machine(cpu, level)
+    return str(machine.emit_assembly(_optimised(text, machine, level)))

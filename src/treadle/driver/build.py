@@ -1,0 +1,34 @@
+"""From a module, or a lone function, to an executable. Every way of compiling comes here."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from treadle.backend import link
+from treadle.driver.pipeline import default_passes
+from treadle.driver.progress import report
+from treadle.errors import BadTypeError
+from treadle.ir.expr import BaseFunc
+from treadle.ir.module import IRModule
+from treadle.ir.transform import Sequential
+from treadle.runtime.executable import Executable
+from treadle.target import Cpu, Target
+
+
+def as_module(program: IRModule | BaseFunc) -> IRModule:
+    if isinstance(program, BaseFunc):
+        return IRModule.from_expr(program)
+    if not isinstance(program, IRModule):
+        raise BadTypeError(f"expected an IRModule or a function, not {type(program).__name__}")
+    return program
+
+
+def build(program: IRModule | BaseFunc, target: Any = None) -> Executable:
+    """Optimise and compile for `target`: by default the current one, or else this machine."""
+    cpu = Cpu.of(Target(target or Target.current() or "cpu"))
+    mod, passes = as_module(program), default_passes(cpu)
+    for done, step in enumerate(passes):
+        report("Optimising", done, len(passes))
+        mod = Sequential([step])(mod)
+    return link(mod, cpu, partial(report, "Generating code"))

@@ -1,0 +1,167 @@
+"""Moves each allocation into the innermost loop that can own it, and shrinks it to fit.
+
+A tile's accumulator thereby becomes a few vectors, which LLVM keeps in registers, and each
+iteration of a parallel loop gets scratch memory of its own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from treadle import tir
+from treadle.arith import Facts, Poly
+from treadle.arith.facts import reads_state
+from treadle.ir.node import Node
+from treadle.ir.structural import structural_equal
+from treadle.ir.traversal import rewrite
+from treadle.lowering.accesses import Access, Span, Usage, Usages
+from treadle.lowering.overcompute import follows_from_bounds, unguarded
+from treadle.tir import Buffer, ForKind, PrimExpr, Stmt, Var
+
+
+@dataclass(frozen=True)
+class _Home:
+    """A buffer's replacement, and the index in the old buffer of the new one's first element."""
+
+    buffer: Buffer
+    origin: list[PrimExpr]
+    owner: Var | None = None
+    """The variable of the loop that allocates it; None to leave it where it is declared."""
+    holds_overshoot: bool = False
+    """Whether it has room for every access, even one whose guard fails."""
+
+
+def place_allocations(body: Stmt, facts: Facts) -> Stmt:
+    usages = Usages(body, facts)
+    homes = {buffer: _home(buffer, usages) for buffer in usages}
+    relaxed = {
+        id(access.place.branch): unguarded(access)
+        for buffer, home in homes.items()
+        for access in usages[buffer].accesses
+        if home.holds_overshoot
+        and access.place.branch
+        and access.place.branch.then_case is access.node
+    }
+    owned = defaultdict(list)
+    for home in homes.values():
+        owned[home.owner].append(home.buffer)
+
+    def move(node: Node) -> Node | None:
+        if isinstance(node, tir.BufferLoad | tir.BufferStore) and node.buffer in homes:
+            home = homes[node.buffer]
+            indices = [i - start for i, start in zip(node.indices, home.origin, strict=True)]
+            return node.replace(buffer=home.buffer, indices=indices)
+        if isinstance(node, tir.BufferRealize):
+            home = homes[node.buffer]
+            return node.body if home.owner is not None else _allocating([home.buffer], node.body)
+        if isinstance(node, tir.For) and node.loop_var in owned:
+            return node.replace(body=_allocating(owned[node.loop_var], node.body))
+        return None
+
+    if relaxed:
+        body = rewrite(body, before=lambda node: relaxed.get(id(node)))
+    return rewrite(body, move) if homes else body
+
+
+def _allocating(buffers: list[Buffer], body: Stmt) -> Stmt:
+    for b in buffers:
+        extents = [b.strides[0], b.shape[0]] if b.strides else b.shape
+        body = tir.Allocate(b.data, b.dtype, extents, tir.const(True), body)
+    return body
+
+
+def _home(buffer: Buffer, usages: Usages) -> _Home:
+    usage = usages[buffer]
+    if usage.escapes or buffer.strides or not usage.accesses:
+        return _Home(buffer, [tir.const(0)] * len(buffer.shape))
+    depth = usage.depth
+    while _can_own(usages, usage, depth):
+        depth += 1
+    place = usage.accesses[0].place
+    facts = place.facts[depth]
+    outer = {loop.loop_var: loop.domain for loop in place.loops[:depth]}
+    origin, shape, fitted = [], [], True
+    for span, whole in zip(usages.box(usage.accesses, depth), buffer.shape, strict=True):
+        sizes = span and facts.relaxed(span[1] - span[0] + 1, outer)
+        if span and sizes and not facts.nonnegative(sizes[1] - facts.poly(whole) * 2 - 64):
+            origin.append(facts.expr(span[0]))
+            shape.append(facts.expr(facts.maximum(sizes[1], Poly.of(0))))
+        else:
+            origin.append(tir.const(0))
+            shape.append(whole)
+            fitted = False
+    owner = place.loops[depth - 1].loop_var if depth > usage.depth else None
+    return _Home(buffer.replace(shape=shape, axis_separators=()), origin, owner, fitted)
+
+
+def _can_own(usages: Usages, usage: Usage, depth: int) -> bool:
+    """Whether the next loop inward holds every access, and no value outlives an iteration of it."""
+    first, *others = usage.accesses
+    if len(first.place.loops) <= depth or first.place.in_while:
+        return False
+    loop = first.place.loops[depth]
+    if any(len(a.place.loops) <= depth or a.place.loops[depth] is not loop for a in others):
+        return False
+    if loop.kind in (ForKind.PARALLEL, ForKind.VECTORIZED):
+        return loop.kind == ForKind.PARALLEL
+    if not isinstance(first.node, tir.BufferStore) or not _always_writes(first, others, depth + 1):
+        return False
+    facts = first.place.facts[depth + 1]
+    written, touched = usages.box([first], depth + 1), usages.box(usage.accesses, depth + 1)
+    return all(
+        _covers(mine, theirs, facts.poly(whole), facts)
+        for mine, theirs, whole in zip(written, touched, first.node.buffer.shape, strict=True)
+    )
+
+
+def _always_writes(store: Access, others: list[Access], depth: int) -> bool:
+    """Whether a store fills a dense box in each iteration that reads anything."""
+    place = store.place
+    inner = {loop.loop_var: loop.domain for loop in place.loops[depth:]}
+    outer = {loop.loop_var for loop in place.loops[:depth]}
+    moving = [set(tir.variables(i)) & inner.keys() for i in store.node.indices]
+    for guard in place.guards:
+        shared = all(any(guard is theirs for theirs in other.place.guards) for other in others)
+        used = set(tir.variables(guard))
+        # A condition on inner loops alone, such as a reduction's start, is the same each time.
+        steady = (
+            used.isdisjoint(outer) and not reads_state(guard) and not used & set().union(*moving)
+        )
+        if not (shared or steady or follows_from_bounds(guard, store)):
+            return False
+    # A load in the same loop could run before the element that it wants is written.
+    shared_loops = {
+        a.place.loops[depth].loop_var
+        for a in others
+        if len(a.place.loops) > depth and not structural_equal(a.node.indices, store.node.indices)
+    }
+    if inner and next(iter(inner)) in shared_loops and any(moving):
+        return False
+    return all(_is_dense(i, inner, place.facts[-1]) for i in store.node.indices)
+
+
+def _is_dense(position: PrimExpr, loops: dict[Var, tir.Range], facts: Facts) -> bool:
+    """Whether an index skips no value in its span: each stride is within reach of lesser ones."""
+    poly, reach = facts.poly(position), Poly.of(1)
+    steps = []
+    for atom in poly.atoms:
+        if not atom.variables.isdisjoint(loops):
+            span = facts.relaxed(Poly.of(atom), loops)
+            plain = atom.kind is None or _is_dense(facts.expr(atom.args[0]), loops, facts)
+            if span is None or not plain:
+                return False
+            steps.append((poly.split(atom)[0], span[1] - span[0]))
+    for stride, count in sorted(steps, key=lambda step: facts.interval(step[0])[1]):
+        if facts.sign(stride) <= 0 or not facts.nonnegative(reach - stride):
+            return False
+        reach += stride * count
+    return True
+
+
+def _covers(written: Span | None, touched: Span | None, extent: Poly, facts: Facts) -> bool:
+    if written is None:
+        return False
+    low, high = touched or (Poly.of(0), extent - 1)
+    starts = facts.nonnegative(low - written[0]) or facts.nonnegative(-written[0])
+    return starts and any(facts.nonnegative(written[1] - end) for end in (high, extent - 1))

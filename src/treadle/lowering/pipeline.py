@@ -1,0 +1,27 @@
+"""The steps of lowering, in order."""
+
+from treadle.lowering.allocations import place_allocations
+from treadle.lowering.blocks import remove_blocks
+from treadle.lowering.elementary import expand_elementary
+from treadle.lowering.flatten import flatten_buffers
+from treadle.lowering.guards import hoist_guards
+from treadle.lowering.reductions import vectorize_reductions
+from treadle.lowering.signature import flat_parameters, signature_facts
+from treadle.lowering.vectorize import vectorize_loops
+from treadle.tir import PrimFunc
+
+
+def lower(func: PrimFunc) -> PrimFunc:
+    """Give a function that takes pointers and scalars, and has one-dimensional buffers only.
+
+    Its loops are serial, parallel or unrolled, and its indices are int64.
+    """
+    facts = signature_facts(func)
+    body = remove_blocks(func.body)
+    body = place_allocations(body, facts)
+    body = vectorize_reductions(body)
+    body = hoist_guards(body)
+    body = flatten_buffers(body, facts)
+    body = vectorize_loops(body)
+    body = expand_elementary(body)
+    return func.replace(params=flat_parameters(func), buffer_map={}, body=body)

@@ -1,0 +1,82 @@
+"""Gives a reduction along contiguous memory one accumulator for each lane.
+
+A schedule asks for this by annotating the reduction's innermost loop with `REDUCTION_LANES`.
+"""
+
+from __future__ import annotations
+
+import math
+
+from treadle import tir
+from treadle.ir.node import Node
+from treadle.ir.structural import structural_equal
+from treadle.ir.traversal import find, rewrite
+from treadle.tir import BufferLoad, For, ForKind, PrimExpr, Stmt, Var, op
+
+REDUCTION_LANES = "treadle.reduction_lanes"
+"""The number of partial results, a power of two. Several vectors' worth hide the latency."""
+
+
+def vectorize_reductions(body: Stmt) -> Stmt:
+    def change(node: Node) -> Node | None:
+        if isinstance(node, For) and REDUCTION_LANES in node.annotations:
+            return _in_lanes(node, int(node.annotations[REDUCTION_LANES]))
+        return None
+
+    return rewrite(body, change)  # type: ignore[no-any-return]
+
+
+def _in_lanes(loop: For, lanes: int) -> Stmt | None:
+    """Rewrite `for k: x = x ⊕ f(k)`. Any other loop stays as it is."""
+    store = loop.body
+    if (
+        not isinstance(store, tir.BufferStore)
+        or store.value.dtype.lanes != 1
+        or lanes.bit_count() != 1
+        or lanes == 1
+    ):
+        return None
+    update, total = store.value, BufferLoad(store.buffer, store.indices)
+    if not isinstance(update, tir.Add | tir.Mul | tir.Min | tir.Max):
+        return None
+    term = update.b if structural_equal(update.a, total) else update.a
+    if (
+        not any(structural_equal(operand, total) for operand in (update.a, update.b))
+        or any(load.buffer is store.buffer for load in find(BufferLoad, term))
+        or loop.loop_var in set(tir.variables(total))
+    ):
+        return None
+    combine, identity, dtype = type(update), _identity(update), loop.loop_var.dtype
+    partial = tir.decl_buffer([lanes], update.dtype, "partial")
+    step, lane = Var(loop.loop_var.name, dtype), Var("lane", dtype)
+    k = step * lanes + lane
+    term = op.if_then_else(k < loop.extent, tir.substitute(term, {loop.loop_var: k}), identity)
+    accumulate = tir.BufferStore(partial, combine(partial[lane], term), [lane])
+    every_lane = tir.Ramp(tir.index(0), tir.index(1), tir.const(lanes))
+    parts = [
+        tir.BufferStore(partial, tir.Broadcast(identity, tir.const(lanes)), [every_lane]),
+        For.over(
+            step,
+            op.ceildiv(loop.extent, lanes),
+            For.over(lane, tir.const(lanes, dtype), accumulate, ForKind.VECTORIZED),
+        ),
+        store.replace(value=combine(total, _across_lanes(combine, partial[every_lane]))),
+    ]
+    return tir.Allocate(
+        partial.data, partial.dtype, partial.shape, tir.const(True), tir.sequence(parts)
+    )
+
+
+def _identity(update: tir.BinaryOpExpr) -> PrimExpr:
+    dtype = update.dtype
+    if isinstance(update, tir.Add | tir.Mul):
+        return tir.const(int(isinstance(update, tir.Mul)), dtype)
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return tir.const(low if isinstance(update, tir.Max) else high, dtype)
+
+
+def _across_lanes(combine: type[tir.BinaryOpExpr], vector: PrimExpr) -> PrimExpr:
+    while (lanes := vector.dtype.lanes) > 1:
+        halves = range(lanes // 2), range(lanes // 2, lanes)
+        vector = combine(*(tir.Shuffle([vector], list(map(tir.const, half))) for half in halves))
+    return vector

@@ -1,0 +1,55 @@
+"""An executable: object code, a description of its functions, and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
+
+from treadle.errors import BadKeyError, UnsupportedError
+from treadle.runtime import host
+from treadle.runtime.native import Library
+from treadle.runtime.program import Stretch
+from treadle.runtime.stretch import NativeFunction
+from treadle.runtime.threads import PARALLEL_FOR, parallel_for_address
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    """Plain data, until a function is asked for: then the code is loaded."""
+
+    triple: str
+    features: Sequence[str]
+    """The instruction-set extensions that the code may use."""
+    objects: Sequence[bytes]
+    pool: bytes
+    """The thread pool's object code."""
+    functions: Mapping[str, Stretch]
+    constants: Sequence[NDArray[Any]]
+    """Each is contiguous, and is only ever read."""
+
+    def function(self, name: str) -> NativeFunction:
+        if name not in self.functions:
+            raise BadKeyError(f"there is no function {name!r}; there are {sorted(self.functions)}")
+        return NativeFunction(self.functions[name], self._library, self.constants)
+
+    @cached_property
+    def _library(self) -> Library:
+        if _platform(self.triple) != _platform(host.triple()):
+            raise UnsupportedError(
+                f"this was compiled for {self.triple}, and cannot run on {host.triple()}"
+            )
+        if missing := [name for name in self.features if not host.features().get(name)]:
+            raise UnsupportedError(
+                f"this was compiled for a processor with {', '.join(missing)}, which this one "
+                "lacks: compile it again here, or for a target such as 'llvm -mcpu=x86-64-v2'"
+            )
+        exports = [name for f in self.functions.values() for name in (f.plan, f.run)]
+        return Library(self.objects, exports, {PARALLEL_FOR: parallel_for_address(self.pool)})
+
+
+def _platform(triple: str) -> tuple[str, bool]:
+    return triple.split("-")[0].replace("arm64", "aarch64"), "linux" in triple

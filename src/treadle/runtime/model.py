@@ -1,0 +1,90 @@
+"""`Model`: a compiled model, as users call, save and load it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from treadle.errors import BadTypeError, BadValueError
+from treadle.runtime import artifact
+from treadle.runtime.executable import Executable
+from treadle.runtime.program import ValueSpec
+from treadle.runtime.stretch import NativeFunction
+
+ENTRY = "main"
+
+
+class Model:
+    """Get one from `treadle.compile` or `treadle.load`. Threads may call it at the same time.
+
+    Inputs are NumPy arrays or anything with `__dlpack__`. Outputs are new NumPy arrays.
+    """
+
+    def __init__(self, executable: Executable) -> None:
+        if ENTRY not in executable.functions:
+            raise BadValueError(
+                f"a model needs a function {ENTRY!r}, but has only {sorted(executable.functions)}"
+            )
+        self._executable = executable
+        self._stretch = executable.functions[ENTRY]
+
+    @cached_property
+    def _function(self) -> NativeFunction:
+        return self._executable.function(ENTRY)
+
+    @property
+    def inputs(self) -> list[ValueSpec]:
+        """Each has a `name`, a `dtype` and a `shape`, whose symbolic sizes are strings."""
+        return list(self._stretch.inputs)
+
+    @property
+    def outputs(self) -> list[ValueSpec]:
+        return list(self._stretch.outputs)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Run on inputs in order. The result is one array, or a tuple of them."""
+        if len(inputs) != len(self._stretch.inputs):
+            raise BadTypeError(
+                f"the model takes the inputs {self._input_names()}, but {len(inputs)} were given"
+            )
+        results = self._function(inputs)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run on inputs by name. The result has the outputs by name, in the model's order."""
+        if not isinstance(inputs, Mapping):
+            raise BadTypeError(f"`run` takes a dict of inputs by name, not {type(inputs).__name__}")
+        names = self._input_names()
+        if inputs.keys() != set(names):
+            problems = [f"there is no input {name!r}" for name in inputs if name not in names]
+            problems += [f"input {name!r} is missing" for name in names if name not in inputs]
+            raise BadValueError(f"{'; '.join(problems)}; the model takes {names}")
+        results = self._function([inputs[name] for name in names])
+        return {
+            spec.name: value for spec, value in zip(self._stretch.outputs, results, strict=True)
+        }
+
+    def _input_names(self) -> list[str]:
+        return [spec.name for spec in self._stretch.inputs]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the code and the weights as one file, for `treadle.load`."""
+        artifact.save(self._executable, path)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{s.name}: {s.dtype}[{', '.join(map(str, s.shape))}]" for s in side)
+            for side in (self.inputs, self.outputs)
+        )
+        return f"<treadle.Model ({inputs}) -> ({outputs})>"
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Open a saved model. The file holds native code: trust it as you would a shared library."""
+    if not isinstance(path, str | os.PathLike):
+        raise BadTypeError(f"`load` takes the path of a saved model, not {type(path).__name__}")
+    model = Model(artifact.read(path))
+    model._function  # noqa: B018 - so that a processor that cannot run it is reported now
+    return model

@@ -1,0 +1,89 @@
+"""Object code in memory: loading it with no linker, and reading the failures that it reports."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from treadle.errors import BadValueError, Error
+
+FAULT_VALUES = 6
+
+_serial = count()  # the name of a JIT library can never be used again
+
+
+class Fault(ctypes.Structure):
+    """What a generated function fills in when it fails. `message` has a `%d` for each value."""
+
+    _fields_ = (
+        ("message", ctypes.c_char_p),
+        ("where", ctypes.c_char_p),
+        ("values", ctypes.c_int64 * FAULT_VALUES),
+    )
+
+    def error(self) -> Error:
+        template = self.message.decode()
+        text = template % tuple(self.values[: template.replace("%%", "").count("%d")])
+        return BadValueError(f"{self.where.decode()}: {text}" if self.where else text)
+
+
+@cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    # It is never destroyed: workers may still be in its code while the interpreter exits.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(jit))
+    return jit
+
+
+class Library:
+    """Loaded object files. The code is unloaded when the last function from it is dropped."""
+
+    def __init__(
+        self, objects: Sequence[bytes], exports: Iterable[str], imports: Mapping[str, int]
+    ) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for image in objects:
+            builder.add_object_img(image)
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        try:
+            self._tracker = builder.link(_jit(), f"treadle{next(_serial)}")
+        except RuntimeError as error:
+            raise BadValueError(f"the compiled code cannot be loaded: {error}") from None
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])
+
+    def function(self, name: str, result: Any, *parameters: Any) -> Any:
+        """A callable that releases the GIL while it runs."""
+        function: Any = ctypes.CFUNCTYPE(result, *parameters)(self.address(name))
+        function.library = self
+        return function
+
+
+def _hold_llvm() -> None:
+    llvm.ffi.lib._lock.__enter__()
+
+
+def _release_llvm() -> None:
+    llvm.ffi.lib._lock.__exit__()
+
+
+def _renew_llvm_lock() -> None:
+    llvm.ffi.lib._lock._lock._at_fork_reinit()
+
+
+# A child would otherwise inherit LLVM in the middle of another thread's call, and its lock held.
+os.register_at_fork(
+    before=_hold_llvm, after_in_parent=_release_llvm, after_in_child=_renew_llvm_lock
+)

@@ -1,0 +1,72 @@
+"""The process's one thread pool. Its code comes with the first executable that is loaded."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+import threading
+
+from treadle.errors import BadTypeError, BadValueError
+from treadle.runtime import host
+from treadle.runtime.native import Library
+
+PARALLEL_FOR = "treadle_parallel_for_v1"
+_RESET, _RESIZE = "treadle_pool_reset_v1", "treadle_pool_resize_v1"
+MAX_THREADS = 256
+
+_pool: Library | None = None
+_threads: int | None = None
+_lock = threading.RLock()
+
+
+def num_threads() -> int:
+    """How many threads a parallel loop may use, the caller among them."""
+    if _threads is not None:
+        return _threads
+    for name in ("TREADLE_NUM_THREADS", "TVM_NUM_THREADS"):
+        if text := os.environ.get(name, "").strip():
+            if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+                raise BadValueError(f"{name} must be from 1 to {MAX_THREADS}, not {text!r}")
+            return int(text)
+    return min(host.usable_cores(), MAX_THREADS)
+
+
+def set_num_threads(n: int) -> None:
+    """Use `n` threads, the caller among them, in every model from its next call on."""
+    global _threads
+    if not hasattr(n, "__index__"):
+        raise BadTypeError(f"the number of threads is an integer, not {type(n).__name__}")
+    if not 1 <= n <= MAX_THREADS:
+        raise BadValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
+    with _lock:
+        _threads = operator.index(n)
+        if _pool is not None:
+            _pool.function(_RESIZE, None, ctypes.c_int64)(_threads)
+
+
+def parallel_for_address(pool_object: bytes) -> int:
+    """Where kernels enter the pool. `pool_object` is loaded, for good, if no pool is yet."""
+    global _pool
+    with _lock:
+        if _pool is None:
+            threads = num_threads()
+            _pool = Library([pool_object], [PARALLEL_FOR, _RESET, _RESIZE], {})
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))
+            _pool.function(_RESET, None)()
+            set_num_threads(threads)
+        return _pool.address(PARALLEL_FOR)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if _pool is not None:
+        _pool.function(_RESET, None)()
+
+
+os.register_at_fork(
+    before=lambda: _lock.acquire(),
+    after_in_parent=lambda: _lock.release(),
+    after_in_child=_after_fork,
+)
