@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,12 @@ DTYPES: dict[int, DataType] = {
 
 def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
     """Read an ONNX file, and any weights that it keeps in files beside it."""
-    file = Path(path)
+    file, model = Path(path), onnx.ModelProto()
     try:
-        model = onnx.load_model_from_string(file.read_bytes())
+        with file.open("rb") as stream:
+            if file.stat().st_size:  # a mapping saves a copy of the weights, but cannot be empty
+                content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+                model.ParseFromString(memoryview(content))
     except OSError as error:
         raise BadValueError(f"cannot read the model {file}: {error.strerror}") from None
     except DecodeError:

@@ -6,7 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from treadle import relax, tir
+from treadle.dtype import DataType
 from treadle.errors import BadTypeError, UnsupportedError
 from treadle.frontend.onnx.builder import Builder, Value
 from treadle.frontend.onnx.reading import read_dtype
@@ -87,7 +91,17 @@ def reciprocal(b: Builder, x: Value) -> Value:
 def power(b: Builder, base: Value, exponent: Value) -> Value:
     if not base.dtype.is_float:
         raise UnsupportedError(f"a base of type {base.dtype} is not supported")
-    return b.elementwise(op.power, None, base, b.cast(exponent, base.dtype))
+    # Rounding the exponent could make an odd one even.
+    given = exponent.array
+    fits = exponent.dtype == base.dtype or (given is not None and _holds(base.dtype, given))
+    dtype = base.dtype if fits else DataType("float64")
+    raised = b.elementwise(op.power, None, b.cast(base, dtype), b.cast(exponent, dtype))
+    return b.cast(raised, base.dtype)
+
+
+def _holds(dtype: DataType, numbers: NDArray[Any]) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(numbers.astype(dtype.numpy), numbers)
 
 
 @converts("Where")

@@ -15,11 +15,14 @@ from treadle.te.topi.shapes import shown
 from treadle.tir import IntImm
 
 _Ints = Sequence[int] | None
-_AXES = 2
-"""How many spatial axes an image has."""
+
+# Relax's operators, by the rank of the image.
+_CONV = {3: op.nn.conv1d, 4: op.nn.conv2d, 5: op.nn.conv3d}
+_MAX_POOL = {3: op.nn.max_pool1d, 4: op.nn.max_pool2d, 5: op.nn.max_pool3d}
+_AVERAGE_POOL = {3: op.nn.avg_pool1d, 4: op.nn.avg_pool2d, 5: op.nn.avg_pool3d}
 
 
-def _per_axis(values: _Ints, name: str, least: int, count: int = _AXES) -> list[int]:
+def _per_axis(values: _Ints, name: str, least: int, count: int) -> list[int]:
     """An attribute that has `count` values, none below `least`, which is also their default."""
     if values is not None and (len(values) != count or min(values) < least):
         raise BadValueError(f"`{name}` must be {count} integers of {least} or more, not {values}")
@@ -37,15 +40,17 @@ def _window(
     ceil_mode: int = 0,
 ) -> dict[str, Any]:
     """Check how a window moves, and give that as the attributes of a Relax operator."""
-    if data.rank != _AXES + 2:
-        raise UnsupportedError(f"only images of rank 4 are supported, not {shown(data.shape)}")
-    steps, gaps = _per_axis(strides, "strides", 1), _per_axis(dilations, "dilations", 1)
-    padding = _per_axis(pads, "pads", 0, 2 * _AXES)
+    if data.rank not in _CONV:
+        raise UnsupportedError(f"an image has 1 to 3 spatial axes, unlike {shown(data.shape)}")
+    axes = data.rank - 2
+    steps = _per_axis(strides, "strides", 1, axes)
+    gaps = _per_axis(dilations, "dilations", 1, axes)
+    padding = _per_axis(pads, "pads", 0, 2 * axes)
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise BadValueError(f"{auto_pad!r} is no value of `auto_pad`")
     if auto_pad != "NOTSET" and any(padding):
         raise BadValueError("give either `pads` or `auto_pad`, not both")
-    for axis, size in enumerate(_per_axis(kernel_shape, "kernel_shape", 1)):
+    for axis, size in enumerate(_per_axis(kernel_shape, "kernel_shape", 1, axes)):
         extent, step, reach = data.shape[2 + axis], steps[axis], (size - 1) * gaps[axis] + 1
         if auto_pad.startswith("SAME"):
             lacking = b.simplify(reach - 1 - (extent - 1) % step)
@@ -55,9 +60,9 @@ def _window(
                 )
             total = max(lacking.value, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-            padding[axis::_AXES] = before, total - before
+            padding[axis::axes] = before, total - before
         overhang = step - 1 if ceil_mode else 0
-        room = extent + sum(padding[axis::_AXES]) + overhang - reach
+        room = extent + sum(padding[axis::axes]) + overhang - reach
         b.nonnegative(room, "the padded extent less the window's")
     return {"strides": steps, "padding": padding, "dilation": gaps}
 
@@ -82,7 +87,7 @@ def conv(
         raise BadValueError(f"`kernel_shape` is {kernel_shape}, but the weight's is {kernel}")
     window = _window(b, data, kernel, strides, dilations, pads, auto_pad)
     data = b.conform(data, [data.shape[0], weight.shape[1] * group, *data.shape[2:]])
-    result = b.call(op.nn.conv2d, data, weight, groups=group, **window)
+    result = b.call(_CONV[data.rank], data, weight, groups=group, **window)
     return result if bias is None else add(b, result, per_channel(b, bias, result))
 
 
@@ -100,7 +105,7 @@ def max_pool(
 ) -> Value:
     """`storage_order` concerns only the second output, the indices, which is refused."""
     window = _window(b, data, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return b.call(op.nn.max_pool2d, data, kernel_shape, ceil_mode=bool(ceil_mode), **window)
+    return b.call(_MAX_POOL[data.rank], data, kernel_shape, ceil_mode=bool(ceil_mode), **window)
 
 
 @converts("AveragePool")
@@ -117,7 +122,7 @@ def average_pool(
 ) -> Value:
     window = _window(b, data, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     window |= {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
-    return b.call(op.nn.avg_pool2d, data, kernel_shape, **window)
+    return b.call(_AVERAGE_POOL[data.rank], data, kernel_shape, **window)
 
 
 @converts("GlobalAveragePool")
