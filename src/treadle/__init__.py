@@ -1,6 +1,30 @@
-"""Treadle compiles deep-learning models to native code."""
+"""Treadle compiles deep-learning models to native code.
+
+The names below load on first use, so that running a saved model imports no part of the compiler.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import Error
 
+if TYPE_CHECKING:
+    from treadle.driver.model import compile
+    from treadle.runtime.model import Model, load
+    from treadle.runtime.threads import set_num_threads
+
 __version__ = "0.1.0"
-__all__ = ["Error"]
+__all__ = ["Error", "Model", "compile", "load", "set_num_threads"]
+
+_HOMES = {
+    "compile": "treadle.driver.model",
+    "Model": "treadle.runtime.model",
+    "load": "treadle.runtime.model",
+    "set_num_threads": "treadle.runtime.threads",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+from treadle import passes
 from treadle.ir.transform import Pass
 from treadle.target import Cpu
 
 
 def default_passes(cpu: Cpu) -> list[Pass]:
-    return []
+    return [
+        passes.DeadCodeElimination(),
+        passes.FoldConstant(),
+        passes.RecognizeComposites(),
+        passes.EliminateCommonSubexpr(),
+        passes.FoldConstant(),
+        passes.LegalizeOps(keep_views=True),
+        passes.AnnotateTIROpPattern(),
+        passes.FuseOps(),
+        passes.FuseTIR(),
+        passes.DeadCodeElimination(),
+    ]

@@ -9,8 +9,10 @@ its kind. Fields that are missing take their defaults.
 from __future__ import annotations
 
 import base64
+import hashlib
 import json
 import math
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -31,6 +33,16 @@ _DIALECTS = ("treadle.tir", "treadle.relax")
 
 def save_json(root: Any) -> str:
     """Write a node, or a container of nodes, as text that `load_json` reads."""
+    return _as_json(root, lambda content: base64.b64encode(content).decode())
+
+
+def digest(root: Any) -> str:
+    """A cryptographic hash of all that `save_json` would write, names and weights included."""
+    text = _as_json(root, lambda content: hashlib.sha256(content).hexdigest())
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _as_json(root: Any, spell_bytes: Callable[[Any], str]) -> str:
     nodes: list[Any] = []
     position: dict[int, int] = {}
 
@@ -52,19 +64,19 @@ def save_json(root: Any) -> str:
             for item in value:
                 items.append((yield encode(item)))
             return items
-        return _encode_leaf(value)
+        return _encode_leaf(value, spell_bytes)
 
     encoded = trampoline(encode(root))
     return json.dumps({"format": FORMAT, "version": VERSION, "nodes": nodes, "root": encoded})
 
 
-def _encode_leaf(value: Any) -> Any:
+def _encode_leaf(value: Any, spell_bytes: Callable[[Any], str]) -> Any:
     if isinstance(value, DataType):
         return {"dtype": str(value)}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if isinstance(value, Tensor):
-        data = base64.b64encode(value.array.tobytes()).decode()
+        data = spell_bytes(value.array.reshape(-1).view(np.uint8))
         return {"tensor": [str(value.dtype), list(value.shape), data]}
     if isinstance(value, Target):
         return {"target": value.export()}

@@ -10,10 +10,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from treadle import tir
-from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.dead_code import keep_reachable
+from treadle.passes.evaluate import evaluate
 from treadle.passes.kernel_calls import KernelCall, inplace_indices
 from treadle.passes.legalize_ops import LegalizeOps, uses_own_lowering
 from treadle.relax.expr import (
@@ -34,8 +34,6 @@ from treadle.relax.sizes import leaves, used_sizes
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.relax.usage import UseDef, bindings, parts, uses
 from treadle.runtime.tensor import Tensor
-
-evaluate = late("treadle.passes.evaluate:evaluate")
 
 _SMALL = 4096
 """A result of up to this many elements is always worth storing."""

@@ -27,4 +27,9 @@ def _update_struct_info(expr: Expr, struct_info: StructInfo) -> None:
     expr.set_struct_info(struct_info)
 
 
-__getattr__ = lazy(__name__, "expr struct_info ty block_builder")
+__getattr__ = lazy(
+    __name__,
+    "expr struct_info ty block_builder",
+    build="tvm.driver:build",
+    VirtualMachine="treadle.runtime.machine:VirtualMachine",
+)

@@ -23,4 +23,4 @@ def convert(value: Any) -> Any:
     return freeze(value)
 
 
-__getattr__ = lazy(__name__, "container module object")
+__getattr__ = lazy(__name__, "container module object", Executable="tvm.driver:Executable")

@@ -106,5 +106,6 @@ del globals()["op"]  # `tvm.tir.op` is all of this package
 __getattr__ = lazy(
     __name__,
     "buffer expr function generic op stmt",
+    build="tvm.driver:build",
     Schedule="tvm.tir.schedule:Schedule",
 )

@@ -1,0 +1,74 @@
+"""The on-disk cache of compiled models. It can be deleted at any time."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+
+import treadle
+from treadle.errors import Error
+from treadle.ir.late import late
+from treadle.ir.module import IRModule
+from treadle.ir.serialization import digest
+from treadle.ir.transform import PassContext
+from treadle.runtime import artifact
+from treadle.runtime.executable import Executable
+from treadle.target import Cpu
+
+CAPACITY = 8 << 30
+"""Past this many bytes, the entries that were used longest ago are removed."""
+
+_user_cache_dir = late("platformdirs:user_cache_dir")
+
+
+def directory() -> Path:
+    return Path(os.environ.get("TREADLE_CACHE_DIR") or _user_cache_dir("treadle")).expanduser()
+
+
+def cached(mod: IRModule, cpu: Cpu, build: Callable[[], Executable]) -> Executable:
+    """What `build` gives, from the cache if it is there. A damaged entry is built again."""
+    path = directory() / f"{_key(mod, cpu)}.cached"
+    with suppress(Error):
+        executable = artifact.read(path)
+        with suppress(OSError):
+            path.touch()
+        return executable
+    executable = build()
+    with suppress(Error, OSError):  # a full or read-only cache costs only time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        artifact.save(executable, path)
+        _evict(path.parent)
+    return executable
+
+
+def _key(mod: IRModule, cpu: Cpu) -> str:
+    ctx = PassContext.current()
+    options = ctx.opt_level, ctx.required_pass, ctx.disabled_pass, sorted(ctx.config.items())
+    machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(cpu)]
+    return hashlib.sha256(repr((digest(mod), machine, options, _compiler())).encode()).hexdigest()
+
+
+@cache
+def _compiler() -> str:
+    """Identifies the compiler by its source, since a checkout changes under one version number."""
+    summary = hashlib.sha256(llvmlite.__version__.encode())
+    for file in sorted(Path(treadle.__file__).parent.rglob("*")):
+        if file.suffix in (".py", ".ll"):
+            summary.update(file.read_bytes())
+    return summary.hexdigest()
+
+
+def _evict(folder: Path) -> None:
+    total = 0
+    entries = [(path.stat(), path) for path in folder.glob("*.cached")]
+    for rank, (status, path) in enumerate(sorted(entries, key=lambda e: -e[0].st_mtime)):
+        total += status.st_size
+        if total > CAPACITY and rank > 0:
+            path.unlink()

@@ -1,0 +1,95 @@
+"""Whatever `treadle.compile` accepts, as an IRModule."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle import tir
+from treadle.errors import BadKeyError, BadTypeError, BadValueError, Error
+from treadle.ir.expr import BaseFunc
+from treadle.ir.late import late
+from treadle.ir.module import IRModule
+from treadle.passes import BindSymbolicVars
+from treadle.relax.expr import Function
+from treadle.relax.sizes import used_sizes
+from treadle.runtime import artifact
+from treadle.runtime.model import ENTRY
+
+_HUB = "hf://"
+
+# These import onnx and huggingface_hub, which are slow to load.
+_read_onnx = late("treadle.frontend.onnx:read_model")
+_from_onnx = late("treadle.frontend.onnx:from_onnx")
+_download = late("huggingface_hub:hf_hub_download")
+
+
+def local_path(source: str | os.PathLike[str]) -> Path:
+    """The file that a path or an `hf://owner/repo/file` address names, downloaded if need be."""
+    if not (isinstance(source, str) and source.startswith(_HUB)):
+        return Path(source)
+    parts = source.removeprefix(_HUB).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise BadValueError(f"an address looks like {_HUB}owner/repo/file, not {source!r}")
+    try:
+        return Path(_download(f"{parts[0]}/{parts[1]}", parts[2]))
+    except Exception as error:  # the hub raises its HTTP client's errors as well as its own
+        raise Error(f"cannot download {source}: {error}") from error
+
+
+def import_source(source: Any, dims: Mapping[str, int]) -> IRModule:
+    """A module whose function `main` is the model, with the named sizes in `dims` pinned."""
+    if isinstance(source, str | os.PathLike):
+        path = local_path(source)
+        if artifact.is_artifact(path):
+            raise BadValueError(f"{path} is already compiled: open it with treadle.load")
+        source = _read_script(path) if path.suffix == ".py" else _read_onnx(path)
+    if isinstance(source, Function):
+        source = IRModule({ENTRY: source.without_attr("global_symbol")})
+    if isinstance(source, IRModule):
+        return _pinned(source, dims)
+    if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
+        return _from_onnx(source, dims=dims)  # type: ignore[no-any-return]
+    raise BadTypeError(
+        f"cannot compile a {type(source).__name__}: give a path, an {_HUB} address, an "
+        "onnx.ModelProto or an IRModule"
+    )
+
+
+def _read_script(path: Path) -> IRModule | BaseFunc:
+    """Run a TVMScript file, and take the module that it defines, or else its one function."""
+    try:
+        defined = runpy.run_path(str(path)).values()
+    except Error:
+        raise
+    except Exception as error:
+        raise BadValueError(f"cannot run {path}: {type(error).__name__}: {error}") from error
+    for kind in (IRModule, Function):
+        found = list({id(value): value for value in defined if isinstance(value, kind)}.values())
+        if len(found) > 1:
+            raise BadValueError(
+                f"{path} defines {len(found)} of {kind.__name__}, and should define one"
+            )
+        if found:
+            return found[0]
+    raise BadValueError(f"{path} defines no IRModule and no Relax function")
+
+
+def _pinned(mod: IRModule, dims: Mapping[str, int]) -> IRModule:
+    if ENTRY not in mod or not isinstance(mod[ENTRY], Function):
+        raise BadValueError(f"a model is a module with a Relax function named {ENTRY!r}")
+    sizes = used_sizes(*(param.struct_info for param in mod[ENTRY].params))
+    names = [size.name for size in sizes]
+    for name, value in dims.items():
+        if name not in names:
+            raise BadKeyError(f"the model has no size named {name!r}; it has {names}")
+        if not isinstance(value, int) or value < 0:
+            raise BadValueError(f"the size {name!r} must be a whole number, not {value!r}")
+    values: dict[str | tir.Var, tir.ExprLike] = {
+        size: tir.index(dims[size.name]) for size in sizes if size.name in dims
+    }
+    return BindSymbolicVars(values, ENTRY)(mod) if values else mod
