@@ -94,12 +94,16 @@ def _range(item: Any, extent: PrimExpr) -> Range:
     if not isinstance(item, slice):
         return point(convert(item))
     stop = extent if item.stop is None else item.stop
-    if item.start is None:
-        return Range(stop)
-    if isinstance(stop, Add) and structural_equal(stop.a, item.start):
-        return Range.from_min_extent(item.start, stop.b)
-    span = Range(item.start, stop)
-    return span.replace(extent=_simplify(span.extent)) if isinstance(span.extent, Sub) else span
+    return Range(stop) if item.start is None else between(item.start, stop)
+
+
+def between(start: ExprLike, stop: ExprLike) -> Range:
+    """The range from `start` up to `stop`. If `stop` is `start + n`, its extent is exactly `n`."""
+    if isinstance(stop, Add) and structural_equal(stop.a, convert(start)):
+        return Range.from_min_extent(start, stop.b)
+    span = Range(start, stop)
+    is_difference = isinstance(span.extent, Sub) and span.extent is not stop
+    return span.replace(extent=_simplify(span.extent)) if is_difference else span
 
 
 def _lanes(item: Any, extent: PrimExpr) -> PrimExpr:

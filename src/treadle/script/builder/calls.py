@@ -8,8 +8,9 @@ from typing import Any
 from treadle.errors import BadTypeError
 from treadle.ir.attrs import DictAttrs
 from treadle.ir.expr import Op
-from treadle.relax import op
-from treadle.relax.expr import Call, Expr, ExternFunc, ShapeExpr, Tuple
+from treadle.relax import const, op
+from treadle.relax.distributed import DeviceMesh, DTensorStructInfo
+from treadle.relax.expr import Call, Constant, Expr, ExternFunc, ShapeExpr, Tuple
 from treadle.relax.struct_info import StructInfo
 
 
@@ -45,9 +46,27 @@ def emit_with_sinfo(op: str, args: Any, sinfo_args: Any = None) -> Call:
     return call_op(op, *args, sinfo_args=sinfo_args)
 
 
+def _distributed_const(value: Any, struct_info: DTensorStructInfo) -> Constant:
+    return Constant(const(value, struct_info.tensor_sinfo.dtype).data, struct_info)
+
+
+class _Distributed:
+    """`R.dist`: the operators of distributed tensors, and what spreads a call or a constant."""
+
+    call_tir = staticmethod(op.call_tir)
+    const = staticmethod(_distributed_const)
+    device_mesh = DeviceMesh
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(op, "distributed"), name)  # noqa: B009
+
+
+dist = _Distributed()
+
+
 def operator_function(path: str) -> Callable[..., Any] | None:
     """The function that a script calls as `R.<path>`, if there is one."""
-    found: Any = op
-    for name in path.split("."):
+    found: Any = dist if path.startswith("dist.") else op
+    for name in path.removeprefix("dist.").split("."):
         found = getattr(found, name, None)
     return found if callable(found) else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from treadle import tir
@@ -18,20 +19,18 @@ from treadle.tir import builtin, math, op
 Build = Callable[..., tir.PrimExpr]
 
 
-@functools.cache
-def scalar_type(name: str) -> Build:
+@dataclass(frozen=True)
+class ScalarType:
     """`T.int32`: `T.int32()` is a new variable, and `T.int32(x)` a constant or a cast."""
-    dtype = DataType(name)
 
-    def build(expr: Any = None, *, is_size_var: bool = False) -> tir.PrimExpr:
+    dtype: DataType
+
+    def __call__(self, expr: Any = None, *, is_size_var: bool = False) -> tir.PrimExpr:
         if expr is None:
-            return (tir.SizeVar if is_size_var else tir.Var)("", dtype)
-        if isinstance(expr, str):
-            return tir.const(float(expr), dtype)
-        return tir.const(expr, dtype) if isinstance(expr, int | float) else op.cast(expr, dtype)
-
-    build.__name__ = name
-    return build
+            return (tir.SizeVar if is_size_var else tir.Var)("", self.dtype)
+        if isinstance(expr, str | int | float):
+            return tir.const(float(expr) if isinstance(expr, str) else expr, self.dtype)
+        return op.cast(expr, self.dtype)
 
 
 def handle(
@@ -80,6 +79,12 @@ def comm_reducer(combiner: Callable[..., Any], identity: Sequence[Any]) -> tir.C
     result = combiner(*operands)
     results = result if isinstance(result, tuple | list) else [result]
     return tir.CommReducer(operands[: len(neutral)], operands[len(neutral) :], results, neutral)
+
+
+def index_map(
+    mapping: Callable[..., Any], *, inverse_index_map: Any = None, index_dtype: str = "int64"
+) -> tir.IndexMap:
+    return tir.IndexMap.from_func(mapping, None, inverse_index_map, index_dtype=index_dtype)
 
 
 def call_function(callee: GlobalVar, *args: Any) -> tir.PrimExpr:

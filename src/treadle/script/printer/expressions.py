@@ -275,18 +275,33 @@ def _iter_var(node: tir.IterVar, page: Page) -> str:
     return call(page.tir("iter_var"), var, domain, kind, quoted(node.thread_tag))
 
 
-def function_text(params: Sequence[tir.Var], results: Sequence[tir.PrimExpr], page: Page) -> str:
-    """A `lambda` of some variables."""
+def _lambda(
+    params: Sequence[tir.Var], results: Sequence[tir.PrimExpr], page: Page, bare: bool = False
+) -> str:
+    """A function that returns a tuple; or with `bare`, its one result as it is."""
     with page.unbroken():
         names = [define_variable(var, page) for var in params]
         values = exprs(results, page)
-    return f"lambda {', '.join(names)}: {values[0] if len(values) == 1 else tupled(values)}"
+    return (
+        f"lambda {', '.join(names)}: {values[0] if bare and len(values) == 1 else tupled(values)}"
+    )
 
 
 @text.register
 def _reducer(node: tir.CommReducer, page: Page) -> str:
-    combiner = function_text([*node.lhs, *node.rhs], node.result, page)
+    combiner = _lambda([*node.lhs, *node.rhs], node.result, page, bare=True)
     return call(page.tir("comm_reducer"), combiner, listed(exprs(node.identity_element, page)))
+
+
+@text.register
+def _index_map(node: tir.IndexMap, page: Page) -> str:
+    dtypes = {var.dtype for var in node.initial_indices} or {INT64}
+    if len(dtypes) > 1:
+        return page.stored(node)
+    mapping = _lambda(node.initial_indices, node.final_indices, page)
+    inverse = text(node.inverse_index_map, page) if node.inverse_index_map else None
+    dtype = None if INT64 in dtypes else quoted(*dtypes)
+    return call(page.tir("index_map"), mapping, inverse_index_map=inverse, index_dtype=dtype)
 
 
 @text.register

@@ -9,6 +9,7 @@ from typing import Any
 
 from treadle.ir.expr import Op
 from treadle.relax.conversion import const
+from treadle.relax.distributed import DTensorStructInfo
 from treadle.relax.expr import (
     Call,
     Constant,
@@ -22,7 +23,7 @@ from treadle.relax.expr import (
     Var,
 )
 from treadle.relax.struct_info import TupleStructInfo
-from treadle.script.builder.calls import operator_function
+from treadle.script.builder.calls import dist, operator_function
 from treadle.script.printer.page import Page, quoted
 from treadle.script.printer.struct_info import extent
 from treadle.script.printer.text import call, listed, rebuilds, text, tupled
@@ -48,6 +49,8 @@ def _constant(node: Constant, page: Page) -> str:
         value, dtype = node.data.array.item(), node.data.dtype
         if rebuilds(node, lambda: const(value, dtype)):
             return call(page.relax("const"), text(value, page), quoted(dtype))
+        if rebuilds(node, lambda: dist.const(value, node.struct_info)):  # type: ignore[arg-type]
+            return call(page.relax("dist.const"), text(value, page), text(node.struct_info, page))
     return page.stored(node)
 
 
@@ -157,7 +160,7 @@ def _spellings(node: Call, attrs: dict[str, Any]) -> Iterator[_Spelling]:
 
 def _is_distributed(results: Any) -> bool:
     infos = results if isinstance(results, list) else [results]
-    return any(hasattr(info, "device_mesh") for info in infos)
+    return any(isinstance(info, DTensorStructInfo) for info in infos)
 
 
 def _rebuilds_call(node: Call, spelling: _Spelling) -> bool:

@@ -227,7 +227,7 @@ def _loop(loop: tir.For, page: Page) -> None:
         source = call(
             "range" if is_range else page.tir(LOOP_NAMES[loop.kind]),
             *exprs(ends[1:] if is_zero(loop.min) else ends, page),
-            thread=quoted(loop.thread_binding.thread_tag) if loop.thread_binding else None,
+            thread=None if loop.thread_binding is None else quoted(loop.thread_binding.thread_tag),
             annotations=_annotations(loop, page),
             step=None if loop.step is None else expr(loop.step, page),
         )

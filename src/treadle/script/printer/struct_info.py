@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from treadle import tir
 from treadle.dtype import INT64
 from treadle.ir.module import DummyGlobalInfo, VDevice
+from treadle.relax.distributed import DeviceMesh, DTensorStructInfo, Placement
 from treadle.relax.expr import ShapeExpr
 from treadle.relax.struct_info import (
     UNKNOWN_NDIM,
@@ -19,6 +20,8 @@ from treadle.relax.struct_info import (
     TensorStructInfo,
     TupleStructInfo,
 )
+from treadle.relax.type import ObjectType, PackedFuncType, ShapeType, TensorType
+from treadle.script.printer.expressions import range_text
 from treadle.script.printer.page import Page, quoted
 from treadle.script.printer.text import call, listed, text, tupled
 
@@ -57,8 +60,10 @@ def _struct_info(info: StructInfo, page: Page) -> str:
         case ShapeStructInfo(values=tuple() as values):
             return call(page.relax("Shape"), listed(extent(value, page) for value in values))
         case TensorStructInfo():
-            shape, keywords = tensor_arguments(info, page)
+            shape, keywords = _tensor_arguments(info, page)
             return call(page.relax("Tensor"), *shape, **keywords).removesuffix("()")
+        case DTensorStructInfo():
+            return _distributed(info, page)
         case TupleStructInfo():
             fields = (text(field, page) for field in info.fields)
             return call(page.relax("Tuple"), *fields).removesuffix("()")
@@ -67,7 +72,9 @@ def _struct_info(info: StructInfo, page: Page) -> str:
     return page.stored(info)
 
 
-def tensor_arguments(info: TensorStructInfo, page: Page) -> tuple[list[str], dict[str, str | None]]:
+def _tensor_arguments(
+    info: TensorStructInfo, page: Page
+) -> tuple[list[str], dict[str, str | None]]:
     """The shape, if one is known, and the keywords of `R.Tensor`."""
     if isinstance(info.shape, ShapeExpr):
         shape = [tupled(extent(value, page) for value in info.shape.values)]
@@ -88,6 +95,44 @@ def _device_name(device: VDevice, page: Page) -> str:
     kind = device.target.kind.name
     alike = [d for d in known if isinstance(d, VDevice) and d.target and d.target.kind.name == kind]
     return quoted(f"{kind}:{alike.index(device)}")
+
+
+def _distributed(info: DTensorStructInfo, page: Page) -> str:
+    shape, keywords = _tensor_arguments(info.tensor_sinfo, page)
+    keywords |= {
+        "device_mesh": text(info.device_mesh, page),
+        "placement": text(info.placement, page),
+    }
+    if shape and keywords["dtype"]:
+        shape += [str(keywords.pop(key)) for key in ("dtype", "device_mesh", "placement")]
+    return call(page.relax("DTensor"), *shape, **keywords)
+
+
+@text.register
+def _mesh(mesh: DeviceMesh, page: Page) -> str:
+    """A module lists its meshes, and its functions refer to them by position."""
+    in_function = page.function is not page.scopes[0]
+    for group, infos in page.module.global_infos.items() if page.module and in_function else ():
+        if mesh in infos and group.isidentifier():
+            return quoted(f"{group}[{infos.index(mesh)}]")
+    if mesh.device_range is None:
+        devices = text(mesh.device_ids, page)
+    else:
+        devices = range_text(
+            mesh.device_range, (page.ir if page.module else page.relax)("Range"), page
+        )
+    return call(page.relax("device_mesh"), tupled(map(str, mesh.shape)), devices)
+
+
+@text.register
+def _placement(placement: Placement, page: Page) -> str:
+    return quoted(repr(placement))
+
+
+@text.register
+def _static_type(node: ObjectType | PackedFuncType | ShapeType | TensorType, page: Page) -> str:
+    fields = {name: text(getattr(node, name), page) for name in node.argument_names}
+    return call(page.relax(type(node).__name__.removesuffix("Type")), **fields).removesuffix("()")
 
 
 def _callable(info: FuncStructInfo, page: Page) -> str:

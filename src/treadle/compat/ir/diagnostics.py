@@ -1,0 +1,3 @@
+"""`tvm.ir.diagnostics`."""
+
+from treadle.ir.diagnostics import Diagnostic, DiagnosticContext, override_renderer

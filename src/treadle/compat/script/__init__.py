@@ -1,0 +1,25 @@
+"""`tvm.script`, which is `tvm.script.parser` too."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from treadle import script as _script
+from treadle.script import ir_module
+
+from .._modules import lazy
+from . import ir, relax, tir
+
+__getattr__ = lazy(__name__, "parser")
+
+
+def from_source(
+    program: str | bytes, extra_vars: Mapping[str, Any] | None = None, **options: Any
+) -> Any:
+    """Parse a script's text, in which `tvm`, `I`, `T` and `R` need no import."""
+    names = {"tvm": sys.modules["tvm"], "T": tir, "tir": tir, "Tx": tir, **(extra_vars or {})}
+    options.pop("s_tir", None)
+    return _script.from_source(program, names, **options)
+
+
+parse = from_source

@@ -1,0 +1,3 @@
+"""`tvm.script.ir`."""
+
+from treadle.script.ir import *
