@@ -63,12 +63,13 @@ class Workload:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             unfinished = path.with_suffix(".partial")
-            _export(self, unfinished)
+            export(self, unfinished)
             unfinished.replace(path)
         return path
 
 
-def _export(workload: Workload, path: Path) -> None:
+def export(workload: Workload, path: Path) -> None:
+    """Write the model's first output as an ONNX file. Text models keep their sizes symbolic."""
     import torch
     import transformers
 

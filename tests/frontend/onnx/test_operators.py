@@ -1,0 +1,216 @@
+"""Every converter against ONNX Runtime, with its operands fed and as constants."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from onnx import TensorProto, defs, helper, numpy_helper
+
+from treadle.frontend.onnx.registry import CONVERTERS, NEWEST_OPSET, find_converter
+
+RANDOM = np.random.default_rng(0)
+END = np.iinfo(np.int64).max
+
+
+def floats(*shape):
+    return np.asarray(RANDOM.standard_normal(shape), np.float32)
+
+
+def positive(*shape):
+    return np.abs(floats(*shape)) + np.float32(0.5)
+
+
+def bools(*shape):
+    return np.asarray(floats(*shape) > 0)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+@dataclass
+class Case:
+    """One node. An input given as a list or a number is always a constant, and None is omitted."""
+
+    op_type: str
+    inputs: tuple
+    attributes: dict
+    opset: int
+    outputs: int
+
+    def build(self, constant):
+        arrays = {f"x{i}": _array(x) for i, x in enumerate(self.inputs) if x is not None}
+        names = [f"x{i}" if x is not None else "" for i, x in enumerate(self.inputs)]
+        fed = [n for n, x in zip(names, self.inputs, strict=True) if isinstance(x, np.ndarray)]
+        feed = {} if constant else {name: arrays[name] for name in fed}
+        outputs = [f"y{i}" for i in range(self.outputs)]
+        graph = helper.make_graph(
+            [helper.make_node(self.op_type, names, outputs, **self.attributes)],
+            "case",
+            [
+                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+                for n, a in feed.items()
+            ],
+            [helper.make_empty_tensor_value_info(name) for name in outputs],
+            [numpy_helper.from_array(a, n) for n, a in arrays.items() if n not in feed],
+        )
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, ir_version=9, opset_imports=opsets), feed
+
+
+def _array(value):
+    return np.asarray(value, np.float32 if isinstance(value, float) else None)
+
+
+def case(op_type, *inputs, opset=18, outputs=1, **attributes):
+    return Case(op_type, inputs, attributes, opset, outputs)
+
+
+SPECIAL = np.array([np.nan, np.inf, -np.inf, 0, -1.5, 2.5], np.float32)
+IMAGE = floats(2, 4, 9, 8)
+GRID = np.arange(24).reshape(2, 3, 4)
+UNARY = ["Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Neg", "Relu", "Sigmoid", "Sin", "Tanh"]
+ARITHMETIC = ["Add", "Sub", "Mul", "Div", "Max", "Min"]
+COMPARISONS = ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]
+STATISTICS = ["ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"]
+
+CASES = [
+    *(case(name, floats(3, 5)) for name in [*UNARY, "HardSwish", "Identity", "Dropout"]),
+    *(case(name, positive(7)) for name in ["Log", "Sqrt", "Reciprocal"]),
+    *(case(name, ints(-3, 0, 4)) for name in ["Abs", "Neg"]),
+    *(case(name, floats(2, 1, 3), floats(4, 1)) for name in ARITHMETIC),
+    *(case(name, ints(-7, 7, -7, 6), ints(2, -2, -2, 6)) for name in ARITHMETIC + COMPARISONS),
+    *(case(name, SPECIAL, SPECIAL[:, None]) for name in [*COMPARISONS, "Max", "Min"]),
+    *(case(name, bools(2, 4), bools(4)) for name in ["And", "Or", "Xor"]),
+    case("Not", bools(5)),
+    case("Add", floats(), floats()),
+    case("Add", floats(0, 3), floats(3)),
+    case("Sum", floats(3), floats(2, 3), floats()),
+    case("Max", floats(3)),
+    case("IsNaN", SPECIAL),
+    case("Pow", positive(4), floats(3, 1)),
+    case("Pow", floats(4), 3),
+    case("Pow", np.float32([-1]), ints(2**24 + 1)),
+    case("Where", bools(2, 1), floats(3), floats()),
+    case("Where", bools(3), ints(1, 2, 3), ints(9)),
+    case("Clip", floats(9), -0.5, 0.25),
+    case("Clip", floats(9), None, floats()),
+    case("Clip", floats(9), 1.0, -1.0),
+    case("Clip", floats(9), min=0.0, opset=10),
+    case("LeakyRelu", floats(9), alpha=0.3),
+    case("HardSigmoid", floats(9) * 3, alpha=0.4, beta=0.3),
+    case("Gelu", floats(9), opset=20),
+    case("Gelu", floats(9), approximate="tanh", opset=20),
+    case("Cast", SPECIAL, to=TensorProto.BOOL),
+    case("Cast", floats(6) * 5, to=TensorProto.INT32),
+    case("Cast", ints(-1, 0, 2**32 + 5), to=TensorProto.INT32),
+    case("Cast", ints(-1, 0, 2), to=TensorProto.BOOL),
+    case("CastLike", bools(4), floats(1)),
+    # Shapes
+    case("Shape", IMAGE),
+    case("Shape", IMAGE, start=1, end=-1),
+    case("Size", IMAGE),
+    case("Constant", value=numpy_helper.from_array(floats(2, 3))),
+    case("Constant", value_ints=[1, 2]),
+    case("Constant", value_float=1.5),
+    case("ConstantOfShape", [2, 3]),
+    case("ConstantOfShape", [2, 40], value=numpy_helper.from_array(ints(7))),
+    case("ConstantOfShape", [3], value=numpy_helper.from_array(ints(7))),
+    case("Expand", floats(3, 1), [2, 1, 4]),
+    case("Expand", ints(1, 2), [3, 1]),
+    case("Range", 10, 2, -3),
+    case("Range", 3, 200, 2),
+    case("Range", 5, 2, 1),
+    case("Reshape", IMAGE, [0, -1, 6]),
+    case("Reshape", GRID, [4, 6]),
+    case("Reshape", floats(0, 3), [3, 0], allowzero=1),
+    *(case("Flatten", IMAGE, axis=axis) for axis in [0, -1, 4]),
+    case("Squeeze", floats(1, 3, 1)),
+    case("Squeeze", floats(1, 3, 1), [-1]),
+    case("Squeeze", floats(1, 3, 1), axes=[0], opset=11),
+    case("Unsqueeze", floats(2, 3), [-1, 1]),
+    case("Unsqueeze", ints(2, 3), axes=[0], opset=11),
+    case("Transpose", IMAGE),
+    case("Transpose", GRID, perm=[1, 2, 0]),
+    # Indexing
+    case("Gather", floats(5, 3), np.array([[4, -1], [0, -5]])),
+    case("Gather", GRID, ints(-1, 0), axis=-1),
+    case("Gather", GRID, np.array(1, np.int32), axis=1),
+    case("Slice", IMAGE, [1, -100], [END, -2], [-1, 2], [3, 1]),
+    case("Slice", IMAGE, [-1], [-END], [2], [-2]),
+    case("Slice", GRID, [100, 2], [0, -100], [1, 2], [-1, -1]),
+    case("Slice", IMAGE, [5], [2], [2]),
+    case("Slice", IMAGE, starts=[0, 1], ends=[1, 3], opset=9),
+    case("Split", IMAGE, [1, 0, 8], axis=2, outputs=3),
+    case("Split", IMAGE, axis=-1, num_outputs=3, outputs=3),
+    case("Split", GRID, axis=2, outputs=2, opset=13),
+    case("Split", IMAGE, split=[3, 1], axis=1, outputs=2, opset=11),
+    case("Concat", floats(2, 3), floats(2, 0), floats(2, 1), axis=-1),
+    case("Concat", ints(1), ints(2, 3), axis=0),
+    case("Pad", IMAGE, [0, 0, 1, 2, 0, 0, 3, 0], 1.5),
+    case("Pad", IMAGE, [-1, 2, 1, -3], None, [2, -1]),
+    case("Pad", floats(3), pads=[1, 1], value=2.0, opset=10),
+    case("Trilu", floats(2, 4, 5), 1),
+    case("Trilu", floats(4, 3), upper=0),
+    # Reductions
+    case("MatMul", floats(2, 1, 7, 5), floats(3, 5, 19)),
+    case("MatMul", floats(5), floats(2, 5, 3)),
+    case("MatMul", floats(2, 3, 5), floats(5)),
+    case("MatMul", floats(2, 0), floats(0, 3)),
+    case("Gemm", floats(3, 5), floats(4, 5), floats(4), transB=1),
+    case("Gemm", floats(5, 3), floats(5, 4), floats(3, 1), transA=1, alpha=0.5, beta=2.0),
+    case("Gemm", floats(3, 5), floats(5, 4)),
+    *(case(name, floats(2, 3, 4), [0, -1], keepdims=0) for name in STATISTICS),
+    case("ReduceMean", IMAGE, axes=[-1], opset=11),
+    case("ReduceSum", floats(2, 3)),
+    case("ReduceSum", floats(2, 3), noop_with_empty_axes=1),
+    *(case(name, IMAGE, axis=1) for name in ["Softmax", "LogSoftmax"]),
+    *(case(name, IMAGE, opset=11) for name in ["Softmax", "LogSoftmax"]),
+    case("LayerNormalization", IMAGE, floats(8), floats(8), epsilon=0.1),
+    case("LayerNormalization", IMAGE, floats(9, 8), axis=2),
+    case("LayerNormalization", floats(2, 3, 4), floats(2, 1, 4), floats(2, 1, 4)),
+    case("BatchNormalization", IMAGE, floats(4), floats(4), floats(4), positive(4), epsilon=0.1),
+    # Windows
+    case("Conv", IMAGE, floats(6, 4, 3, 3), floats(6), pads=[1, 0, 2, 1], strides=[2, 1]),
+    case("Conv", IMAGE, floats(6, 2, 2, 3), group=2, dilations=[2, 1], kernel_shape=[2, 3]),
+    case("Conv", IMAGE, floats(4, 1, 3, 3), group=4, auto_pad="SAME_LOWER", strides=[2, 2]),
+    case("Conv", IMAGE, floats(3, 4, 2, 2), auto_pad="SAME_UPPER"),
+    case("MaxPool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]),
+    case("MaxPool", IMAGE, kernel_shape=[2, 3], strides=[2, 2], dilations=[2, 1], ceil_mode=1),
+    case("AveragePool", IMAGE, kernel_shape=[3, 2], auto_pad="SAME_UPPER"),
+    *(
+        case(
+            "AveragePool",
+            floats(1, 1, 17, 18),
+            kernel_shape=[2, 3],
+            strides=[2, 2],
+            pads=[1, 1, 1, 1],
+            ceil_mode=1,
+            count_include_pad=counted,
+            opset=19,
+        )
+        for counted in (0, 1)
+    ),
+    case("Conv", floats(1, 2, 9), floats(3, 2, 4), floats(3), pads=[2, 1]),
+    case("MaxPool", floats(1, 2, 4, 5, 3), kernel_shape=[2, 3, 1], pads=[1, 0, 0, 0, 2, 0]),
+    case("GlobalAveragePool", IMAGE),
+    case("GlobalMaxPool", IMAGE),
+]
+
+
+@pytest.mark.parametrize("constant", [False, True], ids=["fed", "constant"])
+@pytest.mark.parametrize("row", CASES, ids=lambda row: row.op_type)
+def test_operator(row, constant, assert_matches):
+    assert_matches(*row.build(constant))
+
+
+def test_every_converter_has_a_case():
+    tested = {find_converter(row.op_type, row.opset) for row in CASES}
+    untested = [name for name, each in CONVERTERS.items() if not set(each.values()) <= tested]
+    assert untested == []
+
+
+def test_converters_cover_every_opset_from_9():
+    for name in CONVERTERS:
+        for opset in range(9, min(NEWEST_OPSET, defs.onnx_opset_version()) + 1):
+            assert bool(find_converter(name, opset)) == defs.has(name, opset), (name, opset)
