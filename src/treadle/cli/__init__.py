@@ -1,1 +1,5 @@
 """The `treadle` command."""
+
+from treadle.cli.commands import main
+
+__all__ = ["main"]

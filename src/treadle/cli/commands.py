@@ -1,0 +1,170 @@
+"""The subcommands and their options. Each builds a report, which is printed as text or as JSON."""
+
+import itertools
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from treadle.cli.feeds import make_feed, parse_dims, save_arrays
+from treadle.cli.opening import locate, open_model
+from treadle.cli.reference import differences, onnxruntime_session
+from treadle.cli.report import described, show, value_range
+from treadle.errors import Error
+
+app = typer.Typer(
+    help="Compile deep-learning models to native code, and run them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="An ONNX file, hf://OWNER/REPO/FILE, a TVMScript .py file or a saved .treadle file.",
+    ),
+]
+Dims = Annotated[
+    list[str] | None, typer.Option("--dim", metavar="NAME=N", help="Pin a named size.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE.npy", help="Give an input. The rest are generated."),
+]
+Target = Annotated[str, typer.Option(help="The machine to compile for.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="How many threads run the model.")
+]
+Cache = Annotated[bool, typer.Option(help="Reuse an earlier compilation of the same model.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def _examples(*lines: str) -> str:
+    return "\n\n".join(["Examples:", *(f"treadle {line}" for line in lines)])
+
+
+@app.command(
+    epilog=_examples(
+        "run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --check",
+        "run model.treadle --input pixel_values=cat.npy -o outputs.npz",
+    )
+)
+def run(
+    source: Source,
+    dim: Dims = None,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the outputs as a .npz file.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Compare with ONNX Runtime.")] = False,
+    tolerance: Annotated[
+        float, typer.Option(help="The most that --check allows, over the largest magnitude.")
+    ] = 1e-4,
+    target: Target = "cpu",
+    threads: Threads = None,
+    cache: Cache = True,
+    as_json: Json = False,
+) -> None:
+    """Run a model once, and describe its outputs."""
+    dims, path = parse_dims(dim or []), locate(source)
+    session = onnxruntime_session(path) if check else None
+    model = open_model(path, dims, target, threads, cache)
+    feed = make_feed(model.inputs, inputs or [], dims)
+    results = model.run(feed)
+    if output:
+        save_arrays(output, results)
+    report: dict[str, Any] = {
+        "inputs": [described(name, array) for name, array in feed.items()],
+        "outputs": [described(name, array) | value_range(array) for name, array in results.items()],
+    }
+    gaps = differences(session, feed, results) if session else {}
+    wrong = [name for name, gap in gaps.items() if not gap <= tolerance]
+    if gaps:
+        worst = max(gaps.values())
+        report["check"] = {"difference": worst, "tolerance": tolerance, "passed": not wrong}
+    show(report, as_json)
+    if wrong:
+        raise Error(f"ONNX Runtime gives other values for {', '.join(wrong)}")
+
+
+@app.command(
+    "compile",
+    epilog=_examples(
+        "compile model.onnx -o model.treadle",
+        "compile model.onnx --dim batch_size=1 -o model.treadle",
+    ),
+)
+def compile_model(
+    source: Source,
+    dim: Dims = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the model as a .treadle file.")
+    ] = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    cache: Cache = True,
+    as_json: Json = False,
+) -> None:
+    """Compile a model into the cache, or to a file that runs without the compiler."""
+    dims, path = parse_dims(dim or []), locate(source)
+    start = time.perf_counter()
+    model = open_model(path, dims, target, threads, cache)
+    summary: dict[str, Any] = {"seconds": time.perf_counter() - start}
+    if output:
+        model.save(output)
+        summary["saved"] = str(output)
+    report = {
+        "inputs": [described(spec.name, spec) for spec in model.inputs],
+        "outputs": [described(spec.name, spec) for spec in model.outputs],
+        "compile": summary,
+    }
+    show(report, as_json)
+
+
+@app.command(
+    epilog=_examples(
+        "bench model.onnx --dim batch_size=1 --dim sequence_length=128 --threads 2",
+        "bench model.treadle --seconds 10 --json",
+    )
+)
+def bench(
+    source: Source,
+    dim: Dims = None,
+    inputs: Inputs = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
+    target: Target = "cpu",
+    threads: Threads = None,
+    cache: Cache = True,
+    as_json: Json = False,
+) -> None:
+    """Measure how long a model takes to run."""
+    dims = parse_dims(dim or [])
+    model = open_model(locate(source), dims, target, threads, cache)
+    feed = make_feed(model.inputs, inputs or [], dims)
+    model.run(feed)  # the first run pages in the weights and starts the threads
+    ticks = [time.perf_counter()]
+    while len(ticks) < 2 or ticks[-1] - ticks[0] < seconds:
+        model.run(feed)
+        ticks.append(time.perf_counter())
+    times = sorted(1000 * (end - start) for start, end in itertools.pairwise(ticks))
+    latency = {
+        "median_ms": statistics.median(times),
+        "min_ms": times[0],
+        "p90_ms": times[len(times) * 9 // 10],
+        "runs": len(times),
+    }
+    show({"inputs": [described(*item) for item in feed.items()], "latency": latency}, as_json)
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Run the command and exit. An error of the user's is shown as its message alone."""
+    try:
+        app(argv, prog_name="treadle")
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

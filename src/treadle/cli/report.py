@@ -1,0 +1,52 @@
+"""A command's report: sections that hold one record or a list of them, as text or as JSON."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+Record = dict[str, Any]
+
+
+def described(name: str, tensor: Any) -> Record:
+    """The record of an array, or of a model's input or output."""
+    return {"name": name, "dtype": str(tensor.dtype), "shape": list(tensor.shape)}
+
+
+def value_range(array: np.ndarray) -> Record:
+    if array.size == 0:
+        return {}
+    values = array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return {
+            "min": float(values.min()),
+            "mean": float(values.mean()),
+            "max": float(values.max()),
+        }
+
+
+def show(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(_strict(report), indent=2))
+        return
+    for section, content in report.items():
+        print(f"{section}:")
+        for record in content if isinstance(content, list) else [content]:
+            print(" ", "  ".join(_field(key, value) for key, value in record.items()))
+
+
+def _field(key: str, value: Any) -> str:
+    if key == "shape":
+        return f"[{', '.join(map(str, value))}]"
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    return text if key in ("name", "dtype") else f"{key}={text}"
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become strings."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
