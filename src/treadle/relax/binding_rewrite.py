@@ -19,12 +19,14 @@ from treadle.relax.expr import (
     DataflowVar,
     Expr,
     Function,
+    MatchCast,
     SeqExpr,
     Var,
     VarBinding,
 )
 from treadle.relax.functor import Mutator
-from treadle.relax.usage import all_vars, free_vars, parts, uses
+from treadle.relax.sizes import definable_sizes
+from treadle.relax.usage import all_vars, free_sizes, free_vars, parts, uses
 
 _User = Var | None
 """The variable of a binding, or None for the result of the sequence."""
@@ -92,6 +94,16 @@ class DataflowBlockRewrite:
         self.add_binding(VarBinding(var, value))
         return var
 
+    def replace_value(self, var: Var, value: Expr) -> None:
+        """Bind a variable of the block to something else."""
+        if not self._is_inside(var):
+            raise BadValueError(f"{var.name_hint} is not bound in the block")
+        self._require_known(*(used := free_vars(value := to_expr(value))))
+        for operand in uses(self._values[var]):
+            self._users[operand].discard(var)
+        self._record(var, value, used)
+        self._note_edit()
+
     def replace_all_uses(self, old_var: Var, new_var: Var) -> None:
         """Use `new_var` wherever `old_var` is used, except in the definition of `new_var`."""
         self._require_known(old_var, new_var)
@@ -141,8 +153,8 @@ class DataflowBlockRewrite:
     def _rebuilt(self) -> tuple[Function, BindingBlock]:
         if not self._is_edited:
             return self._root, self._block
-        own = [var for var in self._bindings if self._is_inside(var)]
-        order = [self._bindings[var][0] for var in _definitions_first(own, self._values)]
+        own = [binding for binding, block in self._bindings.values() if block is self._block]
+        order = _definitions_first(own, self._values)
         applier = _Applier(self._sequence, self._block, order, self._values)
         return applier.visit_function(self._root), applier.block
 
@@ -161,26 +173,33 @@ class DataflowBlockRewrite:
         return edited
 
 
-def _definitions_first(variables: Sequence[Var], values: dict[_User, Expr]) -> list[Var]:
-    """The variables in their order, but each after those that its value uses."""
-    waiting, placed = set(variables), dict[Var, None]()
+def _definitions_first(bindings: Sequence[Binding], values: dict[_User, Expr]) -> list[Binding]:
+    """The bindings in their order, but each after those whose variables and sizes it needs."""
+    waiting = {binding.var: binding for binding in bindings}
+    casts = [binding for binding in bindings if isinstance(binding, MatchCast)]
+    definers = {size: b.var for b in reversed(casts) for size in definable_sizes(b.struct_info)}
+    placed: list[Binding] = []
     open_path: set[Var] = set()
 
-    def place(var: Var) -> Steps[None]:
-        waiting.remove(var)
+    def place(var: Var, is_early: bool) -> Steps[None]:
+        binding = waiting.pop(var)
         open_path.add(var)
         for used in uses(values[var]):
             if used in waiting:
-                yield place(used)
-            elif used in open_path and used is not var:
+                yield place(used, True)
+            elif used in open_path and not isinstance(values[used], Function):
                 raise BadValueError(f"after the edits, {used.name_hint} depends on itself")
+        if definers and (is_early or values[var] is not binding.value):
+            for size in free_sizes(values[var]):
+                if definers.get(size) in waiting:
+                    yield place(definers[size], True)
         open_path.remove(var)
-        placed[var] = None
+        placed.append(binding)
 
-    for var in variables:
-        if var in waiting:
-            trampoline(place(var))
-    return list(placed)
+    for binding in bindings:
+        if binding.var in waiting:
+            trampoline(place(binding.var, False))
+    return placed
 
 
 class _Applier(Mutator):

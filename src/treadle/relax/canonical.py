@@ -91,6 +91,9 @@ class _AliasRemover(Mutator):
         self.sizes = outer
         return visited
 
+    def visit_result(self, result: Expr) -> Expr:
+        return self._source(self.visit_expr(result))
+
     def _source(self, value: Expr) -> Expr:
         """The field that `value` takes from a tuple, or the tuple that it puts together again."""
         if isinstance(value, TupleGetItem):
@@ -110,15 +113,16 @@ class _AliasRemover(Mutator):
 def _misplaced_variables(func: Function) -> set[Var]:
     """The dataflow variables that are used outside their block, and the outputs that are not."""
     homes: dict[Var, BindingBlock] = {}
-    escaping: set[Var] = set()
+    escaping: set[Var] = set()  # every variable of an ordinary block counts as one
     for sequence in parts(func):
         if isinstance(sequence, SeqExpr):
             for block in sequence.blocks:
                 for binding in block.bindings:
                     used = uses(binding, nested=False)
                     escaping.update(var for var in used if homes.get(var) is not block)
-                    if isinstance(block, DataflowBlock):
-                        homes[binding.var] = block
+                    homes[binding.var] = block
+                    if not isinstance(block, DataflowBlock):
+                        escaping.add(binding.var)
             escaping.update(uses(sequence.body))
     return {var for var in homes if isinstance(var, DataflowVar) == (var in escaping)}
 

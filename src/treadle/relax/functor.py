@@ -78,10 +78,13 @@ class Mutator:
         self.builder.begin_scope(params)
         blocks = [self.visit_block(block) for block in body.blocks]
         self.builder.begin_block()
-        result = self.builder.operand(self.visit_expr(body.body))
+        result = self.builder.operand(self.visit_result(body.body))
         blocks.append(self.builder.end_block())
         self.builder.end_scope()
         return self.builder.sequence(blocks, result, body)
+
+    def visit_result(self, result: Expr) -> Expr:
+        return self.visit_expr(result)
 
     def visit_block(self, block: BindingBlock) -> BindingBlock:
         self.builder.begin_block(isinstance(block, DataflowBlock))

@@ -133,6 +133,16 @@ def instantiate(func: Function, args: Sequence[Expr], builder: Normalizer) -> Se
     return mutator.visit_body(func.body)
 
 
+def rename_globals(func: BaseFunc, renamed: Mapping[Expr, GlobalVar]) -> BaseFunc:
+    """Replace the global variables that a function of either IR refers to."""
+    if not isinstance(func, Function):
+        func = rewrite(func, lambda n: renamed.get(n) if isinstance(n, GlobalVar) else None)
+        return func
+    mutator = Mutator()
+    mutator.remap.update(renamed)
+    return mutator.visit_function(func)
+
+
 def replace_global_vars(
     mod: IRModule, replacements: Mapping[str | GlobalVar, str | GlobalVar]
 ) -> IRModule:
@@ -145,12 +155,7 @@ def replace_global_vars(
             new.set_struct_info(old.struct_info_)
     functions: dict[GlobalVar, BaseFunc] = {}
     for var, func in mod.functions.items():
-        if isinstance(func, Function):
-            mutator = Mutator()
-            mutator.remap.update(renamed)
-            func = mutator.visit_function(func)
-        else:
-            func = rewrite(func, lambda n: renamed.get(n) if isinstance(n, GlobalVar) else None)
+        func = rename_globals(func, renamed)
         if var in renamed and "global_symbol" in func.attrs:
             func = func.with_attr("global_symbol", renamed[var].name_hint)
         functions[renamed.get(var, var)] = func
