@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -126,9 +126,9 @@ def instantiate(func: Function, args: Sequence[Expr], builder: Normalizer) -> Se
     for param, arg in zip(func.params, args, strict=True):
         info = mutator.visit_struct_info(param.struct_info)
         if not is_base_of(info, arg.struct_info):
-            cast = MatchCast(Var(param.name_hint, info), arg, info)
-            builder.emit_normalized(cast)
-            arg = cast.var
+            check = MatchCast(Var(param.name_hint, info), arg, info)
+            builder.emit_normalized(check)
+            arg = check.var
         mutator.remap[param] = arg
     return mutator.visit_body(func.body)
 
@@ -136,8 +136,7 @@ def instantiate(func: Function, args: Sequence[Expr], builder: Normalizer) -> Se
 def rename_globals(func: BaseFunc, renamed: Mapping[Expr, GlobalVar]) -> BaseFunc:
     """Replace the global variables that a function of either IR refers to."""
     if not isinstance(func, Function):
-        func = rewrite(func, lambda n: renamed.get(n) if isinstance(n, GlobalVar) else None)
-        return func
+        return cast(BaseFunc, rewrite(func, renamed.get))
     mutator = Mutator()
     mutator.remap.update(renamed)
     return mutator.visit_function(func)

@@ -104,7 +104,7 @@ class DFPattern(Linkable):
 
     def optional(self, option_constructor: Any) -> OrPattern:
         """This pattern, with or without `option_constructor` around it."""
-        return self | option_constructor(self)
+        return OrPattern(self, option_constructor(self))
 
     def same_shape_as(self, *others: DFPattern) -> None:
         """In the current `PatternContext`, require tensors of one shape."""

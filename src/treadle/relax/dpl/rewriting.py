@@ -64,7 +64,7 @@ class _Round(Mutator):
     def _forget(self) -> None:
         self._values: dict[Var, Expr] = {}
         self._variables: dict[Node, Var] = {}
-        """The inverse of `_values`: replacements are built from values, and must not repeat them."""
+        """The inverse of `_values`, so that a replacement does not compute a value again."""
         self._emitted: dict[StructuralKey, Var] = {}
         self._unused: dict[Var, Var] = {}
         """The variables that nothing has used yet, each with the one that it was at first."""

@@ -39,7 +39,7 @@ def rule_from_module(mod: IRModule) -> Rule:
     for var, func in subroutines.items():
         if "global_symbol" in func.attrs:
             raise BadValueError(
-                f"a rewriter may add only private functions, but {var.name_hint} is publicly exposed"
+                f"a rewriter adds only private functions, but {var.name_hint} is publicly exposed"
             )
     root, params = _as_pattern(pattern)
 

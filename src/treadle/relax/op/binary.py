@@ -29,6 +29,13 @@ class Binary(Operator):
 
 
 @node()
+class Commutative(Binary):
+    """A function of two elements, in either order."""
+
+    is_commutative = True
+
+
+@node()
 class FloatBinary(Binary):
     """A function of two floats."""
 
@@ -55,9 +62,9 @@ class Comparison(Binary):
         return BOOL
 
 
-Add, add = variant(Binary, "relax.add", topi.add)
+Add, add = variant(Commutative, "relax.add", topi.add)
 Subtract, subtract = variant(Binary, "relax.subtract", topi.subtract)
-Multiply, multiply = variant(Binary, "relax.multiply", topi.multiply)
+Multiply, multiply = variant(Commutative, "relax.multiply", topi.multiply)
 Divide, divide = variant(Binary, "relax.divide", topi.divide)
 FloorDivide, floor_divide = variant(Binary, "relax.floor_divide", topi.floor_divide)
 Mod, mod = variant(Binary, "relax.mod", topi.mod)

@@ -54,6 +54,8 @@ class Operator(Attrs):
     is_pure: ClassVar[bool] = True
     is_view: ClassVar[bool] = False
     """Whether the result has the bytes of the first operand, in order, so can share its storage."""
+    is_commutative: ClassVar[bool] = False
+    """Whether its two operands may change places. Patterns match it in either order."""
     allocates: ClassVar[bool] = False
     """Whether the result is uninitialised storage, so that equal calls cannot share it."""
     legalize = staticmethod(late("treadle.passes.legalize_ops:lower_call"))

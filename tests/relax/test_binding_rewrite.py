@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from treadle import Error, relax
+from treadle.relax.binding_rewrite import DataflowBlockRewrite
+from treadle.relax.usage import name_to_binding
+from treadle.relax.well_formed import problems
+
+
+@pytest.fixture
+def func():
+    """(x + x) * x - x"""
+    x, builder = relax.Var("x", relax.TensorStructInfo([], "int64")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            product = builder.emit(builder.emit(x + x, "twice") * x, "product")
+            result = builder.emit_output(product - x, "result")
+        builder.emit_func_output(result)
+    return builder.get()["main"]
+
+
+@pytest.fixture
+def named(func):
+    return {"x": func.params[0]} | {k: v[0].var for k, v in name_to_binding(func).items()}
+
+
+@pytest.fixture
+def editor(func):
+    return DataflowBlockRewrite(func.body.blocks[0], func)
+
+
+def test_an_added_binding_comes_before_the_uses_that_it_takes_over(editor, named, interpret):
+    thrice = editor.add(named["twice"] + named["x"], "thrice", is_dfvar=True)
+    editor.replace_all_uses(named["twice"], thrice)
+    edited = editor.mutated_root_fn()
+    assert problems(edited) == []
+    assert interpret(edited, np.int64(5)) == 70
+    assert edited.body.blocks[0] is editor.mutated_dfb()
+
+
+def test_struct_info_follows_an_edit(editor, named):
+    editor.replace_value(named["twice"], relax.const([1, 2], "int64"))
+    assert editor.mutated_root_fn().ret_struct_info == relax.TensorStructInfo([2], "int64")
+
+
+def test_removal_follows_the_uses(editor, named, interpret):
+    with pytest.raises(Error, match="it has 1 users"):
+        editor.remove_unused(named["twice"])
+    editor.replace_all_uses(named["product"], named["x"])
+    editor.remove_all_unused()
+    assert list(name_to_binding(editor.mutated_root_fn())) == ["result"]
+    assert interpret(editor.mutated_root_fn(), np.int64(5)) == 0
+
+
+def test_an_edit_that_would_break_the_function_is_refused(editor, named):
+    with pytest.raises(Error, match="used outside the block"):
+        editor.replace_all_uses(named["result"], named["product"])
+    with pytest.raises(Error, match="no variable stranger"):
+        editor.add(relax.Var("stranger", named["x"].struct_info))
+    editor.replace_all_uses(named["twice"], named["result"])
+    with pytest.raises(Error, match="depends on itself"):
+        editor.mutated_root_fn()
