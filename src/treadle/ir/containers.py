@@ -19,8 +19,9 @@ class Array(tuple[V, ...]):
     def __add__(self, other: Iterable[V]) -> Array[V]:  # type: ignore[override]
         return Array((*self, *other))
 
-    def __radd__(self, other: Iterable[V]) -> Array[V]:
-        return Array((*other, *self))
+    def __radd__(self, other: Iterable[V]) -> Array[V] | list[V]:
+        # Python comes here for `a_list += an_array` too, and that must still give a list.
+        return [*other, *self] if isinstance(other, list) else Array((*other, *self))
 
     def __eq__(self, other: object) -> bool:
         return tuple.__eq__(self, tuple(other) if isinstance(other, list) else other)

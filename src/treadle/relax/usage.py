@@ -70,7 +70,7 @@ def bound_vars(root: Node) -> list[Var]:
         if isinstance(part, Binding):
             found.append(part.var)
         elif isinstance(part, Function):
-            found += part.params
+            found.extend(part.params)
     return found
 
 
@@ -121,7 +121,7 @@ def free_sizes(root: Node) -> list[tir.Var]:
         elif isinstance(part, Binding):
             infos.append(part.struct_info if isinstance(part, MatchCast) else part.var.struct_info_)
         elif isinstance(part, Call):
-            infos += part.sinfo_args
+            infos.extend(part.sinfo_args)
         elif isinstance(part, Var | ShapeExpr | PrimValue):
             infos.append(part.struct_info_)
     defined = set(defined_sizes(root))
