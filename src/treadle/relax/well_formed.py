@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from treadle import tir
-from treadle.errors import BadTypeError, Error
+from treadle.errors import BadTypeError, BadValueError, Error
 from treadle.ir.expr import GlobalVar, Op
+from treadle.ir.instrument import PassInstrument
 from treadle.ir.module import IRModule
+from treadle.ir.transform import PassInfo
 from treadle.relax.effects import is_impure_call
 from treadle.relax.expr import (
     Binding,
@@ -227,3 +229,24 @@ class _Checker:
                 self._report(f"the symbolic size {size.name} is not defined")
         for shape in shape_variables(info):
             self._use(shape)
+
+
+class WellFormedInstrument(PassInstrument):
+    """Checks the module around each pass, other than those that are meant for malformed input."""
+
+    _REPAIRS = ("Normalize", "NormalizeGlobalVar")
+
+    def __init__(self, check_struct_info: bool = True, validate_before_transform: bool = True):
+        self._infers, self._checks_input = check_struct_info, validate_before_transform
+
+    def run_before_pass(self, mod: IRModule, info: PassInfo) -> None:
+        if self._checks_input:
+            self._check(mod, "before", info)
+
+    def run_after_pass(self, mod: IRModule, info: PassInfo) -> None:
+        self._check(mod, "after", info)
+
+    def _check(self, mod: IRModule, moment: str, info: PassInfo) -> None:
+        if info.name not in self._REPAIRS and (found := problems(mod, self._infers)):
+            listed = "".join(f"\n  {problem}" for problem in found)
+            raise BadValueError(f"the module is not well formed {moment} {info.name}:{listed}")
