@@ -197,9 +197,8 @@ class Graph(Mutator):
     def _with_operands_bound(self, value: Expr) -> Expr:
         if not isinstance(value, Call):
             return value
-        return self.builder.normalize(
-            value.replace(args=list(map(self.bound, value.args)), span=self._span)
-        )
+        args = list(map(self.bound, value.args))
+        return self.builder.normalize(value.replace(args=args, span=value.span or self._span))
 
     def _release(self, value: Expr) -> list[Span | None]:
         """Forget the uses that `value` makes. Return its span, after those of what dies with it."""

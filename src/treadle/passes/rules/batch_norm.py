@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -32,49 +33,63 @@ def _batch_norm(graph: Graph, item: TupleGetItem) -> Expr | None:
     with np.errstate(all="ignore"):
         scale = (gamma if norm.attrs["scale"] else 1) / np.sqrt(variance + norm.attrs["epsilon"])
         shift = (beta if norm.attrs["center"] else 0) - mean * scale
+        scale, shift = (part.reshape(shape).astype(dtype_of(x).numpy) for part in (scale, shift))
     if not np.isfinite([scale, shift]).all():
         return None
-    scaled = op.multiply(x, const(scale.reshape(shape), dtype_of(x)))
-    return op.add(scaled, const(shift.reshape(shape), dtype_of(x)))
+    is_sole = graph.sole_producer(item.tuple_value, "nn.batch_norm")
+    folded = is_sole and _into_convolution(graph, x, scale, shift)
+    return folded or op.add(op.multiply(x, const(scale)), const(shift))
 
 
-def _into_convolution(graph: Graph, call: Call) -> Expr | None:
-    """A step with a constant for each channel, after a convolution and perhaps its bias."""
-    name, dtype = name_of(call), dtype_of(call)
-    orders = either_order(call) if name in ("add", "multiply") else [call.args]
-    for source, constant in orders if dtype in _WIDE else ():
-        convolved, conv, bias = _biased_convolution(graph, source)
-        if conv is None or (operand := _per_channel(conv, constant)) is None:
+def _with_constant(graph: Graph, call: Call) -> Expr | None:
+    """One step of a scale and a shift that are spelled out."""
+    name = name_of(call)
+    for source, other in either_order(call) if name in ("add", "multiply") else [call.args]:
+        if not isinstance(other, Constant) or dtype_of(call) not in _WIDE:
             continue
-        if name in ("add", "subtract"):
-            if bias is None:
-                return op.add(convolved, const(-operand)) if name == "subtract" else None
-            return op.add(convolved, const(bias + operand if name == "add" else bias - operand))
+        operand = other.data.array
+        if name == "add":
+            # A lone bias is the form that the rest folds into.
+            has_bias = graph.producer(source, "add")
+            return has_bias and _into_convolution(graph, source, None, operand)
+        if name == "subtract":
+            return _into_convolution(graph, source, None, -operand)
         with np.errstate(all="ignore"):
-            scale = operand if name == "multiply" else 1 / operand
-            if (scaled := _scaled(conv, scale)) is not None:
-                return scaled if bias is None else op.add(scaled, const(bias * scale))
+            return _into_convolution(graph, source, 1 / operand if name == "divide" else operand)
     return None
+
+
+def _into_convolution(
+    graph: Graph, source: Expr, scale: NDArray[Any] | None, shift: NDArray[Any] | None = None
+) -> Expr | None:
+    """`source * scale + shift`, where `source` is a convolution and perhaps its bias."""
+    result, conv, bias = _biased_convolution(graph, source)
+    if conv is None or not all(x is None or _is_per_channel(conv, x) for x in (scale, shift)):
+        return None
+    if scale is not None:
+        if (scaled := _scaled(conv, scale)) is None:
+            return None
+        result, bias = scaled, None if bias is None else bias * scale
+    terms = [term for term in (bias, shift) if term is not None]
+    return op.add(result, const(reduce(np.add, terms))) if terms else result
 
 
 def _biased_convolution(graph: Graph, expr: Expr) -> tuple[Expr, Call | None, NDArray[Any] | None]:
     total = graph.sole_producer(expr, "add")
-    for convolved, constant in either_order(total) if total else ():
+    for convolved, bias in either_order(total) if total else ():
         conv = graph.sole_producer(convolved, *_CONVOLUTIONS)
-        if conv is not None and (bias := _per_channel(conv, constant)) is not None:
-            return convolved, conv, bias
+        if conv and isinstance(bias, Constant) and _is_per_channel(conv, bias.data.array):
+            return convolved, conv, bias.data.array
     return expr, graph.sole_producer(expr, *_CONVOLUTIONS), None
 
 
-def _per_channel(conv: Call, expr: Expr) -> NDArray[Any] | None:
-    """The elements of a finite constant that varies along no axis of the result but the channel."""
+def _is_per_channel(conv: Call, array: NDArray[Any]) -> bool:
+    """Whether `array` is finite, and varies along no axis of the result but the channel."""
     assert conv.attrs is not None
-    layout = conv.attrs["out_layout"] or conv.attrs["data_layout"]
-    if not isinstance(expr, Constant) or not layout.isalpha() or len(expr.data.shape) > len(layout):
-        return None
-    array = expr.data.array
+    layout = conv.attrs["out_layout"]
     varying = {axis for axis, n in zip(layout[::-1], array.shape[::-1], strict=False) if n != 1}
-    return array if varying <= {"C"} and np.isfinite(array).all() else None
+    fits = layout.isalpha() and array.ndim <= len(layout) and varying <= {"C"}
+    return fits and bool(np.isfinite(array).all())
 
 
 def _scaled(conv: Call, scale: NDArray[Any]) -> Call | None:
@@ -89,11 +104,12 @@ def _scaled(conv: Call, scale: NDArray[Any]) -> Call | None:
         return None
     if scale.size not in (1, weight.data.shape[layout.index("O")]):
         return None
-    folded = weight.data.array * scale.reshape([-1 if axis == "O" else 1 for axis in layout])
+    with np.errstate(all="ignore"):
+        folded = weight.data.array * scale.reshape([-1 if axis == "O" else 1 for axis in layout])
     return conv.replace(args=[data, const(folded)]) if np.isfinite(folded).all() else None
 
 
 RULES: Rules = [
     (ITEM, _batch_norm),
-    *((name, _into_convolution) for name in ("add", "subtract", "multiply", "divide")),
+    *((name, _with_constant) for name in ("add", "subtract", "multiply", "divide")),
 ]

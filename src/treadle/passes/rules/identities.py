@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from treadle import tir
@@ -52,6 +53,27 @@ def _transpose_between_views(graph: Graph, call: Call) -> Expr | None:
     return None
 
 
+def _matmul_between_views(graph: Graph, call: Call) -> Expr | None:
+    """Rows that were flattened only for a matmul, whose epilogue the second view cuts off."""
+    source, bias = call.args[0], None
+    if (total := graph.sole_producer(source, "add")) is not None:
+        source, bias = sorted(total.args, key=lambda operand: -len(extents(operand)))
+    product = graph.sole_producer(source, "matmul")
+    if product is None or graph.producer(product.args[0], VIEW) is None:
+        return None
+    (rows, weight), shape = product.args, extents(call)
+    if len(extents(rows)) != 2 or len(extents(weight)) != 2 or len(shape) < 3:
+        return None
+    columns = extents(weight)[1:]
+    if not same_extents(shape[-1:], columns) or (bias and not same_extents(extents(bias), columns)):
+        return None
+    # With no columns, equal sizes would not show that the rows are equal in number.
+    if not same_extents([math.prod(shape[:-1])], extents(rows)[:1]):
+        return None
+    product = product.replace(args=[reshaped(rows, [*shape[:-1], extents(rows)[1]]), weight])
+    return product if bias is None else op.add(product, bias)
+
+
 def _last_two_swapped(rank: int) -> list[int]:
     return [*range(rank - 2), rank - 1, rank - 2]
 
@@ -99,6 +121,7 @@ def _one_times(graph: Graph, call: Call) -> Expr | None:
 RULES: Rules = [
     (VIEW, _view),
     (VIEW, _transpose_between_views),
+    (VIEW, _matmul_between_views),
     ("permute_dims", _permute),
     ("astype", _cast),
     ("broadcast_to", _broadcast),
