@@ -21,6 +21,16 @@ main (int64[batch, length] ids, float[batch, length] mask) => (float[batch, leng
     file = Mul(rows, mask)
 }"""
 
+SCRIPT = """
+from tvm.script import ir as I, relax as R
+
+@I.ir_module
+class Module:
+    @R.function
+    def main(x: R.Tensor(("n", 3), "float32")):
+        return R.add(x, x)
+"""
+
 IDS, MASK = np.array([[0, 2, 1]]), np.float32([[1, 1, 0]])
 
 
@@ -85,6 +95,11 @@ def test_compile_then_bench_the_saved_model(command):
     assert report["inputs"][0]["shape"] == [2, 5]
     assert report["latency"]["runs"] == 1
     assert "no size named 'batch'" in command("run model.treadle --dim batch=1", status=1)
+
+
+def test_a_script_is_a_model(command, folder):
+    (folder / "double.py").write_text(SCRIPT)
+    assert json.loads(command("run double.py --dim n=2 --json"))["outputs"][0]["shape"] == [2, 3]
 
 
 @pytest.mark.parametrize("name", ["run", "compile", "bench"])

@@ -11,7 +11,7 @@ import typer
 
 from treadle.cli.feeds import make_feed, parse_dims, save_arrays
 from treadle.cli.opening import locate, open_model
-from treadle.cli.reference import differences, onnxruntime_session
+from treadle.cli.reference import differences
 from treadle.cli.report import described, show, value_range
 from treadle.errors import Error
 
@@ -72,7 +72,6 @@ def run(
 ) -> None:
     """Run a model once, and describe its outputs."""
     dims, path = parse_dims(dim or []), locate(source)
-    session = onnxruntime_session(path) if check else None
     model = open_model(path, dims, target, threads, cache)
     feed = make_feed(model.inputs, inputs or [], dims)
     results = model.run(feed)
@@ -82,7 +81,7 @@ def run(
         "inputs": [described(name, array) for name, array in feed.items()],
         "outputs": [described(name, array) | value_range(array) for name, array in results.items()],
     }
-    gaps = differences(session, feed, results) if session else {}
+    gaps = differences(path, feed, results) if check else {}
     wrong = [name for name, gap in gaps.items() if not gap <= tolerance]
     if gaps:
         worst = max(gaps.values())

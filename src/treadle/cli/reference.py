@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,10 @@ from treadle.errors import BadValueError, Error, UnsupportedError
 from treadle.runtime.artifact import is_artifact
 
 
-def onnxruntime_session(path: Path) -> Any:
+def differences(
+    path: Path, feed: Mapping[str, np.ndarray], results: Mapping[str, np.ndarray]
+) -> dict[str, float]:
+    """For each output, how far it is from ONNX Runtime's."""
     if path.suffix == ".py" or is_artifact(path):
         raise BadValueError(f"--check needs an ONNX model, not {path}")
     try:
@@ -19,19 +21,10 @@ def onnxruntime_session(path: Path) -> Any:
     except ImportError:
         raise UnsupportedError("--check needs ONNX Runtime: pip install 'treadle[check]'") from None
     try:
-        return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    except Exception as error:  # its error classes have no other base
-        raise Error(f"ONNX Runtime cannot load {path}: {error}") from None
-
-
-def differences(
-    session: Any, feed: Mapping[str, np.ndarray], results: Mapping[str, np.ndarray]
-) -> dict[str, float]:
-    """For each output, how far it is from ONNX Runtime's."""
-    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         expected = session.run(list(results), dict(feed))
-    except Exception as error:
-        raise Error(f"ONNX Runtime cannot run the model: {error}") from None
+    except Exception as error:  # its error classes have no other base
+        raise Error(f"ONNX Runtime cannot run {path}: {error}") from None
     return {name: difference(results[name], e) for name, e in zip(results, expected, strict=True)}
 
 

@@ -1,4 +1,4 @@
-"""Every converter against ONNX Runtime, with its operands fed and as constants."""
+"""Every converter against ONNX Runtime, with its operands fed, constant and of symbolic sizes."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, defs, helper, numpy_helper
 
+from treadle.errors import UnsupportedError
 from treadle.frontend.onnx.registry import CONVERTERS, NEWEST_OPSET, find_converter
 
 RANDOM = np.random.default_rng(0)
@@ -37,18 +38,25 @@ class Case:
     attributes: dict
     opset: int
     outputs: int
+    refusal: str | None
+    """Why the first input cannot have symbolic sizes, if it cannot."""
 
-    def build(self, constant):
+    def build(self, mode):
         arrays = {f"x{i}": _array(x) for i, x in enumerate(self.inputs) if x is not None}
         names = [f"x{i}" if x is not None else "" for i, x in enumerate(self.inputs)]
         fed = [n for n, x in zip(names, self.inputs, strict=True) if isinstance(x, np.ndarray)]
-        feed = {} if constant else {name: arrays[name] for name in fed}
+        feed = {} if mode == "constant" else {name: arrays[name] for name in fed}
+        shapes = {name: array.shape for name, array in feed.items()}
+        if mode == "symbolic" and fed:
+            shapes[fed[0]] = [1 if n == 1 else f"n{i}" for i, n in enumerate(shapes[fed[0]])]
         outputs = [f"y{i}" for i in range(self.outputs)]
         graph = helper.make_graph(
             [helper.make_node(self.op_type, names, outputs, **self.attributes)],
             "case",
             [
-                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+                helper.make_tensor_value_info(
+                    n, helper.np_dtype_to_tensor_dtype(a.dtype), shapes[n]
+                )
                 for n, a in feed.items()
             ],
             [helper.make_empty_tensor_value_info(name) for name in outputs],
@@ -62,8 +70,8 @@ def _array(value):
     return np.asarray(value, np.float32 if isinstance(value, float) else None)
 
 
-def case(op_type, *inputs, opset=18, outputs=1, **attributes):
-    return Case(op_type, inputs, attributes, opset, outputs)
+def case(op_type, *inputs, opset=18, outputs=1, refusal=None, **attributes):
+    return Case(op_type, inputs, attributes, opset, outputs, refusal)
 
 
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0, -1.5, 2.5], np.float32)
@@ -125,7 +133,7 @@ CASES = [
     case("Reshape", GRID, [4, 6]),
     case("Reshape", floats(0, 3), [3, 0], allowzero=1),
     *(case("Flatten", IMAGE, axis=axis) for axis in [0, -1, 4]),
-    case("Squeeze", floats(1, 3, 1)),
+    case("Squeeze", floats(1, 3, 1), refusal="rank depends"),
     case("Squeeze", floats(1, 3, 1), [-1]),
     case("Squeeze", floats(1, 3, 1), axes=[0], opset=11),
     case("Unsqueeze", floats(2, 3), [-1, 1]),
@@ -173,7 +181,15 @@ CASES = [
     # Windows
     case("Conv", IMAGE, floats(6, 4, 3, 3), floats(6), pads=[1, 0, 2, 1], strides=[2, 1]),
     case("Conv", IMAGE, floats(6, 2, 2, 3), group=2, dilations=[2, 1], kernel_shape=[2, 3]),
-    case("Conv", IMAGE, floats(4, 1, 3, 3), group=4, auto_pad="SAME_LOWER", strides=[2, 2]),
+    case(
+        "Conv",
+        IMAGE,
+        floats(4, 1, 3, 3),
+        group=4,
+        auto_pad="SAME_LOWER",
+        strides=[2, 2],
+        refusal="fixed size",
+    ),
     case("Conv", IMAGE, floats(3, 4, 2, 2), auto_pad="SAME_UPPER"),
     case("MaxPool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]),
     case("MaxPool", IMAGE, kernel_shape=[2, 3], strides=[2, 2], dilations=[2, 1], ceil_mode=1),
@@ -198,10 +214,14 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("constant", [False, True], ids=["fed", "constant"])
+@pytest.mark.parametrize("mode", ["fed", "constant", "symbolic"])
 @pytest.mark.parametrize("row", CASES, ids=lambda row: row.op_type)
-def test_operator(row, constant, assert_matches):
-    assert_matches(*row.build(constant))
+def test_operator(row, mode, assert_matches):
+    if mode == "symbolic" and row.refusal:
+        with pytest.raises(UnsupportedError, match=row.refusal):
+            assert_matches(*row.build(mode))
+    else:
+        assert_matches(*row.build(mode))
 
 
 def test_every_converter_has_a_case():
