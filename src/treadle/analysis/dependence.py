@@ -1,0 +1,236 @@
+"""Which elements the blocks under a loop touch, and which loops pass values between iterations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from treadle import tir
+from treadle.analysis.equations import determined, solve, substituted
+from treadle.analysis.images import Box, Image
+from treadle.analysis.nest import BlockSite, LoopSite, Nest, inside, is_one, touches
+from treadle.analysis.regions import Span, range_of, union
+from treadle.arith import Facts, Poly
+from treadle.dtype import INT64
+from treadle.tir import Buffer, BufferRegion, IterVar, Range, Var, op
+
+
+@dataclass
+class Access:
+    """One element of a region. `offsets` range over the axes along which it has several."""
+
+    site: BlockSite
+    indices: list[Poly]
+    offsets: dict[Var, Range]
+    facts: Facts
+
+    @classmethod
+    def of(cls, site: BlockSite, region: BufferRegion) -> Access:
+        """In terms of the block's variables."""
+        facts = site.enter(site.facts())
+        indices, offsets = [], {}
+        for axis in region.region:
+            indices.append(facts.poly(axis.min))
+            if not is_one(axis.extent):
+                offset = Var("offset", INT64)
+                offsets[offset] = Range(axis.extent)
+                inside(facts, offset, offsets[offset])
+                indices[-1] += facts.poly(offset)
+        return cls(site, indices, offsets, facts)
+
+    @classmethod
+    def of_variables(cls, site: BlockSite, variables: Iterable[Var]) -> Access:
+        """The point of the block's own domain, as if that were a buffer."""
+        return cls(site, list(map(Poly.of, variables)), {}, site.facts())
+
+    def bound(self) -> Access:
+        """In terms of the loops."""
+        bindings = self.site.bindings()
+        values = {var: self.facts.poly(value) for var, value in bindings.items()}
+        indices = [substituted(index, values, self.facts) for index in self.indices]
+        offsets = {var: tir.substitute(span, bindings) for var, span in self.offsets.items()}
+        return Access(self.site, indices, offsets, self.facts)
+
+    def image(self, loops: Sequence[LoopSite], indices: Sequence[Poly] | None = None) -> Image:
+        """What a bound access, or some `indices` derived from it, comes to as `loops` run."""
+        domains = {loop.var: loop.stmt.domain for loop in loops} | self.offsets
+        indices = self.indices if indices is None else indices
+        return Image(indices, domains, self.site.stmt.predicate, self.facts)
+
+    def variables_found(self) -> set[Var]:
+        """The block's variables that the element determines."""
+        unknowns = [*self.site.bindings(), *self.offsets]
+        return determined(self.indices, unknowns, self.facts)
+
+    def inverse(self, element: Sequence[Poly], facts: Facts) -> dict[Var, Poly]:
+        """The values of the variables and offsets at which the block touches `element`."""
+        axes = [Var(f"axis{k}", INT64) for k in range(len(element))]
+        unknowns = [*self.site.bindings(), *self.offsets]
+        found = solve(zip(self.indices, map(Poly.of, axes), strict=True), unknowns, self.facts)
+        values = dict(zip(axes, element, strict=True))
+        fixed = {v: self.facts.poly(v) for v in unknowns if self.facts.poly(v) != Poly.of(v)}
+        return fixed | {var: substituted(value, values, facts) for var, value in found.items()}
+
+
+def loops_below(outer: LoopSite | None, site: BlockSite) -> list[LoopSite]:
+    """The loops around a block that lie inside `outer`; all of them, if that is None."""
+    return site.loops if outer is None else site.loops[len(outer.loops) + 1 :]
+
+
+def bounds(outer: LoopSite | None, site: BlockSite, region: BufferRegion) -> list[Span | None]:
+    """What holds a block's region throughout one iteration of `outer`."""
+    return Access.of(site, region).bound().image(loops_below(outer, site)).bounds()
+
+
+def exact_box(outer: LoopSite | None, site: BlockSite, region: BufferRegion) -> Box | None:
+    return Access.of(site, region).bound().image(loops_below(outer, site)).box()
+
+
+def hull_of(boxes: Sequence[Sequence[Span | None]], facts: Facts) -> list[Span | None]:
+    """Axis by axis, the union of some bounds."""
+    axes = [[span for span in axis if span is not None] for axis in zip(*boxes, strict=True)]
+    return [union(axis, facts) if len(axis) == len(boxes) else None for axis in axes]
+
+
+@functools.lru_cache(maxsize=1024)
+def variables_in(block: tir.Block) -> frozenset[Var]:
+    return frozenset(tir.variables(block))
+
+
+def is_self_contained(site: BlockSite) -> bool:
+    """Whether a block sees the loops around it only through its variables."""
+    used = variables_in(site.block)
+    return not any(loop.var in used for loop in site.loops)
+
+
+def is_single_assignment(site: BlockSite) -> bool:
+    """Whether each element that a block writes belongs to one point of its spatial domain.
+
+    The block reads such an element only at that point, and no reduction variable moves it.
+    """
+    block = site.block
+    spatial, reduced = site.bindings(IterVar.DataPar), site.bindings(IterVar.CommReduce)
+    if len(spatial) + len(reduced) != len(block.iter_vars) or not is_self_contained(site):
+        return False
+    for region in block.writes:
+        access = Access.of(site, region)
+        if any(not index.variables.isdisjoint(reduced) for index in access.indices):
+            return False
+        if not access.variables_found().issuperset(spatial):
+            return False
+        same_memory = (r for r in (*block.reads, *block.writes) if touches([r], region.buffer))
+        if not all(same_region(region, other, access.facts) for other in same_memory):
+            return False
+    return True
+
+
+def overwrites(site: BlockSite, buffer: Buffer) -> bool:
+    """Whether a block writes a buffer with no regard to what it held."""
+    block = site.block
+    accumulates = block.init is None and touches(block.reads, buffer)
+    return touches(block.writes, buffer) and not accumulates
+
+
+def same_region(a: BufferRegion, b: BufferRegion, facts: Facts) -> bool:
+    return a.buffer is b.buffer and all(
+        facts.equal(x.min, y.min) and facts.equal(x.extent, y.extent)
+        for x, y in zip(a.region, b.region, strict=True)
+    )
+
+
+def loops_found(site: BlockSite, variables: Iterable[Var], top: LoopSite) -> set[Var]:
+    """The variables of the loops from `top` inward that some of a block's variables determine."""
+    facts, bindings = site.facts(), site.bindings()
+    indices = [facts.poly(bindings[var]) for var in variables if var in bindings]
+    unknowns = [loop.var for loop in site.loops[len(top.loops) :]]
+    return determined(indices, unknowns, facts.assume(site.stmt.predicate))
+
+
+def carrying_loops(chain: Sequence[LoopSite], buffer: Buffer) -> list[LoopSite]:
+    """Those of some perfectly nested loops in which two touches of one element may differ."""
+    accesses = chain[-1].accesses(buffer)
+    site, region = accesses[0]
+    first = Access.of(site, region)
+    if any(other.buffer is not region.buffer for _, other in accesses):
+        found: set[Var] = set()
+    elif all(s is site and same_region(r, region, first.facts) for s, r in accesses):
+        found = loops_found(site, first.variables_found(), chain[0])
+        if not is_self_contained(site):
+            found |= _found_by_bounds(chain, accesses)
+    else:
+        found = _found_by_bounds(chain, accesses)
+    return [loop for loop in chain if loop.var not in found and not is_one(loop.stmt.extent)]
+
+
+def _found_by_bounds(
+    chain: Sequence[LoopSite], accesses: Sequence[tuple[BlockSite, BufferRegion]]
+) -> set[Var]:
+    facts = chain[-1].enter(chain[-1].facts())
+    guards = [
+        {slack for part in op.conjuncts(site.stmt.predicate) for slack in facts.slacks(part) or ()}
+        for site, _ in accesses
+    ]
+    for guard in sorted(set.intersection(*guards), key=repr):
+        if guard.variables.isdisjoint(loop.var for loop in loops_below(chain[-1], accesses[0][0])):
+            facts.suppose(guard)
+    indices, unknowns = [], [loop.var for loop in chain]
+    for span in hull_of([bounds(chain[-1], *access) for access in accesses], facts):
+        if span is not None:
+            unknowns.append(Var("offset", INT64))
+            facts.bind(unknowns[-1], Range(range_of(span, INT64, facts).extent))
+            indices.append(span[0] + facts.poly(unknowns[-1]))
+    return determined(indices, unknowns, facts)
+
+
+def starts_first(site: BlockSite) -> bool:
+    """Whether the first iteration of the reduction loops is the one that runs a block's `init`."""
+    facts = site.facts()
+    firsts = {loop.var: facts.poly(loop.stmt.min) for loop in site.reduction_loops}
+    return all(
+        substituted(facts.poly(value), firsts, facts) == facts.poly(axis.domain.min)
+        for axis, value in zip(site.block.iter_vars, site.stmt.iter_values, strict=True)
+        if axis.iter_type == IterVar.CommReduce
+    )
+
+
+def runs_whole_domain(site: BlockSite) -> bool:
+    """Whether a block runs at every point of its domain."""
+    access = Access.of_variables(site, site.bindings()).bound()
+    box = access.image(site.loops).box()
+    facts = site.enter(access.facts)
+    return box is not None and box.holds([facts.poly(var) for var in site.bindings()], facts)
+
+
+def stale_reader(nest: Nest) -> BlockSite | None:
+    """A block that shares a loop with a producer, but may read what another iteration wrote.
+
+    Reading a reduction that is not finished counts too.
+    """
+    for site in nest.blocks[1:]:
+        for region in site.block.reads:
+            writers = [w for w in site.scope.writers(region.buffer) if w is not site]
+            shared = max((site.shared_loops(w) for w in writers), key=len, default=[])
+            if shared and not _is_fresh(site, region, writers, shared[-1]):
+                return site
+    return None
+
+
+def _is_fresh(
+    site: BlockSite, region: BufferRegion, writers: Sequence[BlockSite], loop: LoopSite
+) -> bool:
+    if any(r.encloses(site) for writer in writers for r in writer.reduction_loops):
+        return False
+    read = Access.of(site, region).bound()
+    facts = read.facts.assume(site.stmt.predicate)
+    for index, size in zip(read.indices, region.buffer.shape, strict=True):
+        facts.suppose(index)
+        facts.suppose(facts.poly(size) - 1 - index)
+    boxes = (
+        exact_box(loop, writer, written)
+        for writer in writers
+        if loop.encloses(writer) and writer.order < site.order
+        for written in writer.block.writes
+        if written.buffer is region.buffer
+    )
+    return any(box is not None and box.holds(read.indices, facts) for box in boxes)

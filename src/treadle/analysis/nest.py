@@ -1,0 +1,257 @@
+"""An index of a function's loops and blocks: where each is, and what surrounds it.
+
+A `Nest` describes one immutable function, so a site never goes stale: an edit makes a new nest.
+The blocks directly inside a block, however deep in loops, are its scope. Seen from that scope, a
+block is its signature and nothing more.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from treadle import tir
+from treadle.arith import Facts, Poly
+from treadle.ir.node import Node
+from treadle.ir.traversal import walk
+from treadle.tir import Buffer, BufferRegion, IterVar, PrimExpr, Range, Stmt, Var
+from treadle.tir.stmt import is_no_op
+
+_DECLARATIONS = (tir.DeclBuffer, tir.AllocateConst, tir.Allocate, tir.AssertStmt, tir.AttrStmt)
+
+
+class Site:
+    """A loop or a block. `order` counts sites as the function's text does."""
+
+    stmt: Stmt
+
+    def __init__(self, nest: Nest, parent: Site | None) -> None:
+        self.nest, self.parent = nest, parent
+        self.children: list[Site] = []
+        self.order = self.last = len(nest.sites)
+        self.is_plain = True
+        """Whether its body is only a sequence of loops and blocks."""
+        self.loops: list[LoopSite] = []
+        """The loops around it in its scope, outermost first."""
+        self._scope: BlockSite | None = parent if isinstance(parent, BlockSite) else None
+        if isinstance(parent, LoopSite):
+            self.loops, self._scope = [*parent.loops, parent], parent._scope
+
+    @property
+    def scope(self) -> BlockSite:
+        """The nearest block around it. The root block is its own."""
+        return self._scope or self.nest.root
+
+    def encloses(self, other: Site) -> bool:
+        return self.order < other.order <= self.last
+
+    @property
+    def descendants(self) -> list[Site]:
+        return self.nest.sites[self.order + 1 : self.last + 1]
+
+    @functools.cached_property
+    def blocks(self) -> list[BlockSite]:
+        """The outermost blocks inside it."""
+        scope = self if isinstance(self, BlockSite) else self.scope
+        return [s for s in self.descendants if isinstance(s, BlockSite) and s.scope is scope]
+
+    @property
+    def is_transparent(self) -> bool:
+        """Whether the signatures of `blocks` tell of every access that it makes."""
+        loops = (loop for block in self.blocks for loop in block.loops if self.encloses(loop))
+        inner = (site for loop in loops for site in (loop, *loop.children))
+        return self.is_plain and all(
+            site.is_plain and not _loads_data(site)
+            for site in {*self.children, *inner}
+            if isinstance(site, LoopSite)
+        )
+
+    def ancestors(self) -> Iterator[Site]:
+        site = self.parent
+        while site is not None:
+            yield site
+            site = site.parent
+
+    def shared_loops(self, other: Site) -> list[LoopSite]:
+        return [loop for loop in self.loops if loop.encloses(other)]
+
+    def child_toward(self, inner: Site) -> Site:
+        """The child that is `inner`, or encloses it."""
+        return next(child for child in self.children if child.order <= inner.order <= child.last)
+
+    def facts(self) -> Facts:
+        """What holds of the variables that are defined around it."""
+        facts = self.nest.facts.copy()
+        for site in reversed(list(self.ancestors())):
+            site.enter(facts)
+        return facts
+
+    def enter(self, facts: Facts) -> Facts:
+        """Add the variables that it defines."""
+        raise NotImplementedError
+
+    def accesses(self, buffer: Buffer) -> list[tuple[BlockSite, BufferRegion]]:
+        """What `blocks` read and write of a buffer's memory."""
+        return [
+            (site, region)
+            for site in self.blocks
+            for region in (*site.block.writes, *site.block.reads)
+            if region.buffer.data is buffer.data
+        ]
+
+    def writers(self, buffer: Buffer) -> list[BlockSite]:
+        return [site for site in self.blocks if touches(site.block.writes, buffer)]
+
+    def readers(self, buffer: Buffer) -> list[BlockSite]:
+        return [site for site in self.blocks if touches(site.block.reads, buffer)]
+
+
+class LoopSite(Site):
+    stmt: tir.For
+
+    @property
+    def var(self) -> Var:
+        return self.stmt.loop_var
+
+    def enter(self, facts: Facts) -> Facts:
+        return inside(facts, self.var, self.stmt.domain)
+
+    def __str__(self) -> str:
+        return f"the loop {self.var.name}"
+
+
+class BlockSite(Site):
+    stmt: tir.BlockRealize
+
+    @property
+    def block(self) -> tir.Block:
+        return self.stmt.block
+
+    def bindings(self, kind: int | None = None) -> dict[Var, PrimExpr]:
+        """The values of its variables, or of those of one `iter_type`."""
+        pairs = zip(self.block.iter_vars, self.stmt.iter_values, strict=True)
+        return {axis.var: value for axis, value in pairs if kind in (None, axis.iter_type)}
+
+    @functools.cached_property
+    def reduction_loops(self) -> list[LoopSite]:
+        """The loops, of more than one iteration, on which a reduction variable depends."""
+        used = set(tir.variables(*self.bindings(IterVar.CommReduce).values()))
+        return [loop for loop in self.loops if loop.var in used and not is_one(loop.stmt.extent)]
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        """The buffers that it reads and does not write."""
+        read = (r.buffer for r in self.block.reads if not touches(self.block.writes, r.buffer))
+        return list(dict.fromkeys(read))
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return list(dict.fromkeys(region.buffer for region in self.block.writes))
+
+    def producers(self) -> list[BlockSite]:
+        """The earlier blocks of its scope that write what it reads."""
+        read = [region.buffer for region in self.block.reads]
+        earlier = (site for site in self.scope.blocks if site.order < self.order)
+        return [site for site in earlier if any(touches(site.block.writes, b) for b in read)]
+
+    def consumers(self) -> list[BlockSite]:
+        """The later blocks of its scope that read what it writes."""
+        later = (site for site in self.scope.blocks if site.order > self.order)
+        return [s for s in later if any(touches(s.block.reads, b) for b in self.outputs)]
+
+    def allocates(self, buffer: Buffer) -> bool:
+        return any(buffer is own for own in self.block.alloc_buffers)
+
+    def enter(self, facts: Facts) -> Facts:
+        for axis in self.block.iter_vars:
+            inside(facts, axis.var, axis.domain)
+        return facts
+
+    def __str__(self) -> str:
+        return f"the block {self.block.name_hint!r}"
+
+
+class Nest:
+    """The sites of a function, in the order of its text."""
+
+    def __init__(self, func: tir.PrimFunc, facts: Facts | None = None) -> None:
+        self.func = func
+        self.sites: list[Site] = []
+        self.facts = facts or size_facts(func)
+        stack: list[tuple[Node, Site | None]] = [(func.body, None)]
+        while stack:
+            stmt, parent = stack.pop()
+            if isinstance(stmt, tir.For | tir.BlockRealize):
+                site = self._add(stmt, parent)
+                stack += [(part, site) for part in reversed(_bodies(site))]
+            elif isinstance(stmt, Stmt):
+                if parent is not None and not (isinstance(stmt, tir.SeqStmt) or is_no_op(stmt)):
+                    parent.is_plain = False
+                if not isinstance(stmt, tir.BufferStore):
+                    stack += [(part, parent) for part in reversed(stmt.children())]
+        for site in reversed(self.sites):
+            site.last = site.children[-1].last if site.children else site.order
+
+    def _add(self, stmt: tir.For | tir.BlockRealize, parent: Site | None) -> Site:
+        site: Site = (LoopSite if isinstance(stmt, tir.For) else BlockSite)(self, parent)
+        site.stmt = stmt
+        self.sites.append(site)
+        if parent is not None:
+            parent.children.append(site)
+        return site
+
+    @property
+    def root(self) -> BlockSite:
+        assert isinstance(self.sites[0], BlockSite)
+        return self.sites[0]
+
+    @property
+    def blocks(self) -> list[BlockSite]:
+        return [site for site in self.sites if isinstance(site, BlockSite)]
+
+
+def _bodies(site: Site) -> list[Stmt]:
+    if isinstance(site, LoopSite):
+        return [site.stmt.body]
+    assert isinstance(site, BlockSite)
+    body = site.block.body
+    while isinstance(body, _DECLARATIONS):
+        body = body.body
+    return [body] if site.block.init is None else [site.block.init, body]
+
+
+def _loads_data(loop: LoopSite) -> bool:
+    return not loop.stmt.extent.is_atom and any(
+        isinstance(part, tir.BufferLoad) for part in walk(loop.stmt.min, loop.stmt.extent)
+    )
+
+
+def touches(regions: Sequence[BufferRegion], buffer: Buffer) -> bool:
+    return any(region.buffer.data is buffer.data for region in regions)
+
+
+def is_one(extent: PrimExpr) -> bool:
+    return isinstance(extent, tir.IntImm) and extent.value == 1
+
+
+def size_facts(func: tir.PrimFunc) -> Facts:
+    """That no extent of a parameter is negative."""
+    facts = Facts()
+    for buffer in func.buffer_map.values():
+        for extent in buffer.shape:
+            if not isinstance(extent, tir.IntImm):
+                facts.suppose(facts.poly(extent))
+    return facts
+
+
+def inside(facts: Facts, var: Var, domain: Range) -> Facts:
+    """Bind a variable. Where it has a value its domain is not empty, nor any factor of that."""
+    facts.bind(var, domain)
+    if not isinstance(domain.extent, tir.IntImm):
+        extent = facts.poly(domain.extent)
+        factors = [Poly.of(atom) for atom in extent.atoms]
+        is_product = len(extent.terms) == 1 and all(facts.sign(f) > 0 for f in factors)
+        for positive in factors if is_product else [extent]:
+            if facts.interval(positive)[0] < 1:
+                facts.suppose(positive - 1)
+    return facts
