@@ -38,7 +38,7 @@ class AffineMap:
         self.indices, self.domains, self.predicate = indices, domains, tir.convert(predicate)
         self._outside = facts or Facts()
         self._inside = _within(self._outside, domains.items()).assume(self.predicate)
-        self._outputs = [Var(f"axis{i}", index.dtype) for i, index in enumerate(indices)]
+        self.outputs = [Var(f"axis{i}", index.dtype) for i, index in enumerate(indices)]
         self._known: dict[Poly, Poly] = {}
 
     # Questions
@@ -46,11 +46,11 @@ class AffineMap:
     @property
     def is_injective(self) -> bool:
         """Whether different points always give different indices."""
-        return len(self._solution) == len(self.domains)
+        return len(self.solution) == len(self.domains)
 
     def determines(self, var: Var) -> bool:
         """Whether two points that differ in `var` always give different indices."""
-        return var in self._solution
+        return var in self.solution
 
     def stays_within(self, box: Sequence[Range]) -> bool:
         poly = self._inside.poly
@@ -67,7 +67,7 @@ class AffineMap:
             self.domains.values()
         ):
             return True
-        return not self.conditions(self._outputs, box)
+        return not self.conditions(self.outputs, box)
 
     def inverse(
         self, outputs: Sequence[PrimExpr], facts: Facts | None = None
@@ -78,12 +78,12 @@ class AffineMap:
         """
         given = {
             own: op.cast(output, own.dtype)
-            for own, output in zip(self._outputs, outputs, strict=True)
+            for own, output in zip(self.outputs, outputs, strict=True)
         }
         facts = facts or self._outside
         return {
             var: facts.simplify(tir.substitute(facts.expr(value, var.dtype), given))
-            for var, value in self._solution.items()
+            for var, value in self.solution.items()
         }
 
     def conditions(self, outputs: Sequence[Var], box: Sequence[Range]) -> list[PrimExpr]:
@@ -108,10 +108,11 @@ class AffineMap:
     # Solving
 
     @cached_property
-    def _solution(self) -> dict[Var, Poly]:
+    def solution(self) -> dict[Var, Poly]:
+        """Each variable that the indices determine, in terms of `outputs`."""
         waiting = [
             (self._inside.poly(index), Poly.of(output))
-            for index, output in zip(self.indices, self._outputs, strict=True)
+            for index, output in zip(self.indices, self.outputs, strict=True)
             if not reads_state(index)
         ]
         learned = -1
