@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from treadle import tir
-from treadle.analysis.equations import determined, solve, substituted
-from treadle.analysis.images import Box, Image
+from treadle.analysis.images import Box, Image, substituted
 from treadle.analysis.nest import BlockSite, LoopSite, Nest, inside, is_one, touches
 from treadle.analysis.regions import Span, range_of, union
-from treadle.arith import Facts, Poly
+from treadle.arith import AffineMap, Facts, Poly
 from treadle.dtype import INT64
 from treadle.tir import Buffer, BufferRegion, IterVar, Range, Var, op
 
@@ -54,23 +53,29 @@ class Access:
 
     def image(self, loops: Sequence[LoopSite], indices: Sequence[Poly] | None = None) -> Image:
         """What a bound access, or some `indices` derived from it, comes to as `loops` run."""
-        domains = {loop.var: loop.stmt.domain for loop in loops} | self.offsets
+        domains = domains_of(loops) | self.offsets
         indices = self.indices if indices is None else indices
         return Image(indices, domains, self.site.stmt.predicate, self.facts)
 
+    @functools.cached_property
+    def _map(self) -> AffineMap:
+        domains = {axis.var: axis.domain for axis in self.site.block.iter_vars} | self.offsets
+        return AffineMap(list(map(self.facts.expr, self.indices)), domains, facts=self.facts)
+
     def variables_found(self) -> set[Var]:
         """The block's variables that the element determines."""
-        unknowns = [*self.site.bindings(), *self.offsets]
-        return determined(self.indices, unknowns, self.facts)
+        plain = {index.atom.leaf for index in self.indices if index.atom is not None}
+        spatial = set(self.site.bindings(IterVar.DataPar))
+        return spatial if spatial <= plain else set(self._map.solution)
 
     def inverse(self, element: Sequence[Poly], facts: Facts) -> dict[Var, Poly]:
         """The values of the variables and offsets at which the block touches `element`."""
-        axes = [Var(f"axis{k}", INT64) for k in range(len(element))]
-        unknowns = [*self.site.bindings(), *self.offsets]
-        found = solve(zip(self.indices, map(Poly.of, axes), strict=True), unknowns, self.facts)
-        values = dict(zip(axes, element, strict=True))
-        fixed = {v: self.facts.poly(v) for v in unknowns if self.facts.poly(v) != Poly.of(v)}
-        return fixed | {var: substituted(value, values, facts) for var, value in found.items()}
+        values = dict(zip(self._map.outputs, element, strict=True))
+        return {v: substituted(value, values, facts) for v, value in self._map.solution.items()}
+
+
+def domains_of(loops: Iterable[LoopSite]) -> dict[Var, Range]:
+    return {loop.var: loop.stmt.domain for loop in loops}
 
 
 def loops_below(outer: LoopSite | None, site: BlockSite) -> list[LoopSite]:
@@ -139,12 +144,11 @@ def same_region(a: BufferRegion, b: BufferRegion, facts: Facts) -> bool:
     )
 
 
-def loops_found(site: BlockSite, variables: Iterable[Var], top: LoopSite) -> set[Var]:
+def loops_found(site: BlockSite, variables: Container[Var], top: LoopSite) -> set[Var]:
     """The variables of the loops from `top` inward that some of a block's variables determine."""
-    facts, bindings = site.facts(), site.bindings()
-    indices = [facts.poly(bindings[var]) for var in variables if var in bindings]
-    unknowns = [loop.var for loop in site.loops[len(top.loops) :]]
-    return determined(indices, unknowns, facts.assume(site.stmt.predicate))
+    indices = [value for var, value in site.bindings().items() if var in variables]
+    domains = domains_of(site.loops[len(top.loops) :])
+    return set(AffineMap(indices, domains, site.stmt.predicate, site.facts()).solution)
 
 
 def carrying_loops(chain: Sequence[LoopSite], buffer: Buffer) -> list[LoopSite]:
@@ -174,13 +178,13 @@ def _found_by_bounds(
     for guard in sorted(set.intersection(*guards), key=repr):
         if guard.variables.isdisjoint(loop.var for loop in loops_below(chain[-1], accesses[0][0])):
             facts.suppose(guard)
-    indices, unknowns = [], [loop.var for loop in chain]
+    indices, domains = [], domains_of(chain)
     for span in hull_of([bounds(chain[-1], *access) for access in accesses], facts):
         if span is not None:
-            unknowns.append(Var("offset", INT64))
-            facts.bind(unknowns[-1], Range(range_of(span, INT64, facts).extent))
-            indices.append(span[0] + facts.poly(unknowns[-1]))
-    return determined(indices, unknowns, facts)
+            offset, axis = Var("offset", INT64), range_of(span, INT64, facts)
+            domains[offset] = Range(axis.extent)
+            indices.append(axis.min + offset)
+    return set(AffineMap(indices, domains, facts=facts).solution)
 
 
 def starts_first(site: BlockSite) -> bool:
@@ -234,3 +238,17 @@ def _is_fresh(
         if written.buffer is region.buffer
     )
     return any(box is not None and box.holds(read.indices, facts) for box in boxes)
+
+
+def covers(written: Access, read: Access) -> bool:
+    """Whether all that a block reads over its domain, another writes over its own."""
+    domains = {axis.var: axis.domain for axis in written.site.block.iter_vars} | written.offsets
+    box = Image(written.indices, domains, tir.const(True), written.facts).box()
+    return box is not None and box.holds(read.indices, read.facts)
+
+
+def is_elementwise(site: BlockSite, buffer: Buffer) -> bool:
+    """Whether a block touches a buffer by loads and stores alone."""
+    blocks = (inner.block for inner in (site, *site.descendants) if isinstance(inner, BlockSite))
+    is_viewed = any(v.source.buffer is buffer for block in blocks for v in block.match_buffers)
+    return not is_viewed and buffer.data not in variables_in(site.block)

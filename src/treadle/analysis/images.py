@@ -7,15 +7,50 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from treadle import tir
-from treadle.analysis.equations import is_data_dependent, substituted
 from treadle.analysis.regions import Domains, Span, range_of
-from treadle.arith import Facts, Poly
+from treadle.arith import Atom, Facts, Poly
+from treadle.arith.facts import reads_state
 from treadle.dtype import INT64
 from treadle.tir import PrimExpr, Var, op
 
 _ZERO = Poly.of(0)
 _MAX_STEPS = 64
 """A bound on the changes of variables, any number of which is correct."""
+
+
+def substituted(poly: Poly, values: Mapping[Var, Poly], facts: Facts) -> Poly:
+    """Replace variables, and simplify what that allows."""
+
+    def of_atom(atom: Atom) -> Poly:
+        if atom.variables.isdisjoint(values):
+            return Poly.of(atom)
+        if isinstance(atom.leaf, Var):
+            return values[atom.leaf]
+        if atom.leaf is not None:
+            used = {v: facts.expr(values[v], v.dtype) for v in atom.variables if v in values}
+            return facts.poly(tir.substitute(atom.leaf, used))
+        a, b = (substituted(arg, values, facts) for arg in atom.args)
+        if atom.kind in (tir.Min, tir.Max):
+            return facts.minimum(a, b) if atom.kind is tir.Min else facts.maximum(a, b)
+        return facts.divide(a, b)[atom.kind is tir.FloorMod]
+
+    if poly.variables.isdisjoint(values):
+        return poly
+    total = _ZERO
+    for monomial, coefficient in poly.terms.items():
+        term = Poly.of(coefficient)
+        for atom in monomial:
+            term *= of_atom(atom)
+        total += term
+    return facts.recombined(total)
+
+
+def is_data_dependent(poly: Poly) -> bool:
+    """Whether an index holds anything but arithmetic on variables."""
+    return any(
+        any(map(is_data_dependent, atom.args)) if atom.leaf is None else reads_state(atom.leaf)
+        for atom in poly.atoms
+    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +99,9 @@ class Image:
         for var, domain in domains.items():
             if (first := facts.poly(domain.min)) != 0:
                 self._change({var: first + self._fresh(self._extents[var])})
-        if any(self._moves(extent) or is_data_dependent(extent) for extent in self._extents.values()):
+        if any(
+            self._moves(extent) or is_data_dependent(extent) for extent in self._extents.values()
+        ):
             self._is_exact = False
             return
         for _ in range(_MAX_STEPS):
@@ -78,7 +115,9 @@ class Image:
             for var, extent in self._extents.items()
         }
         spans = [self._facts.relaxed(index, domains) for index in self._indices]
-        return [None if span is None or any(map(is_data_dependent, span)) else span for span in spans]
+        return [
+            None if span is None or any(map(is_data_dependent, span)) else span for span in spans
+        ]
 
     def box(self) -> Box | None:
         """The set exactly, if it is a box."""
@@ -163,7 +202,9 @@ class Image:
 
     def _falls_with(self, guard: Poly, var: Var) -> bool:
         stride = self._linear_terms(guard).get(var, _ZERO)
-        return var not in (guard - stride * Poly.of(var)).variables and self._facts.sign(-stride) > 0
+        return (
+            var not in (guard - stride * Poly.of(var)).variables and self._facts.sign(-stride) > 0
+        )
 
     def _unsplit(self) -> bool:
         """Join two variables that occur only as `outer * step + inner`, and leave no gaps."""

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from treadle import tir
 from treadle.arith import Facts, Poly
 from treadle.ir.node import Node
-from treadle.ir.traversal import walk
+from treadle.ir.traversal import find
 from treadle.tir import Buffer, BufferRegion, IterVar, PrimExpr, Range, Stmt, Var
 from treadle.tir.stmt import is_no_op
 
@@ -55,16 +55,14 @@ class Site:
         scope = self if isinstance(self, BlockSite) else self.scope
         return [s for s in self.descendants if isinstance(s, BlockSite) and s.scope is scope]
 
-    @property
+    @functools.cached_property
     def is_transparent(self) -> bool:
         """Whether the signatures of `blocks` tell of every access that it makes."""
-        loops = (loop for block in self.blocks for loop in block.loops if self.encloses(loop))
-        inner = (site for loop in loops for site in (loop, *loop.children))
-        return self.is_plain and all(
-            site.is_plain and not _loads_data(site)
-            for site in {*self.children, *inner}
-            if isinstance(site, LoopSite)
-        )
+        scope = self if isinstance(self, BlockSite) else self.scope
+        inner = [site for site in self.descendants if site.scope is scope]
+        loaded = (buffer for site in inner for buffer in _loaded_outside_blocks(site.stmt))
+        is_plain = self.is_plain and all(s.is_plain for s in inner if isinstance(s, LoopSite))
+        return is_plain and not any(map(self.writers, loaded))
 
     def ancestors(self) -> Iterator[Site]:
         site = self.parent
@@ -220,10 +218,11 @@ def _bodies(site: Site) -> list[Stmt]:
     return [body] if site.block.init is None else [site.block.init, body]
 
 
-def _loads_data(loop: LoopSite) -> bool:
-    return not loop.stmt.extent.is_atom and any(
-        isinstance(part, tir.BufferLoad) for part in walk(loop.stmt.min, loop.stmt.extent)
-    )
+@functools.lru_cache(maxsize=256)
+def _loaded_outside_blocks(stmt: Stmt) -> list[Buffer]:
+    """The buffers in a loop's range, or in a block's bindings and predicate."""
+    parts = (part for part in stmt.children() if isinstance(part, PrimExpr) and not part.is_atom)
+    return [load.buffer for load in find(tir.BufferLoad, *parts)]
 
 
 def touches(regions: Sequence[BufferRegion], buffer: Buffer) -> bool:

@@ -92,3 +92,8 @@ def through_view(view: MatchBufferRegion, region: BufferRegion) -> BufferRegion:
         for whole, part in zip(source[dropped:], region.region, strict=True)
     ]
     return BufferRegion(view.source.buffer, [*source[:dropped], *moved])
+
+
+def contains(outer: Span, inner: Span, facts: Facts) -> bool:
+    gaps = inner[0] - outer[0], outer[1] - inner[1]
+    return all(facts.nonnegative(facts.recombined(gap)) for gap in gaps)

@@ -1,1 +1,34 @@
-"""Schedules: checked, traced rewrites of a PrimFunc that keep its meaning."""
+"""Schedules: steps that change how a PrimFunc computes, and never what.
+
+A primitive is one method, marked `@primitive`, of one of the classes that `Schedule` joins.
+"""
+
+from treadle.schedule.attributes import Attributes
+from treadle.schedule.base import StmtSRef
+from treadle.schedule.caches import Caches
+from treadle.schedule.handles import BlockRV, ExprRV, LoopRV
+from treadle.schedule.inlining import Inlining
+from treadle.schedule.layouts import Layouts
+from treadle.schedule.loops import Loops
+from treadle.schedule.placement import Placement
+from treadle.schedule.queries import Queries
+from treadle.schedule.reductions import Reductions
+from treadle.schedule.trace import Instruction, InstructionKind, Trace
+
+__all__ = [
+    "BlockRV",
+    "ExprRV",
+    "Instruction",
+    "InstructionKind",
+    "LoopRV",
+    "Schedule",
+    "StmtSRef",
+    "Trace",
+]
+
+
+class Schedule(Queries, Loops, Placement, Inlining, Caches, Reductions, Layouts, Attributes):
+    """A module's PrimFuncs, to be transformed step by step.
+
+    A step that cannot be proved to keep the result raises `ScheduleError`, and changes nothing.
+    """

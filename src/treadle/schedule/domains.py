@@ -1,0 +1,60 @@
+"""Blocks that run over their whole domain, in one loop for each variable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from treadle import tir
+from treadle.analysis.dependence import loops_found, runs_whole_domain
+from treadle.analysis.nest import BlockSite, Site, inside, is_one
+from treadle.schedule.edits import nested
+from treadle.tir import IndexMap, IterVar, PrimExpr, Range, Stmt, Var, op
+
+
+def in_own_loops(
+    block: tir.Block, predicate: Callable[..., PrimExpr] = lambda *_: op.all()
+) -> Stmt:
+    """A block in one loop for each of its variables. `predicate` takes the loops' variables."""
+    loops = [(Var(f"ax{k}", a.dtype), a.domain.extent) for k, a in enumerate(block.iter_vars)]
+    variables = [var for var, _ in loops]
+    return nested(loops, tir.BlockRealize(variables, predicate(*variables), block))
+
+
+def spatial_axes(shape: Sequence[PrimExpr]) -> list[IterVar]:
+    return [IterVar(Range(size), f"v{k}", IterVar.DataPar) for k, size in enumerate(shape)]
+
+
+def own_nest(site: BlockSite) -> Site | None:
+    """The top of the loops that hold only this block, if they run it once at each point."""
+    top: Site = site
+    for loop in reversed(site.loops):
+        if loop.stmt.body is not top.stmt:
+            break
+        top = loop
+    outer = {loop.var for loop in top.loops if not is_one(loop.stmt.extent)}
+    if not outer.isdisjoint(tir.variables(*site.stmt.iter_values, site.stmt.predicate)):
+        return None
+    loops = site.loops[len(top.loops) :]
+    if [loop.var for loop in loops] != list(site.stmt.iter_values) and loops:
+        found = loops_found(site, site.bindings(), loops[0])
+        if not all(loop.var in found for loop in loops):
+            return None
+    return top if runs_whole_domain(site) else None
+
+
+def applied(index_map: IndexMap, indices: Sequence[PrimExpr]) -> list[PrimExpr]:
+    values = dict(zip(index_map.initial_indices, indices, strict=True))
+    return [tir.substitute(index, values) for index in index_map.final_indices]
+
+
+def over_new_axes(
+    site: BlockSite, axes: Sequence[IterVar], values: Mapping[Var, PrimExpr]
+) -> tir.Block:
+    """A block with other variables, given the old ones that go in terms of those."""
+    facts = site.scope.enter(site.scope.facts())
+    for axis in axes:
+        if not is_one(axis.domain.extent):
+            inside(facts, axis.var, axis.domain)
+    typed = {var: op.cast(value, var.dtype) for var, value in values.items()}
+    block: tir.Block = facts.simplify(tir.substitute(site.block.replace(iter_vars=()), typed))
+    return block.replace(iter_vars=axes)

@@ -1,0 +1,157 @@
+"""Primitives that merge a block into its consumers, or into its producer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle import tir
+from treadle.analysis import with_signature
+from treadle.analysis.dependence import Access, covers
+from treadle.analysis.images import substituted
+from treadle.analysis.nest import BlockSite, Site, touches
+from treadle.analysis.regions import span_of
+from treadle.arith import Facts
+from treadle.ir.node import Node
+from treadle.ir.structural import structural_equal
+from treadle.ir.traversal import find, rewrite, walk
+from treadle.schedule.base import ScheduleBase, primitive
+from treadle.schedule.edits import Edit, changing_block, condition
+from treadle.schedule.handles import BlockRV
+from treadle.schedule.legality import (
+    RefusalError,
+    require,
+    require_complete,
+    require_elementwise,
+    require_intermediate,
+    require_pipeline,
+)
+from treadle.tir import Buffer, BufferLoad, BufferRegion, BufferStore, PrimExpr, Var, builtin, op
+
+
+class Inlining(ScheduleBase):
+    @primitive
+    def compute_inline(self, block: BlockRV | str) -> None:
+        """Remove a block that is one store, and compute its value wherever that is loaded."""
+        site = self._block(block)
+        require_pipeline(self._version(site), site.scope)
+        require_complete(site)
+        store = only_store(site)
+        buffer = store.buffer
+        require_intermediate(site, buffer)
+        written = Access.of(site, BufferRegion.coerce(BufferLoad(buffer, store.indices)))
+
+        def inlined(node: Node) -> Node | None:
+            if isinstance(node, BufferLoad) and node.buffer is buffer:
+                require(node.dtype is store.value.dtype, "{0} is loaded as a vector", site)
+                values = variables_at(written, store.indices, node.indices, site.nest.facts)
+                return tir.substitute(store.value, values)  # type: ignore[no-any-return]
+            if isinstance(node, tir.Block) and touches(node.reads, buffer):
+                return node.replace(reads=with_signature(node).reads)
+            return None
+
+        edits: dict[Site, Edit] = {site: None, site.scope: releasing(site.scope, buffer)}
+        for consumer in site.consumers():
+            require_elementwise(consumer, buffer)
+            edits[consumer] = rewrite(consumer.stmt, inlined)
+        self._commit(edits, moved=site.inputs)
+
+    @primitive
+    def reverse_compute_inline(self, block: BlockRV | str) -> None:
+        """Remove a block that is one store, and let its only producer make that store."""
+        site = self._block(block)
+        require_pipeline(self._version(site), site.scope)
+        require_complete(site)
+        store, producers = only_store(site), site.producers()
+        require(len(producers) == 1, f"{{0}} has {len(producers)} producers, not one", site)
+        [producer] = producers
+        for each in site, producer:
+            require(self._is_whole(each), "{0} may not run over all of its domain", each)
+        require(len(producer.outputs) == 1, "{0} writes several buffers", producer)
+        [buffer] = producer.outputs
+        require_intermediate(producer, buffer)
+        require_elementwise(site, buffer)
+        require(producer.consumers() == [site], "{0} has other consumers than {1}", producer, site)
+        loads = [load for load in find(BufferLoad, store) if load.buffer is buffer]
+        is_one_element = all(structural_equal(load, loads[0]) for load in loads)
+        require(
+            bool(loads) and is_one_element, f"{{0}} loads several elements of {buffer.name}", site
+        )
+        is_copy = store.value is loads[0]
+        require_complete(producer, reduction=is_copy)
+        made = producer.block.body if is_copy else only_store(producer)
+        require(isinstance(made, BufferStore), "the body of {0} is not one store", producer)
+        assert isinstance(made, BufferStore)
+
+        read = Access.of(site, BufferRegion.coerce(loads[0]))
+        written = Access.of(producer, BufferRegion.coerce(BufferLoad(buffer, made.indices)))
+        reason = f"{{0}} may load what {{1}} does not write to {buffer.name}"
+        require(covers(written, read), reason, site, producer)
+        reason = f"several points of {{0}} may load one element of {buffer.name}"
+        require(read.variables_found().issuperset(site.bindings()), reason, site)
+        values = variables_at(read, loads[0].indices, made.indices, written.facts)
+        guard = _guard(read, written, values)
+
+        def merged(node: Node) -> Node | None:
+            if not (isinstance(node, BufferLoad | BufferStore) and node.buffer is buffer):
+                return None
+            if isinstance(node, BufferLoad):  # a reduction, which a copy may do in its own place
+                return BufferLoad(store.buffer, [tir.substitute(i, values) for i in store.indices])
+            known = {id(var): value for var, value in values.items()}
+            known |= dict.fromkeys(map(id, loads), node.value)
+            return rewrite(store, before=lambda part: known.get(id(part)))  # type: ignore[no-any-return]
+
+        new = with_signature(rewrite(producer.block, merged))
+        predicate = op.all(producer.stmt.predicate, guard)
+        edits: dict[Site, Edit] = {site: None, site.scope: releasing(site.scope, buffer)}
+        edits[producer] = producer.stmt.replace(block=new, predicate=predicate)
+        self._commit(edits, moved=site.outputs, partial=[new] if op.conjuncts(guard) else [])
+
+
+def only_store(site: BlockSite) -> BufferStore:
+    store = site.block.body
+    if (
+        not isinstance(store, BufferStore)
+        or store.predicate is not None
+        or site.block.match_buffers
+    ):
+        raise RefusalError(f"the body of {site} is not one plain store", site)
+    calls = (part for part in walk(store) if isinstance(part, tir.Call))
+    require(all(map(builtin.is_pure, calls)), "{0} makes a call that has an effect", site)
+    return store
+
+
+def releasing(scope: BlockSite, buffer: Buffer) -> Edit:
+    return changing_block(alloc_buffers=[b for b in scope.block.alloc_buffers if b is not buffer])
+
+
+def variables_at(
+    access: Access, indices: Sequence[PrimExpr], element: Sequence[PrimExpr], facts: Facts
+) -> dict[Any, PrimExpr]:
+    """The values of a block's variables at which its `indices` come to `element`."""
+    axes = access.site.block.iter_vars
+    given = {i: e for i, e in zip(indices, element, strict=True) if isinstance(i, Var)}
+    if all(axis.var in given for axis in axes):
+        return {axis.var: op.cast(given[axis.var], axis.dtype) for axis in axes}
+    # An index may be a load that can wrap around, so it is kept whole.
+    kept = [index if index.is_atom else Var("index", index.dtype) for index in element]
+    standing = {k: e for k, e in zip(kept, element, strict=True) if k is not e}
+    found = access.inverse(list(map(facts.poly, kept)), facts)
+    values = {axis.var: facts.expr(found[axis.var], axis.dtype) for axis in axes}
+    return {v: facts.simplify(tir.substitute(value, standing)) for v, value in values.items()}
+
+
+def _guard(read: Access, written: Access, values: dict[Any, PrimExpr]) -> PrimExpr:
+    """Where a producer's point is one that its consumer loads, in terms of the producer's loops."""
+    facts, producer = written.facts, written.site
+    point = {var: facts.poly(value) for var, value in values.items()}
+    slacks = []
+    for axis in read.site.block.iter_vars:
+        low, high = span_of(axis.domain, facts)
+        slacks += [point[axis.var] - low, high - point[axis.var]]
+    for index, element in zip(read.indices, written.indices, strict=True):
+        miss = facts.recombined(substituted(index, point, facts) - element)
+        slacks += [miss, -miss]
+    bindings = {var: facts.poly(value) for var, value in producer.bindings().items()}
+    needed = [substituted(s, bindings, facts) for s in slacks if not facts.nonnegative(s)]
+    return condition(needed, facts)

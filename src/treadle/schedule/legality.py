@@ -1,0 +1,156 @@
+"""The conditions that several primitives share, and how a refusal is told."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from treadle import tir
+from treadle.analysis.dependence import (
+    carrying_loops,
+    is_elementwise,
+    is_single_assignment,
+    overwrites,
+    starts_first,
+)
+from treadle.analysis.nest import BlockSite, LoopSite, Site, touches
+from treadle.errors import ScheduleError
+from treadle.schedule.handles import Version
+from treadle.tir import Buffer, ForKind, IterVar
+
+_SCOPES = ("global", "shared", "warp", "local", "wmma", "texture", "m16n8k8", "metal")
+
+
+class RefusalError(ScheduleError):
+    """Why a step is illegal, and the loops or blocks at fault."""
+
+    def __init__(self, reason: str, *culprits: Site, brief: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.culprits, self.brief = reason, culprits, brief or reason
+
+    def render(self, step: str, level: str) -> str:
+        if level != "detail":
+            return f"{step} is refused: {self.brief if level == 'fast' else '(not rendered)'}"
+        text = f"{step} is refused: {self.reason}"
+        if not self.culprits:
+            return text
+        marked = [s.block if isinstance(s, BlockSite) else s.stmt for s in self.culprits]
+        return f"{text}\n\n{self.culprits[0].nest.func.script(obj_to_underline=marked)}"
+
+
+def require(holds: bool, reason: str, *culprits: Site) -> None:
+    """In `reason`, `{0}`, `{1}` and so on stand for the culprits."""
+    if not holds:
+        for position, site in enumerate(culprits):
+            reason = reason.replace(f"{{{position}}}", str(site))
+        raise RefusalError(reason, *culprits)
+
+
+def require_storage_scope(scope: str) -> None:
+    known = isinstance(scope, str) and scope.partition(".")[0] in _SCOPES
+    require(known, f"{scope!r} is no storage scope; these are {', '.join(_SCOPES)}")
+
+
+def require_transparent(site: Site) -> None:
+    require(site.is_transparent, "{0} holds statements that belong to no block", site)
+
+
+def require_pipeline(version: Version, scope: BlockSite) -> None:
+    """Each block of a scope reads finished values, made in its own iteration of shared loops."""
+    require_transparent(scope)
+    if (reader := version.stale_reader) is not None:
+        reason = "{0} may read what an earlier iteration of a loop wrote, or an unfinished sum"
+        require(False, reason, reader)
+    views = {view.buffer.data: view.source.buffer.data for view in scope.block.match_buffers}
+    names: dict[tir.Var, Buffer] = {}
+    for site in scope.blocks:
+        for buffer in (region.buffer for region in (*site.block.reads, *site.block.writes)):
+            first = names.setdefault(views.get(buffer.data, buffer.data), buffer)
+            require(first is buffer, f"{first.name} and {buffer.name} share their memory", site)
+
+
+def require_complete(site: BlockSite, reduction: bool = False) -> None:
+    """The block alone defines what it writes, from buffers that are final when it runs.
+
+    With `reduction`, it may do so by reducing. Such a block can run at another time, and again.
+    """
+    kind = "neither a complete block nor a reduction" if reduction else "not a complete block"
+    prefix = f"{{0}} is {kind}:"
+    reduces = site.block.init is not None
+    require(reduction or not reduces, f"{prefix} it has an init", site)
+    has_axes = bool(site.bindings(IterVar.CommReduce))
+    require(reduces or not has_axes, f"{prefix} it reduces, but has no init", site)
+    for buffer in site.outputs:
+        require(overwrites(site, buffer), f"{prefix} it reads {buffer.name}, which it writes", site)
+        for other in site.scope.blocks:
+            writes = other is not site and touches(other.block.writes, buffer)
+            require(not writes, f"{prefix} {{1}} writes {buffer.name} too", site, other)
+            is_early = other.order < site.order and touches(other.block.reads, buffer)
+            require(not is_early, f"{prefix} {{1}} reads {buffer.name} before it", site, other)
+    require(is_single_assignment(site), f"{prefix} {_NOT_SINGLE}", site)
+    require(not reduces or starts_first(site), f"{prefix} its init does not run first", site)
+    for buffer in site.inputs:
+        require_final(site, buffer)
+
+
+_NOT_SINGLE = "the element that it writes is not proved to determine its spatial variables"
+
+
+def require_final(reader: BlockSite, buffer: Buffer) -> None:
+    """No element that a block reads changes afterwards."""
+    for writer in reader.scope.writers(buffer):
+        reason = f"{{1}} overwrites {buffer.name}, which {{0}} reads"
+        require(writer.order < reader.order, reason, reader, writer)
+        if writer.shared_loops(reader):
+            require(is_single_assignment(writer), reason, reader, writer)
+
+
+def is_private(version: Version, loop: LoopSite, buffer: Buffer) -> bool:
+    """Whether each iteration of a loop could have a buffer of its own, which lowering gives it."""
+    users = [site for site, _ in loop.scope.accesses(buffer)]
+    return (
+        loop.scope.allocates(buffer)
+        and loop.scope.is_transparent
+        and all(loop.encloses(site) for site in users)
+        and overwrites(users[0], buffer)
+        and all(loop.encloses(inner) for site in users for inner in site.reduction_loops)
+        and version.stale_reader is None
+    )
+
+
+def written_under(loop: LoopSite) -> list[Buffer]:
+    return list(dict.fromkeys(buffer for site in loop.blocks for buffer in site.outputs))
+
+
+def require_independent(version: Version, loop: LoopSite, buffers: Iterable[Buffer]) -> None:
+    """The iterations of a loop can run at once, as far as some buffers go."""
+    require_transparent(loop)
+    for buffer in buffers:
+        if not is_private(version, loop, buffer) and carrying_loops([loop], buffer):
+            reason = f"two iterations of {{0}} may touch one element of {buffer.name}"
+            require(False, f"{reason}, which {{1}} writes", loop, loop.writers(buffer)[0])
+
+
+def require_no_race(version: Version, buffers: Sequence[Buffer]) -> None:
+    for loop in version.nest.sites if buffers else ():
+        if isinstance(loop, LoopSite) and loop.stmt.kind in (ForKind.PARALLEL, ForKind.VECTORIZED):
+            require_independent(version, loop, [b for b in buffers if loop.writers(b)])
+
+
+def require_intermediate(site: BlockSite, buffer: Buffer) -> None:
+    reason = f"{{0}} is an output block: {buffer.name} is used outside its scope"
+    require(site.scope.allocates(buffer), reason, site)
+
+
+def require_elementwise(site: BlockSite, buffer: Buffer) -> None:
+    require(
+        is_elementwise(site, buffer), f"{{0}} takes a view or the address of {buffer.name}", site
+    )
+
+
+def require_defined(site: BlockSite, buffer: Buffer) -> None:
+    """A buffer is a parameter or a block's allocation, and nothing else names its memory."""
+    is_own = any(other.allocates(buffer) for other in site.nest.blocks)
+    is_own |= any(buffer is param for param in site.nest.func.buffer_map.values())
+    regions = (r for other in site.nest.blocks for r in (*other.block.reads, *other.block.writes))
+    is_alone = all(r.buffer is buffer for r in regions if r.buffer.data is buffer.data)
+    require(is_own and is_alone, f"{buffer.name} is, or has, a view of other memory", site)
