@@ -254,3 +254,9 @@ def inside(facts: Facts, var: Var, domain: Range) -> Facts:
             if facts.interval(positive)[0] < 1:
                 facts.suppose(positive - 1)
     return facts
+
+
+def sizes_of(func: tir.PrimFunc) -> list[Var]:
+    """The variables that a function's signature defines."""
+    shapes = (size for buffer in func.buffer_map.values() for size in buffer.shape)
+    return tir.variables(*func.params, *shapes)

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle import tir
 from treadle.analysis.dependence import is_single_assignment, starts_first
-from treadle.analysis.nest import BlockSite, LoopSite, Nest, Site
+from treadle.analysis.nest import BlockSite, LoopSite, Nest, Site, sizes_of
 from treadle.arith import Facts
 from treadle.arith.facts import reads_state
 from treadle.errors import BadValueError
@@ -18,7 +18,7 @@ from treadle.schedule.edits import reindexed, widest, with_buffer
 from treadle.schedule.handles import BlockRV
 from treadle.schedule.legality import RefusalError, require, require_defined, require_elementwise
 from treadle.schedule.padding import Padding, PadLike
-from treadle.tir import IndexMap, IterVar, PrimExpr, Range, Var, op
+from treadle.tir import IndexMap, IterVar, PrimExpr, Range, op
 
 MapLike = IndexMap | Callable[..., Any]
 
@@ -140,11 +140,6 @@ class Layouts(ScheduleBase):
         return given.replace(final_indices=final, inverse_index_map=None).with_dtype(
             dtype
         ), separators
-
-
-def sizes_of(func: tir.PrimFunc) -> list[Var]:
-    shapes = (size for buffer in func.buffer_map.values() for size in buffer.shape)
-    return tir.variables(*func.params, *shapes)
 
 
 def inverted(
