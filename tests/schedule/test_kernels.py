@@ -44,7 +44,11 @@ def tile(sch, block, epilogue):
     return extents(sch, [rows, lanes])
 
 
-CASES = [dict(b=1, s=1, k=1, n=1), dict(b=3, s=37, k=10, n=35), dict(b=2, s=18, k=8, n=32)]
+CASES = [
+    {"b": 1, "s": 1, "k": 1, "n": 1},
+    {"b": 3, "s": 37, "k": 10, "n": 35},
+    {"b": 2, "s": 18, "k": 8, "n": 32},
+]
 
 
 @pytest.mark.parametrize(
