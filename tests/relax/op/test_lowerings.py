@@ -7,11 +7,13 @@ from itertools import product
 import numpy as np
 import pytest
 
+import treadle
 from treadle import relax, te, tir
 from treadle.ir.expr import Op
 from treadle.relax import op
 from treadle.relax.op.definition import Operator, operator_of
 
+ROWS_PER_MODULE = 20
 RANDOM = np.random.default_rng(7)
 SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1.5, 89.0, -89.0, np.inf, -np.inf, np.nan])
 
@@ -430,3 +432,25 @@ def test_the_rule_and_the_lowering_agree(row, mode):
         assert infos == list(getattr(call.struct_info, "fields", [call.struct_info]))
     if mode == "static":
         assert [tuple(x.shape) for x in tensors] == [x.shape for x in expected_of(row)]
+
+
+def run(rows, mode):
+    builder = relax.BlockBuilder()
+    fed = build_function(builder, "main", rows, mode)
+    results = treadle.compile(builder.get(), cache=False)(*fed)
+    return results if isinstance(results, tuple) else (results,)
+
+
+@pytest.mark.parametrize("mode", ["static", "symbolic", "constant"])
+@pytest.mark.parametrize("first", range(0, len(CASES), ROWS_PER_MODULE))
+def test_values(first, mode):
+    rows = CASES[first : first + ROWS_PER_MODULE]
+    expected = [(row.name, value) for row in rows for value in expected_of(row)]
+    for actual, (name, value) in zip(run(rows, mode), expected, strict=True):
+        assert actual.shape == value.shape, name
+        if actual.dtype.kind != "f":
+            np.testing.assert_array_equal(actual, value, err_msg=name)
+            continue
+        with np.errstate(over="ignore"):
+            rounded = value.astype(actual.dtype)
+        np.testing.assert_allclose(actual, rounded, rtol=2e-5, atol=1e-5, err_msg=name)
