@@ -364,6 +364,15 @@ for sizes in [(4,), (1, 1), (3, 4), (2, 1, 5)]:
     case(f"adaptive-{sizes}", build, bound(adaptive, sizes), (2, 3, *(6, 7, 3)[: len(sizes)]))
 
 
+# Other widths: a short float is summed as float32, and a long one keeps its digits.
+
+for dtype in ["float16", "float64"]:
+    long = (floats(2, 3000) + 40).astype(dtype)
+    case(f"mean-{dtype}", bound(op.mean, 1), bound(np.mean, 1), long)
+    case(f"softmax-{dtype}", op.nn.softmax, softmax, long[:, :50])
+    case(f"gelu-{dtype}", op.nn.gelu, lambda x: x * (1 + erf(x / 2**0.5)) / 2, FINITE.astype(dtype))
+
+
 def expected_of(row):
     widened = [x.astype("float64") if x.dtype.kind == "f" else x for x in row.operands]
     with np.errstate(all="ignore"):
@@ -453,4 +462,5 @@ def test_values(first, mode):
             continue
         with np.errstate(over="ignore"):
             rounded = value.astype(actual.dtype)
-        np.testing.assert_allclose(actual, rounded, rtol=2e-5, atol=1e-5, err_msg=name)
+        slack = {"float16": 1e-3, "float32": 1e-5, "float64": 1e-13}[actual.dtype.name]
+        np.testing.assert_allclose(actual, rounded, rtol=2 * slack, atol=slack, err_msg=name)

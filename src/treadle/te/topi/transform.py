@@ -20,10 +20,16 @@ def completed_shape(old: Shape, new: Shape) -> list[PrimExpr]:
     open_axes = [axis for axis, extent in enumerate(new) if shapes.is_constant(extent, -1)]
     if not open_axes:
         return list(new)
-    rest = shapes.size(shapes.without(new, open_axes))
-    if len(open_axes) > 1 or shapes.is_constant(rest, 0):
+    others = shapes.without(new, open_axes)
+    if len(open_axes) > 1 or any(shapes.is_constant(extent, 0) for extent in others):
         raise BadValueError(f"the extent that -1 stands for in {shapes.shown(new)} is ambiguous")
-    return shapes.replaced(new, open_axes[0], shapes.simplified(shapes.size(old) // rest, old, new))
+    # Common factors cancel first, so that a size of 0 at run time divides nothing.
+    facts = shapes.facts_of([*old, *others])
+    total, divisor = facts.poly(shapes.size(old)), facts.poly(1)
+    for factor in map(facts.poly, others):
+        quotient, remainder = facts.divide(total, factor)
+        total, divisor = (quotient, divisor) if remainder == 0 else (total, divisor * factor)
+    return shapes.replaced(new, open_axes[0], facts.expr(facts.divide(total, divisor)[0]))
 
 
 def require_same_size(old: Shape, new: Shape) -> Checks:

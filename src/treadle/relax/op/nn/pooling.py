@@ -84,6 +84,11 @@ class AdaptivePool(Pool):
         if self.output_size is not None:
             self._set("output_size", Array(per_axis(self.output_size, self.rank, "output_size")))
 
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        result = super().infer(data)
+        keeps_shape = self.output_size is None and self.layout == self.out_layout
+        return data if keeps_shape and data.ndim >= 0 else result
+
     def pooling(self) -> Pooling:
         sizes = zip(SPATIAL[self.rank], self.output_size or (), strict=False)
         return AdaptivePooling(*self.layouts(), dict(sizes))

@@ -15,6 +15,7 @@ from treadle.te.topi.nn.dense import attention, dense, matmul
 from treadle.te.topi.nn.normalization import batch_norm, layer_norm, log_softmax, rms_norm, softmax
 from treadle.te.topi.nn.padding import pad
 from treadle.te.topi.nn.pooling import adaptive_pool, global_pool, pool2d
+from treadle.te.topi.nn.upsampling import upsampling
 
 __all__ = [
     "adaptive_pool",
@@ -38,4 +39,5 @@ __all__ = [
     "silu",
     "softmax",
     "softplus",
+    "upsampling",
 ]

@@ -1,0 +1,31 @@
+"""The parts of TOPI that no operator of Relax lowers to."""
+
+import numpy as np
+import pytest
+
+import treadle
+from treadle import relax
+from treadle.te import topi
+
+X = np.arange(24, dtype="float32").reshape(1, 2, 3, 4)
+ROWS = {
+    "operators": (lambda x: -(2 * x - x / 4), -(2 * X - X / 4)),
+    "upsampling": (lambda x: topi.nn.upsampling(x, 2, 3.0), X.repeat(2, 2).repeat(3, 3)),
+    "global_pool": (lambda x: topi.nn.global_pool(x, "max", "NHWC"), X.max((1, 2), keepdims=True)),
+    "pool2d": (lambda x: topi.nn.pool2d(x, 2, 1, 1, 0, "max"), X[..., 1:, 1:]),
+    "conv2d": (lambda x: topi.nn.conv2d(x, x, 1, 0, 1), (X * X).sum(keepdims=True)),
+    "dense": (lambda x: topi.nn.dense(x, x, topi.sum(x)), X @ X.mT + X.sum()),
+    "transposed": (lambda x: topi.matmul(x, x, transp_a=True), X.mT @ X),
+    "expand_dims": (lambda x: topi.expand_dims(x, -2, 2), X[..., None, None, :]),
+    "take": (lambda x: topi.take(x, 7), X.take(7)),
+    "last_argmax": (lambda x: topi.argmax(topi.minimum(x, 5), select_last_index=True), 23),
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_values(name):
+    function, expected = ROWS[name]
+    x, builder = relax.Var("x", relax.TensorStructInfo(X.shape)), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit_te(function, x))
+    np.testing.assert_array_equal(treadle.compile(builder.get(), cache=False)(X), expected)
