@@ -129,7 +129,7 @@ def take(
             position = position % op.maximum(extent, 1)
         elif mode == "clip":
             position = op.maximum(op.minimum(position, extent - 1), 0)
-        value = data(*i[:at], checked_index(position, extent), *i[after:])
+        value = data(*i[:at], checked_index(position, extent, given.dtype.is_signed), *i[after:])
         if mode == "nan":
             inside = op.all(position >= 0, position < extent)
             return op.if_then_else(inside, value, tir.const(nan, a.dtype))
