@@ -1,6 +1,7 @@
 import pytest
 
 from treadle import Error, relax
+from treadle.ir.transform import ApplyPassToFunction
 from treadle.passes import DeadCodeElimination
 from treadle.relax import op
 from treadle.te import topi
@@ -31,3 +32,12 @@ def test_entry_functions(mod):
     assert swept.global_var_map.keys() == {"main", "tanh", "spare", "sqrt"}
     with pytest.raises(Error, match="no function 'absent'"):
         DeadCodeElimination(["absent"])(mod)
+
+
+def test_a_part_of_a_module_loses_no_function(graph, mod):
+    swept = ApplyPassToFunction(DeadCodeElimination(), "main|spare")(mod)
+    assert graph.steps(swept) == ["tanh", "print"]
+    assert swept.global_var_map == mod.global_var_map
+    assert "global_symbol" not in swept["spare"].attrs
+    with pytest.raises(Error, match="no function matches 'mai'"):
+        ApplyPassToFunction(DeadCodeElimination(), "mai", True)(mod)

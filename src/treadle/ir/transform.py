@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from treadle.errors import BadKeyError, BadTypeError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.instrument import PassInstrument
 from treadle.ir.module import IRModule
+from treadle.ir.structural import structural_equal
 
 F = TypeVar("F", bound=BaseFunc)
 
@@ -224,6 +226,39 @@ def pass_decorator(build: Callable[[Any, PassInfo], Pass], method: str) -> Calla
 
 
 module_pass = pass_decorator(ModulePass, "transform_module")
+
+
+def ApplyPassToFunction(
+    transform: Pass, func_name_regex: str, error_if_no_function_matches_regex: bool = False
+) -> Pass:
+    """A pass that shows `transform` only the functions whose whole names match."""
+
+    def apply(mod: IRModule, ctx: PassContext) -> IRModule:
+        chosen = {
+            var: func
+            for var, func in mod.functions.items()
+            if re.fullmatch(func_name_regex, var.name_hint)
+        }
+        if error_if_no_function_matches_regex and not chosen:
+            known = sorted(mod.global_var_map)
+            raise BadKeyError(f"no function matches {func_name_regex!r}; there are {known}")
+        # The others may call a private one, so it is public for as long as they are hidden.
+        private = {v.name_hint for v, func in chosen.items() if "global_symbol" not in func.attrs}
+        part = IRModule(chosen, mod.attrs, mod.global_infos)
+        for name in private:
+            part[name] = part[name].with_attr("global_symbol", name)
+        names = set(part.global_var_map)
+        # Instruments see the whole module, before and after this pass, and not the part.
+        for var, func in transform.run(part, ctx).functions.items():
+            name = var.name_hint
+            if name in mod and name not in names and not structural_equal(mod[name], func):
+                raise BadKeyError(f"{transform.info.name} made a {name!r}, but the module has one")
+            mod[name if name in mod else var] = (
+                func.without_attr("global_symbol") if name in private else func
+            )
+        return mod
+
+    return ModulePass(apply, PassInfo(0, "ApplyPassToFunction"))
 
 
 def PrintIR(header: str = "") -> Pass:

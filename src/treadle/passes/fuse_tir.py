@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 from treadle import tir
@@ -63,7 +63,8 @@ class _Merged:
     """The sizes that the kernel takes, as a function from the group's parameters to a shape."""
 
     def call(self, var: GlobalVar, original: Call) -> Call:
-        inputs = [reduce(_field, path[1:], original.args[path[0]]) for path in self.inputs]
+        field = cache(_field)  # so that a nested tuple is taken out once
+        inputs = [reduce(field, path[1:], original.args[path[0]]) for path in self.inputs]
         shape: Any = self.sizes and call_result(self.sizes, original)
         sizes = shape and shape.values
         if max(self.overwritten) < 0:

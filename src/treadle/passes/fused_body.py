@@ -13,7 +13,8 @@ from treadle import tir
 from treadle.errors import BadValueError
 from treadle.ir.names import NameSupply
 from treadle.ir.node import Node
-from treadle.ir.traversal import rewrite
+from treadle.ir.structural import StructuralKey
+from treadle.ir.traversal import find, rewrite
 
 
 @dataclass(eq=False)
@@ -86,7 +87,8 @@ class FusedBody:
 
         def rename(new: Node) -> Node | None:
             if isinstance(new, tir.Block):
-                return new.replace(name_hint=self.block_names.fresh_name(new.name_hint))
+                name = self.block_names.fresh_name(new.name_hint)
+                return new.replace(name_hint=name, reads=_distinct(new.reads))
             return None
 
         return rewrite(root, rename, before=renew)
@@ -105,6 +107,14 @@ class FusedBody:
         body = tir.sequence(self.nests)
         root = tir.Block([], [], [], "root", body, None, scratch, (), self.annotations)
         return tir.PrimFunc(params, tir.BlockRealize([], tir.const(True), root), attrs=attrs)
+
+
+def _distinct(regions: Sequence[tir.BufferRegion]) -> Sequence[tir.BufferRegion]:
+    """Without the repeats that come of passing one tensor for two parameters."""
+    if len({region.buffer for region in regions}) == len(regions):
+        return regions
+    # Structural equality alone would pair up any two buffers that are alike.
+    return list({(*find(tir.Buffer, r), StructuralKey(r)): r for r in regions}.values())
 
 
 def _is_root(realize: tir.BlockRealize) -> bool:

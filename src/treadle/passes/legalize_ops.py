@@ -172,7 +172,7 @@ class _Lowerer:
                 kernel = embedded
             else:
                 passed.append(position)
-        name = operator.op.name.rpartition(".")[2]
+        name = operator.kernel_name or operator.op.name.rpartition(".")[2]
         device = getattr(next(leaves(result)), "vdevice", None)
         if device is not None and device.target is not None:
             kernel = kernel.with_attr("target", device.target)

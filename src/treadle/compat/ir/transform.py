@@ -1,6 +1,7 @@
 """`tvm.ir.transform` and `tvm.transform`."""
 
 from treadle.ir.transform import (
+    ApplyPassToFunction,
     ModulePass,
     Pass,
     PassContext,

@@ -58,6 +58,8 @@ class Operator(Attrs):
     """Whether its two operands may change places. Patterns match it in either order."""
     allocates: ClassVar[bool] = False
     """Whether the result is uninitialised storage, so that equal calls cannot share it."""
+    kernel_name: ClassVar[str] = ""
+    """What its kernels are called, if not by the last part of its own name."""
     legalize = staticmethod(late("treadle.passes.legalize_ops:lower_call"))
     """The `FLegalize` of every operator that has a `lower`."""
 
@@ -109,6 +111,7 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
     attribute that is a sequence of them.
     """
     cls.op = Op.register(cls.type_key, definition=cls, FPurity=cls.is_pure)
+    cls.op.set_attr("FInferStructInfo", _infer_by_definition)
     if cls.lower is not Operator.lower:
         cls.op.set_attr("FLegalize", Operator.legalize)
     listed = {f.name for f in cls.node_fields if str(f.annotation).startswith("Sequence[int]")}
@@ -164,6 +167,13 @@ def operator_of(expr: Expr) -> Operator | None:
     if cls is None:
         return None
     return expr.attrs if isinstance(expr.attrs, cls) else cls()
+
+
+def _infer_by_definition(call: Call, builder: object) -> StructInfo:
+    operator = operator_of(call)
+    if operator is None:
+        raise BadTypeError("this rule is for the call of an operator")
+    return infer_struct_info(operator, call)
 
 
 def infer_struct_info(operator: Operator, call: Call) -> StructInfo:

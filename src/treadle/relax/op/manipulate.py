@@ -135,6 +135,7 @@ class PermuteDims(Operator):
     axes: Sequence[int] | None = None
 
     fusion = OpPatternKind.INJECTIVE
+    kernel_name = "transpose"
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
         if x.ndim == UNKNOWN_NDIM:
