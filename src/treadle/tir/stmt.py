@@ -215,6 +215,10 @@ class Block(Stmt):
     match_buffers: Sequence[MatchBufferRegion] = ()
     annotations: Mapping[str, Any] = _NO_ANNOTATIONS
 
+    def compared(self) -> list[tuple[str, Any, bool]]:
+        # The block's own buffers bind variables that its body uses, so they come first.
+        return sorted(super().compared(), key=lambda part: part[0] in ("body", "init"))
+
 
 @node("tir.BlockRealize")
 class BlockRealize(Stmt):
