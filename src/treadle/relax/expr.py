@@ -354,3 +354,6 @@ class ExternFunc(BaseFunc):
     ) -> None:
         opaque = FuncStructInfo.opaque_func(derive_func=INFER_BY_SINFO_ARGS)
         self._initialise(struct_info or opaque, global_symbol, None, span)
+
+    def __call__(self, *args: Any) -> Call:
+        return Call(self, args)
