@@ -45,6 +45,7 @@ from treadle.script.builder.calls import (
     dist,
     emit_with_sinfo,
     shape,
+    to_vdevice,
 )
 from treadle.script.builder.calls import tuple_of as tuple
 from treadle.script.parser.decorators import FunctionDecorator
@@ -58,6 +59,11 @@ function = FunctionDecorator(
     RelaxParser,
 )
 macro = FunctionDecorator("R.macro", {"hygienic": True}, RelaxParser, is_macro=True)
+rewriter = ModuleDecorator(
+    "R.rewriter",
+    {"check_well_formed": True},
+    late("treadle.relax.dpl.rewriting:PatternMatchingRewriter.from_module"),
+)
 distributed = dist
 
 

@@ -30,6 +30,7 @@ from treadle.script.builder.intrinsics import (
 from treadle.script.builder.intrinsics import let as Let
 from treadle.script.builder.intrinsics import tuple_type as Tuple
 from treadle.script.builder.prim_funcs import (
+    BufferType,
     arg,
     buffer,
     decl_buffer,
@@ -70,7 +71,8 @@ prim_func = FunctionDecorator(
 )
 macro = FunctionDecorator("T.macro", {"hygienic": True}, TIRParser, is_macro=True)
 
-Buffer, ptr, Ptr, boolean = buffer, handle, handle, ScalarType(DataType("bool"))
+Buffer, ptr, Ptr, boolean = BufferType(), handle, handle, ScalarType(DataType("bool"))
+llvm_lookup_intrinsic_id = str  # LLVM's intrinsics go by their names here
 ramp, broadcast = _nodes.Ramp, _nodes.Broadcast
 
 

@@ -7,17 +7,25 @@ from typing import Any
 from treadle import script as _script
 from treadle.script import ir_module
 
-from .._modules import lazy
+from .._modules import ALIASES, lazy
 from . import ir, relax, tir
 
 __getattr__ = lazy(__name__, "parser")
+# TVM 0.24 and 0.25 split `tir` in two.
+ALIASES.update(
+    {
+        f"{package}.{name}": f"{package}.tir"
+        for package in (__name__, f"{__name__}.ir_builder")
+        for name in ("tirx", "s_tir")
+    }
+)
 
 
 def from_source(
     program: str | bytes, extra_vars: Mapping[str, Any] | None = None, **options: Any
 ) -> Any:
     """Parse a script's text, in which `tvm`, `I`, `T` and `R` need no import."""
-    names = {"tvm": sys.modules["tvm"], "T": tir, "tir": tir, "Tx": tir, **(extra_vars or {})}
+    names = {"tvm": sys.modules["tvm"], "T": tir, "tir": tir, **(extra_vars or {})}
     options.pop("s_tir", None)
     return _script.from_source(program, names, **options)
 

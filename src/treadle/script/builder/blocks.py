@@ -165,8 +165,20 @@ def match_buffer(
     if isinstance(source, tir.Var):
         bind_parameter(source, view)
     else:
+        _check_match(view, source)
         _block("match_buffer of a region").matches.append(tir.MatchBufferRegion(view, source))
     return _made_visible(view)
+
+
+def _check_match(view: tir.Buffer, source: tir.BufferRegion) -> None:
+    """A view has the extents of its region, less any leading ones that are 1."""
+    extents = [span.extent for span in source.region]
+    expected = [*[tir.const(1)] * (len(extents) - len(view.shape)), *view.shape]
+    if len(expected) != len(extents) or any(
+        isinstance(a, tir.IntImm) and isinstance(b, tir.IntImm) and a.value != b.value
+        for a, b in zip(expected, extents, strict=True)
+    ):
+        raise BadValueError(f"a buffer of shape {view.shape} cannot match {source}")
 
 
 def _add_axis(iter_type: int, domain: tir.Range, value: Any) -> tir.Var:

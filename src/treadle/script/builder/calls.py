@@ -8,10 +8,12 @@ from typing import Any
 from treadle.errors import BadTypeError
 from treadle.ir.attrs import DictAttrs
 from treadle.ir.expr import Op
+from treadle.ir.module import VDevice
 from treadle.relax import const, op
 from treadle.relax.distributed import DeviceMesh, DTensorStructInfo
 from treadle.relax.expr import Call, Constant, Expr, ExternFunc, ShapeExpr, Tuple
 from treadle.relax.struct_info import StructInfo
+from treadle.script.builder.modules import named_vdevice
 
 
 def shape(value: Sequence[Any]) -> ShapeExpr:
@@ -46,6 +48,12 @@ def emit_with_sinfo(op: str, args: Any, sinfo_args: Any = None) -> Call:
     return call_op(op, *args, sinfo_args=sinfo_args)
 
 
+def to_vdevice(data: Expr, dst_vdevice: VDevice | str) -> Call:
+    """Copy a tensor to a device, which may be one of the module's, named as in "cuda:1"."""
+    is_name = isinstance(dst_vdevice, str)
+    return op.to_vdevice(data, named_vdevice(str(dst_vdevice)) if is_name else dst_vdevice)
+
+
 def _distributed_const(value: Any, struct_info: DTensorStructInfo) -> Constant:
     return Constant(const(value, struct_info.tensor_sinfo.dtype).data, struct_info)
 
@@ -58,7 +66,10 @@ class _Distributed:
     device_mesh = DeviceMesh
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(getattr(op, "distributed"), name)  # noqa: B009
+        operators = getattr(op, "distributed", None)
+        if not hasattr(operators, name):
+            raise AttributeError(f"there is no R.dist.{name}")
+        return getattr(operators, name)
 
 
 dist = _Distributed()

@@ -103,6 +103,16 @@ def buffer(
     return tir.decl_buffer(extents, dtype or "void", "", data, *layout)
 
 
+class BufferType:
+    """`T.Buffer(...)`, which older scripts write as `T.Buffer[...]`."""
+
+    __call__ = staticmethod(buffer)
+
+    def __getitem__(self, key: Any) -> tir.Buffer:
+        has_dtype = isinstance(key, tuple) and len(key) > 1 and isinstance(key[1], str)
+        return buffer(*key) if has_dtype else buffer(key)
+
+
 class _Declaration(StmtFrame):
     """Makes a buffer visible to the blocks inside, unless one with the same data is."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import inspect
 import sys
 from collections import ChainMap
@@ -71,6 +72,8 @@ class FunctionDecorator(Decorator):
             return target  # it is parsed with its class
         source = file_source(code.co_filename, target.__globals__)
         node = source.definition(ast.FunctionDef, code.co_name, code.co_firstlineno)
+        if definer is None and "<locals>" in target.__qualname__:
+            node = _with_annotations(node, target.__annotations__)
         scope = ChainMap(_closure(target), *_locals(definer), target.__globals__)
         return self.parse(node, source, scope)
 
@@ -126,6 +129,22 @@ def _closure(function: FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # the name is not bound yet
             captured[name] = cell.cell_contents
     return captured
+
+
+def _with_annotations(node: ast.FunctionDef, values: Mapping[str, Any]) -> ast.FunctionDef:
+    """Put in the annotations that Python evaluated: the names in them have gone out of scope."""
+    node = copy.copy(node)
+    node.args = copy.deepcopy(node.args)
+
+    def evaluated(name: str, written: ast.expr | None) -> ast.expr | None:
+        if written is None or isinstance(values.get(name, ""), str):
+            return written
+        return ast.copy_location(ast.Constant(values[name]), written)
+
+    for param in node.args.args:
+        param.annotation = evaluated(param.arg, param.annotation)
+    node.returns = evaluated("return", node.returns)
+    return node
 
 
 def _is_module_body(frame: FrameType) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -206,13 +207,14 @@ class Evaluator:
         """A Python function with these parameters, which gives its arguments to `run` by name."""
         template = ast.parse("lambda: __run(__locals())", mode="eval")
         assert isinstance(template.body, ast.Lambda)
-        template.body.args = parameters
-        defaults = [
-            part for d in parameters.defaults + parameters.kw_defaults if d for part in ast.walk(d)
-        ]
-        names = {n.id: self.evaluate(n) for n in defaults if isinstance(n, ast.Name)}
+        bare = template.body.args = copy.copy(parameters)
+        bare.defaults, bare.kw_defaults = [], [None] * len(parameters.kwonlyargs)
         code = compile(template, self.source.name.name, "eval")
-        return eval(code, {**names, "__run": run, "__locals": locals})
+        function = eval(code, {"__run": run, "__locals": locals})
+        keywords = zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True)
+        function.__defaults__ = tuple(map(self.evaluate, parameters.defaults))
+        function.__kwdefaults__ = {name.arg: self.evaluate(x) for name, x in keywords if x}
+        return function
 
     def _Lambda(self, node: ast.Lambda) -> Any:
         outer = self._within({})

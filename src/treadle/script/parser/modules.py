@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from treadle.errors import BadValueError
@@ -42,10 +41,12 @@ class ModuleDecorator(Decorator):
     def decorate(self, target: Any, caller: FrameType) -> Any:
         if not isinstance(target, type):
             raise BadValueError(f"{self.name} decorates a class; its options are keywords")
-        home = vars(sys.modules.get(target.__module__, sys))
-        frame = next((f for f in frames_from(caller) if f.f_globals is home), caller)
+        name = target.__name__
+        frame = next((f for f in frames_from(caller) if _defines_class(f, name)), None)
+        if frame is None:
+            raise BadValueError(f"{self.name} must be applied to {name} where that is defined")
         source = file_source(frame.f_code.co_filename, frame.f_globals)
-        node = source.definition(ast.ClassDef, target.__name__, frame.f_lineno)
+        node = source.definition(ast.ClassDef, name, frame.f_lineno)
         return self.parse(node, source, frame_scope(frame))
 
     def parse(self, node: Any, source: Source, scope: Scope) -> Any:
@@ -54,6 +55,10 @@ class ModuleDecorator(Decorator):
         with self.building(node, source) as builder, ModuleFrame() as module:
             _ModuleParser(node, source, scope, module).run()
         return self.finish(builder.get())
+
+
+def _defines_class(frame: FrameType, name: str) -> bool:
+    return any(isinstance(c, CodeType) and c.co_name == name for c in frame.f_code.co_consts)
 
 
 class _ModuleParser(Evaluator):

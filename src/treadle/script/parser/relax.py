@@ -129,7 +129,7 @@ class RelaxParser(Parser):
 
     def _assign(self, target: ast.expr, value: Any, info: relax.StructInfo | None = None) -> None:
         name = self.name_of(target)
-        if isinstance(value, tir.Var) and not value.name:
+        if isinstance(value, tir.Var) and value.name in ("", name):
             value = self._declare_size(name, value)
         elif isinstance(value, MetaVar):
             value = value.value

@@ -19,11 +19,14 @@ from treadle.relax.expr import (
     SeqExpr,
     Var,
 )
+from treadle.relax.normalizer import Normalizer
+from treadle.relax.op.core import DestinationPassing
+from treadle.relax.op.definition import operator_of
 from treadle.relax.struct_info import TupleStructInfo
 from treadle.script.printer.definitions import definition, write_attributes
 from treadle.script.printer.page import Page
 from treadle.script.printer.struct_info import signature
-from treadle.script.printer.text import call, text, write
+from treadle.script.printer.text import call, rebuilds, text, write
 
 _UNIT = TupleStructInfo([])
 
@@ -39,22 +42,27 @@ def _binding(binding: Binding, page: Page) -> None:
         _compound(value, _define(var, page), page)
         return
     info, written = var.struct_info_, text(value, page)
-    inferred = value.struct_info_
     if isinstance(binding, MatchCast):
         written = call(page.relax("match_cast"), written, text(binding.struct_info, page))
-        inferred = binding.struct_info
     elif isinstance(value, Call):
         if info == _UNIT and type(var) is _kind_bound_here(page) and not _is_used(var, page):
             page.line(written, binding)
             return
-        inferred = value.sinfo_args[0] if len(value.sinfo_args) == 1 else None
-    elif info and inferred and info != inferred:
-        written = call(page.relax("emit_as"), written, text(info, page))
-        inferred, info = None, None
-    is_stated = "out_sinfo=" in written or not page.options.show_all_struct_info
-    is_implied = info is None or (is_stated and info == inferred)
-    annotation = "" if is_implied else f": {_annotation(var, value, page)}"
+    elif info and value.struct_info_ and info != value.struct_info_:
+        written, info = call(page.relax("emit_as"), written, text(info, page)), None
+    is_stated = isinstance(operator_of(value), DestinationPassing)
+    if (is_stated or not page.options.show_all_struct_info) and _is_inferable(binding):
+        info = None
+    annotation = "" if info is None else f": {_annotation(var, value, page)}"
     page.line(f"{page.marked(_define(var, page), var)}{annotation} = {written}", binding)
+
+
+def _is_inferable(binding: Binding) -> bool:
+    """Whether the parser would find the variable's struct info without an annotation."""
+    value = binding.value
+    if isinstance(binding, MatchCast) or not isinstance(value, Call):
+        return True
+    return rebuilds(binding.var.struct_info_, lambda: Normalizer().infer(value))
 
 
 def _annotation(var: Var, value: Expr, page: Page) -> str:

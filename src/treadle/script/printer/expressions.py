@@ -65,9 +65,10 @@ class _Writer:
         depth = 1 + max((self.done[id(p)][1].depth for p in parts if id(p) in self.done), default=0)
         written = self._write(node)
         term = _Term(written) if isinstance(written, str) else written
-        if not node.is_atom and (depth > _MAX_DEPTH or len(term.text) > _MAX_LENGTH):
-            name = self.page.claim("part")
-            self.page.line(f"{name} = {call(self.page.tir('meta_var'), term.text)}")
+        is_large = not node.is_atom and (depth > _MAX_DEPTH or len(term.text) > _MAX_LENGTH)
+        if is_large and (scope := self.page.scope_before_statement()):
+            name = self.page.claim("part", scope)
+            self.page.line(f"{name} = {call(self.page.tir('meta_var'), term.text)}", scope=scope)
             return _Term(name)
         return _Term(self.page.marked(term.text, node), term.precedence, depth)
 
@@ -114,9 +115,7 @@ class _Writer:
         build = infix.build if infix else INTRINSICS[_NAMED[kind]]
         constant = all(isinstance(x, tir.IntImm | tir.FloatImm | tir.StringImm) for x in operands)
         if constant or not rebuilds(node, partial(build, *operands), _same_parts):
-            # TVM writes a remainder of two constants this way, though that folds when it is read.
-            name = "truncmod" if kind is tir.Mod and node is self.page.root else kind.__name__
-            return call(self.page.tir(name), *map(self, operands))
+            return call(self.page.tir(kind.__name__), *map(self, operands))
         if infix is None:
             return call(self.page.tir(_NAMED[kind]), *map(self._operand, operands))
         chains = infix.precedence is Precedence.COMPARISON

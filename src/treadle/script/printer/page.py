@@ -144,6 +144,14 @@ class Page:
         known = self._names.get(id(node))
         return known[1] if known and known[1].depth > self.function.depth else self.function
 
+    def scope_before_statement(self) -> Scope | None:
+        """Where a line goes to precede what is being written; nowhere, in a signature or lambda."""
+        top = self.scopes[-1]
+        if top.header or len(self.scopes) == 1:
+            return top
+        is_header = top is not self.function and top.depth > self.scopes[-2].depth
+        return self.scopes[-2] if is_header else None
+
     def is_local(self, node: Node) -> bool:
         """Whether the innermost function declares a node."""
         return id(node) in self._names and self._names[id(node)][1] is self.function

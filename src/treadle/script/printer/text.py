@@ -47,9 +47,10 @@ def text(value: Any, page: Page) -> str:
         case Op():
             return call(f"{page.ir('Op')}.get", quoted(value.name))
         case GlobalVar():
-            if value.name_hint not in page.function_names:
+            if value.name_hint in page.function_names:
+                return f"{page.module_name}.{page.function_names[value.name_hint]}"
+            if not page.options.show_meta:
                 return identifier(value.name_hint)
-            return f"{page.module_name}.{page.function_names[value.name_hint]}"
     return page.stored(value)
 
 
