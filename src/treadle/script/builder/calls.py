@@ -13,6 +13,7 @@ from treadle.relax import const, op
 from treadle.relax.distributed import DeviceMesh, DTensorStructInfo
 from treadle.relax.expr import Call, Constant, Expr, ExternFunc, ShapeExpr, Tuple
 from treadle.relax.struct_info import StructInfo
+from treadle.script.builder.annotations import DTensor
 from treadle.script.builder.modules import named_vdevice
 
 
@@ -64,6 +65,7 @@ class _Distributed:
     call_tir = staticmethod(op.call_tir)
     const = staticmethod(_distributed_const)
     device_mesh = DeviceMesh
+    DTensor = DTensor
 
     def __getattr__(self, name: str) -> Any:
         operators = getattr(op, "distributed", None)

@@ -77,6 +77,10 @@ class FunctionDecorator(Decorator):
         scope = ChainMap(_closure(target), *_locals(definer), target.__globals__)
         return self.parse(node, source, scope)
 
+    def name_for(self, node: ast.FunctionDef) -> str:
+        """The option `name` gives a function a name that Python would not take."""
+        return node.name if self.options["name"] is None else str(self.options["name"])
+
     def parser_for(self, node: ast.FunctionDef, source: Source, scope: Scope) -> Parser:
         own = {k: v for k, v in self.options.items() if k not in ("name", "check_well_formed")}
         return self.parser(node, source, scope, **own)
@@ -89,7 +93,7 @@ class FunctionDecorator(Decorator):
         with self.building(node, source) as builder:
             parser = self.parser_for(node, source, scope)
             parser.declare()
-            parser.define(self.options["name"] or node.name)
+            parser.define(self.name_for(node))
         return builder.get()
 
 

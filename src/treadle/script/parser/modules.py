@@ -89,7 +89,7 @@ class _ModuleParser(Evaluator):
                     if decorator.is_macro:
                         self.scope[stmt.name] = decorator.parse(stmt, self.source, self.scope)
                         continue
-                    name = decorator.options["name"] or stmt.name
+                    name = decorator.name_for(stmt)
                     parser = decorator.parser_for(stmt, self.source, self.scope)
                     setattr(self.functions, stmt.name, self.module.declare(name, parser.declare()))
                     declared.append((parser, name))

@@ -5,3 +5,4 @@ from treadle.script.builder import annotations
 CallableProxy, DTensorProxy = annotations.Function, annotations.DTensor
 ObjectProxy, PrimProxy, ShapeProxy = annotations.Object, annotations.Prim, annotations.Shape
 TensorProxy, TupleProxy = annotations.Tensor, annotations.Tuple
+StructInfoProxy = annotations.Annotation
