@@ -37,7 +37,7 @@ class AffineMap:
     ) -> None:
         self.indices, self.domains, self.predicate = indices, domains, tir.convert(predicate)
         self._outside = facts or Facts()
-        self._inside = _within(self._outside, domains.items()).assume(self.predicate)
+        self._inside = self._outside.within_loops(domains.items()).assume(self.predicate)
         self.outputs = [Var(f"axis{i}", index.dtype) for i, index in enumerate(indices)]
         self._known: dict[Poly, Poly] = {}
 
@@ -90,7 +90,7 @@ class AffineMap:
         """What `outputs`, somewhere in `box`, must all satisfy to be the image of some point."""
         if not self.is_injective:
             raise BadValueError(f"the indices {list(self.indices)} are not known to be one-to-one")
-        facts = _within(self._outside, zip(outputs, box, strict=True))
+        facts = self._outside.within_loops(zip(outputs, box, strict=True))
         point = self.inverse(outputs, facts)
         needs = [c for v, r in self.domains.items() for c in (r.min <= v, v < r.min + r.extent)]
         needs += op.conjuncts(self.predicate)
@@ -161,7 +161,7 @@ class AffineMap:
     def _split(self, poly: Poly, value: Poly, scales: list[Poly]) -> list[_Equation]:
         """Take a sum apart into high and low digits."""
         radices = dict.fromkeys(s * (self._inside.sign(s) or 1) for s in scales)
-        for radix in sorted(radices, key=_magnitude, reverse=True):
+        for radix in sorted(radices, key=lambda radix: radix.magnitude, reverse=True):
             high, low = divmod(poly, radix)
             if high == 0 or low == 0 or any(map(self._moves, {*high.atoms} & {*low.atoms})):
                 continue
@@ -182,17 +182,6 @@ class AffineMap:
         yield from (
             g for g in dict.fromkeys(guesses) if g != 0 and not any(map(self._moves, g.atoms))
         )
-
-
-def _within(facts: Facts, domains: Iterable[tuple[Var, Range]]) -> Facts:
-    inner = facts.copy()
-    for var, domain in domains:
-        inner.bind(var, domain)
-    return inner
-
-
-def _magnitude(poly: Poly) -> tuple[int, int]:
-    return max((len(monomial), abs(coefficient)) for monomial, coefficient in poly.terms.items())
 
 
 def _divided(a: Poly, b: Poly) -> tuple[Poly, Poly]:

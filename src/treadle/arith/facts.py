@@ -7,7 +7,7 @@ two that are equal as polynomials simplify to the same expression.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from treadle import tir
@@ -55,6 +55,13 @@ class Facts(Prover):
             if extent.value is None and self.sign(extent) <= 0:
                 self.suppose(extent)
         return self
+
+    def within_loops(self, domains: Iterable[tuple[Var, Range]]) -> Self:
+        """A copy, in the scope of these variables."""
+        inner = self.copy()
+        for var, domain in domains:
+            inner.bind(var, domain)
+        return inner
 
     def assume(self, condition: PrimExpr) -> Self:
         """Enter a scope where `condition` holds. What cannot be used of it is ignored."""
@@ -292,6 +299,13 @@ def _on_indices(expr: PrimExpr) -> bool:
         elif not (isinstance(part, Var | IntImm) or builtin.is_call(part, builtin.CHECKED_INDEX)):
             return False
     return True
+
+
+def negated(condition: PrimExpr) -> PrimExpr:
+    """`not condition`, as a comparison where that is one of integers."""
+    if isinstance(condition, tir.CmpExpr) and condition.a.dtype.is_int:
+        return _opposite(condition)
+    return condition.a if isinstance(condition, tir.Not) else op.logical_not(condition)
 
 
 def _opposite(comparison: Any) -> PrimExpr:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,16 @@ from treadle.ir.node import Node
 from treadle.ir.traversal import rewrite
 from treadle.runtime.tensor import Tensor, as_array, tensor
 from treadle.tir import ExprLike, IndexMap, PrimExpr, Range, Var, op
+
+if TYPE_CHECKING:
+    from treadle.arith.analyzer import Analyzer
+
+
+_Sizes: TypeAlias = "Facts | Analyzer | None"
+
+
+def _facts(analyzer: _Sizes) -> Facts:
+    return analyzer if isinstance(analyzer, Facts) else analyzer.facts if analyzer else Facts()
 
 
 def _fitted(index_map: IndexMap, given: Sequence[Any]) -> tuple[IndexMap, DataType]:
@@ -34,11 +44,11 @@ def _fitted(index_map: IndexMap, given: Sequence[Any]) -> tuple[IndexMap, DataTy
 
 
 def _over(
-    index_map: IndexMap, box: Sequence[Range | ExprLike], analyzer: Facts | None
+    index_map: IndexMap, box: Sequence[Range | ExprLike], analyzer: _Sizes
 ) -> tuple[IndexMap, dict[Var, Range], Facts]:
     """The fitted map, the domain of each of its variables, and the facts outside them."""
     index_map, dtype = _fitted(index_map, box)
-    facts, domains = (analyzer or Facts()).copy(), {}
+    facts, domains = _facts(analyzer).copy(), {}
     for var, side in zip(index_map.initial_indices, box, strict=True):
         start, extent = (side.min, side.extent) if isinstance(side, Range) else (0, side)
         domains[var] = Range.from_min_extent(op.cast(start, dtype), op.cast(extent, dtype))
@@ -48,11 +58,11 @@ def _over(
 
 
 def map_indices(
-    index_map: IndexMap, indices: Sequence[ExprLike], analyzer: Facts | None = None
+    index_map: IndexMap, indices: Sequence[ExprLike], analyzer: _Sizes = None
 ) -> list[PrimExpr]:
     index_map, dtype = _fitted(index_map, indices)
     given = {v: op.cast(i, dtype) for v, i in zip(index_map.initial_indices, indices, strict=True)}
-    facts = analyzer or Facts()
+    facts = _facts(analyzer)
     return [facts.simplify(tir.substitute(final, given)) for final in index_map.final_indices]
 
 
@@ -64,7 +74,7 @@ def _span(index: PrimExpr, domains: dict[Var, Range], facts: Facts) -> tuple[Pol
 
 
 def map_ranges(
-    index_map: IndexMap, ranges: Sequence[Range], analyzer: Facts | None = None
+    index_map: IndexMap, ranges: Sequence[Range], analyzer: _Sizes = None
 ) -> list[Range]:
     """A box that holds the image of a box."""
     index_map, domains, facts = _over(index_map, ranges, analyzer)
@@ -76,7 +86,7 @@ def map_ranges(
 
 
 def map_shape(
-    index_map: IndexMap, shape: Sequence[ExprLike], analyzer: Facts | None = None
+    index_map: IndexMap, shape: Sequence[ExprLike], analyzer: _Sizes = None
 ) -> list[PrimExpr]:
     """The shape after the change of layout. An axis `i % n` has all `n` places, used or not."""
     index_map, domains, facts = _over(index_map, shape, analyzer)
@@ -117,7 +127,7 @@ def map_tensor(index_map: IndexMap, arr_src: Any) -> Tensor:
 
 
 def non_surjective_inverse(
-    index_map: IndexMap, shape: Sequence[Range | ExprLike], analyzer: Facts | None = None
+    index_map: IndexMap, shape: Sequence[Range | ExprLike], analyzer: _Sizes = None
 ) -> tuple[IndexMap, PrimExpr]:
     """The inverse over a shape, and the condition on its variables that they are padding."""
     index_map, domains, facts = _over(index_map, shape, analyzer)
@@ -174,7 +184,7 @@ def _violation(condition: PrimExpr, box: dict[Var, Range], facts: Facts) -> Prim
 
 
 def inverse(
-    index_map: IndexMap, shape: Sequence[Range | ExprLike], analyzer: Facts | None = None
+    index_map: IndexMap, shape: Sequence[Range | ExprLike], analyzer: _Sizes = None
 ) -> IndexMap:
     """The inverse of a map that is one-to-one on a shape, and leaves no padding."""
     result, padding = non_surjective_inverse(index_map, shape, analyzer)

@@ -123,6 +123,11 @@ class Poly:
         return None
 
     @property
+    def magnitude(self) -> tuple[int, int]:
+        """The degree and the size of the leading term: a guess at which of two is larger."""
+        return max(((len(m), abs(c)) for m, c in self.terms.items()), default=(0, 0))
+
+    @property
     def atoms(self) -> list[Atom]:
         return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
 

@@ -144,7 +144,12 @@ class Prover:
         """Ways to be rid of an atom: if all of one list are not negative, neither is `poly`."""
         factor, rest = poly.split(atom)
         sign = self.sign(factor)
-        if sign == 0 or atom in factor.atoms:
+        if atom in factor.atoms:
+            return
+        if sign == 0:  # it is linear in the atom, so it is least at one end
+            ends = self.interval(Poly.of(atom))
+            if all(map(math.isfinite, ends)):
+                yield [factor * int(end) + rest for end in ends]
             return
         if atom.kind in (Min, Max):
             each = [factor * arg + rest for arg in atom.args]

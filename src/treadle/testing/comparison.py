@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
+from treadle.arith.analyzer import Analyzer
 from treadle.errors import CheckError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.ir.structural import assert_structural_equal
-from treadle.tir import PrimFunc
+from treadle.tir import ExprLike, PrimFunc
 
 _prim_func = late("tvm.script.tir:prim_func")
 _Fixture: type = type(pytest.fixture(lambda: None))
@@ -27,6 +28,11 @@ def assert_allclose(
     """NumPy's assertion, except that the shapes must be equal: nothing is broadcast."""
     np.testing.assert_equal(np.shape(actual), np.shape(desired), "the shapes differ")
     np.testing.assert_allclose(actual, desired, rtol, atol, verbose=verbose)
+
+
+def assert_prim_expr_equal(lhs: ExprLike, rhs: ExprLike) -> None:
+    if not Analyzer().can_prove_equal(lhs, rhs):
+        raise CheckError(f"cannot prove that {lhs} and {rhs} are equal")
 
 
 def check_numerical_grads(

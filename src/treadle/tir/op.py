@@ -222,6 +222,28 @@ def _connective(kind: type[ex.LogicalExpr], neutral: bool) -> Callable[..., Prim
 logical_and, logical_or = _connective(ex.And, True), _connective(ex.Or, False)
 
 
+FOLDERS: dict[type, Callable[..., PrimExpr]] = {
+    ex.Add: add,
+    ex.Sub: subtract,
+    ex.Mul: multiply,
+    ex.Min: minimum,
+    ex.Max: maximum,
+    ex.Div: div,
+    ex.Mod: truncmod,
+    ex.FloorDiv: floordiv,
+    ex.FloorMod: floormod,
+    ex.EQ: equal,
+    ex.NE: not_equal,
+    ex.LT: less,
+    ex.LE: less_equal,
+    ex.GT: greater,
+    ex.GE: greater_equal,
+    ex.And: logical_and,
+    ex.Or: logical_or,
+}
+"""For each class of binary node, the function that builds one unless it can fold."""
+
+
 def logical_not(value: ExprLike, span: Span | None = None) -> PrimExpr:
     a = convert(value)
     return IntImm(BOOL, not a.value) if isinstance(a, IntImm) and a.dtype.is_bool else ex.Not(a)

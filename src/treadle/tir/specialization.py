@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from treadle.errors import BadTypeError, BadValueError
@@ -69,23 +69,10 @@ def specialize(func: PrimFunc, param_map: Mapping[Var, Any]) -> PrimFunc:
     return result
 
 
-_FOLDERS: dict[type, Callable[..., PrimExpr]] = {
-    ex.Add: op.add,
-    ex.Sub: op.subtract,
-    ex.Mul: op.multiply,
-    ex.Div: op.div,
-    ex.Mod: op.truncmod,
-    ex.FloorDiv: op.floordiv,
-    ex.FloorMod: op.floormod,
-    ex.Min: op.minimum,
-    ex.Max: op.maximum,
-}
-
-
 def _folded(part: Node) -> Node | None:
     if isinstance(part, ex.Cast) and isinstance(part.value, ex.IntImm):
         return op.cast(part.value, part.dtype)
-    fold = _FOLDERS.get(type(part))
+    fold = op.FOLDERS.get(type(part))
     return None if fold is None else fold(*part.children())
 
 

@@ -2,7 +2,12 @@
 
 from typing import Any
 
-from treadle.testing.comparison import CompareBeforeAfter, assert_allclose, check_numerical_grads
+from treadle.testing.comparison import (
+    CompareBeforeAfter,
+    assert_allclose,
+    assert_prim_expr_equal,
+    check_numerical_grads,
+)
 from treadle.testing.fixtures import fixture, main, parameter, parameters
 from treadle.testing.requirements import (
     device_enabled,

@@ -101,6 +101,7 @@ def _of_some(connect: Callable[..., PrimExpr]) -> Callable[..., PrimExpr]:
 
 
 all, any = _of_some(_tir.op.all), _of_some(_tir.op.any)
+EqualOp, NotEqualOp = EQ, NE
 globals().update(INTRINSICS)
 del globals()["op"]  # `tvm.tir.op` is all of this package
 __getattr__ = lazy(

@@ -1,0 +1,32 @@
+"""`tvm.arith`."""
+
+from treadle.arith.analyzer import Analyzer, ConstIntBound, Extension, ModularSet, ProofStrength
+from treadle.arith.int_set import (
+    IntSet,
+    estimate_region_lower_bound,
+    estimate_region_strict_bound,
+    estimate_region_upper_bound,
+    neg_inf,
+    pos_inf,
+    union_lower_bound,
+)
+from treadle.arith.iter_map import (
+    IterMapExpr,
+    IterMapLevel,
+    IterMark,
+    IterSplitExpr,
+    IterSumExpr,
+    detect_iter_map,
+)
+from treadle.arith.iter_sums import (
+    inverse_affine_iter_map,
+    iter_map_simplify,
+    normalize_iter_map_to_expr,
+    normalize_to_iter_sum,
+    subspace_divide,
+)
+
+from .._modules import lazy
+
+IntervalSet = IntSet
+__getattr__ = lazy(__name__, "analyzer int_set iter_affine_map")
