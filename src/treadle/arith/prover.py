@@ -134,7 +134,8 @@ class Prover:
                 reduced = poly * abs(theirs) + (abs(theirs) - 1) - fact * abs(ours)
                 if self._eliminate(reduced, [other for other in assumed if other is not fact]):
                     return True
-        for atom in sorted(poly.atoms, key=lambda a: (self.depth((a,)), a.order), reverse=True):
+        atoms = sorted(poly.atoms, key=lambda a: (self.depth((a,)), a.leaf is None, a.order))
+        for atom in reversed(atoms):
             cases = list(self._worst_cases(poly, atom))
             if cases:
                 return any(all(self._eliminate(p, assumed) for p in case) for case in cases)
@@ -144,11 +145,9 @@ class Prover:
         """Ways to be rid of an atom: if all of one list are not negative, neither is `poly`."""
         factor, rest = poly.split(atom)
         sign = self.sign(factor)
-        if atom in factor.atoms:
-            return
-        if sign == 0:  # it is linear in the atom, so it is least at one end
+        if sign == 0:  # if it is linear in the atom, it is least at one end
             ends = self.interval(Poly.of(atom))
-            if all(map(math.isfinite, ends)):
+            if all(map(math.isfinite, ends)) and atom not in factor.atoms:
                 yield [factor * int(end) + rest for end in ends]
             return
         if atom.kind in (Min, Max):
@@ -254,6 +253,11 @@ class Prover:
             upper = factor * d * quotient
             if quotient.value is None and rest.contains(upper):
                 return rest - upper + factor * x
+            for other in poly.atoms:  # the quotient of any number with the same remainder will do
+                if other.kind is FloorDiv and other.args[1] == d and self._congruent(other, x):
+                    upper = factor * d * Poly.of(other)
+                    if rest.contains(upper):
+                        return rest - upper + factor * other.args[0]
             for digit in remainders:  # (x // d % k) * d + x % d is x % (d * k)
                 upper, k = factor * d * Poly.of(digit), digit.args[1]
                 if (
@@ -263,6 +267,15 @@ class Prover:
                 ):
                     return rest - upper + factor * self.divide(x, d * k)[1]
         return None
+
+    def _congruent(self, quotient: Atom, x: Poly) -> bool:
+        """Whether `x` differs from the quotient's dividend by a multiple of its divisor."""
+        gap = quotient.args[0] - x
+        for atom in gap.atoms:
+            if atom.kind is FloorMod:
+                (factor, rest), (a, b) = gap.split(atom), atom.args
+                gap = rest + factor * (a - b * _apply(FloorDiv, a, b))
+        return quotient.args[1] != 0 and divmod(gap, quotient.args[1])[1] == 0
 
 
 def _apply(kind: type[FloorDiv | FloorMod | Min | Max], a: Poly, b: Poly) -> Poly:

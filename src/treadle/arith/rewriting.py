@@ -10,7 +10,7 @@ from treadle import tir
 from treadle.arith.facts import is_index, negated, reads_state
 from treadle.arith.knowledge import Knowledge
 from treadle.arith.patterns import Match, Rule, Term, matches, rules_by_root
-from treadle.dtype import DataType
+from treadle.dtype import BOOL, DataType
 from treadle.ir.expr import Op
 from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
@@ -208,7 +208,7 @@ def _build(
         raise _Unusable
     if kind in _ON_NUMBERS and all(isinstance(operand, int) for operand in operands):
         return _ON_NUMBERS[kind](*operands)  # type: ignore[no-any-return]
-    nodes = [_typed(operand, dtype) for operand in operands]
+    nodes = [_typed(part, BOOL if isinstance(part, bool) else dtype) for part in operands]
     if kind in (tir.Min, tir.Max) and found.get("swapped"):
         nodes.reverse()
     if kind in (tir.Ramp, tir.Broadcast):

@@ -74,6 +74,7 @@ x * 1 -> x
 a * u => u * a
 (x * a) * b => x * (a * b)
 (x + a) * b => x * b + a * b
+(0 - x) * a => x * (0 - a)
 (x - y) * a => (y - x) * (0 - a) if a < 0
 min(x, y) * max(x, y) -> x * y
 x * (y * a) => (x * y) * a
@@ -100,8 +101,9 @@ div(x * a + y + z, b) -> x * (a // b) + div(y + z, b)
     if b > 0 and a % b == 0 and ok(x * a) and ok(y + z)
 div(ext(x * a, y), b) -> ext(x * (a // b), div(y, b)) if b > 0 and a % b == 0
 div(x + u, u) -> div(x, u) + 1 if ok(x) and ok(u)
-div(u + x + y, u) => div(x + y, u) + 1 if ok(x + y) and ok(u)
+div(x + (u + y), u) => div(x + y, u) + 1 if ok(x + y) and ok(u)
 div(x + u + y, u) -> div(x + y, u) + 1 if ok(x + y) and ok(u)
+div(y + x * u, u) => div(y, u) + x if ok(x) and ok(y) and ok(u)
 div(x * u + y, u) -> x + div(y, u) if ok(x) and ok(y) and ok(u)
 (x * u * a + y) // (u * a) -> x + y // (u * a)
 """
@@ -131,6 +133,8 @@ mod(x * a + y + z, b) -> mod(y + z, b) if b > 0 and a % b == 0 and ok(x * a) and
 EXTREMES = """
 min(x, y) -> x if x <= y
 max(x, y) -> x if x >= y
+min(tdiv(x + a, b) * b, x) -> x if b > 0 and a == b - 1
+max(tdiv(x + a, b) * b, x) -> tdiv(x + a, b) * b if b > 0 and a == b - 1
 ext(opp(x, y), opp(x, z)) -> opp(ext(y, z), x)
 ext(y + u, z + u) -> ext(y, z) + u
 ext(x - y, x - z) -> x - opp(y, z)
