@@ -68,3 +68,9 @@ def test_a_long_sum_needs_no_stack():
     changed = load_json(save_json(tir.substitute(total, {x: y})))
     assert structural_equal(total, changed, map_free_vars=True)
     assert structural_hash(total, True) == structural_hash(changed, True)
+
+
+def test_loads_from_two_buffers_of_one_shape_differ():
+    a, b = (tir.decl_buffer([4], "int64") for _ in range(2))
+    assert not structural_equal(a[0], b[0])
+    assert structural_equal(a[0], a[0])

@@ -75,8 +75,12 @@ class Mismatch:
 def first_mismatch(
     lhs: Any, rhs: Any, map_free_vars: bool = False, skip_tensor_content: bool = False
 ) -> Mismatch | None:
-    """Find where two values first differ. `map_free_vars` pairs up unbound variables too."""
-    found = _compare(lhs, rhs, map_free_vars, skip_tensor_content)
+    """Find where two values first differ. `map_free_vars` pairs up unbound variables too.
+
+    As in TVM, and unlike in `structural_equal`, a buffer that nothing declares is paired with
+    whichever buffer of its shape stands opposite.
+    """
+    found = _compare(lhs, rhs, map_free_vars, skip_tensor_content, pairs_buffers=True)
     if found is None:
         return None
     a, b, _, trail = found
@@ -89,7 +93,9 @@ def first_mismatch(
     return Mismatch(a, b, AccessPath(tuple(left[::-1])), AccessPath(tuple(right[::-1])))
 
 
-def _compare(lhs: Any, rhs: Any, map_free_vars: bool, skip_tensor_content: bool) -> _Pair | None:
+def _compare(
+    lhs: Any, rhs: Any, map_free_vars: bool, skip_tensor_content: bool, pairs_buffers: bool = False
+) -> _Pair | None:
     partner: dict[int, Node] = {}
     taken: set[int] = set()
     compared: set[tuple[int, int]] = set()
@@ -107,8 +113,9 @@ def _compare(lhs: Any, rhs: Any, map_free_vars: bool, skip_tensor_content: bool)
                     taken.add(id(b))
             if same and (id(a), id(b)) not in compared:
                 compared.add((id(a), id(b)))
+                may_define = pairs_buffers or not a.is_atom
                 parts = [
-                    (x, y, binds or defines, (trail, "attr", name, name))
+                    (x, y, binds or (defines and may_define), (trail, "attr", name, name))
                     for (name, x, defines), (_, y, _) in zip(
                         a.compared(), b.compared(), strict=True
                     )

@@ -14,13 +14,16 @@ from treadle.ir.structural import (
     AccessPath,
     assert_structural_equal,
     first_mismatch,
-    structural_equal,
     structural_hash,
 )
 from treadle.ir.type import FuncType, PointerType, PrimType, TupleType, Type
 from treadle.tir import PrimExpr, Range
 
 from .._modules import lazy
+
+
+def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
+    return first_mismatch(lhs, rhs, map_free_vars) is None
 
 
 def get_first_structural_mismatch(
