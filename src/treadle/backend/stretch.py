@@ -149,7 +149,7 @@ class StretchBuilder:
             )
             return len(self._outputs) - 1
         shape = tuple(map(_described, value.extents))
-        self._planned += value.extents
+        self._planned.extend(value.extents)
         if isinstance(value, ShapeValue):
             self._outputs.append(ValueSpec(name, str(INT64), shape, "shape"))
             return len(self._outputs) - 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from treadle import passes
+from treadle import autoschedule, passes
 from treadle.ir.transform import Pass
 from treadle.target import Cpu
 
@@ -12,6 +12,8 @@ def default_passes(cpu: Cpu) -> list[Pass]:
         passes.DeadCodeElimination(),
         passes.FoldConstant(),
         passes.RecognizeComposites(),
+        autoschedule.ChannelsLast(),
+        autoschedule.ChooseAlgorithms(cpu),
         passes.EliminateCommonSubexpr(),
         passes.FoldConstant(),
         passes.LegalizeOps(keep_views=True),
@@ -19,4 +21,5 @@ def default_passes(cpu: Cpu) -> list[Pass]:
         passes.FuseOps(),
         passes.FuseTIR(),
         passes.DeadCodeElimination(),
+        autoschedule.ApplyDefaultSchedules(cpu),
     ]

@@ -35,13 +35,12 @@ class _Home:
 def place_allocations(body: Stmt, facts: Facts) -> Stmt:
     usages = Usages(body, facts)
     homes = {buffer: _home(buffer, usages) for buffer in usages}
+    roomy = {buffer for buffer, home in homes.items() if home.holds_overshoot}
     relaxed = {
-        id(access.place.branch): unguarded(access)
-        for buffer, home in homes.items()
+        id(branch): unguarded(access, roomy)
+        for buffer in roomy
         for access in usages[buffer].accesses
-        if home.holds_overshoot
-        and access.place.branch
-        and access.place.branch.then_case is access.node
+        if (branch := access.place.branch) is not None and branch.then_case is access.node
     }
     owned = defaultdict(list)
     for home in homes.values():

@@ -7,6 +7,8 @@ is masked, unless the operand is padded and can simply be read.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from treadle import tir
 from treadle.arith import Facts, Poly
 from treadle.arith.facts import reads_state
@@ -28,8 +30,11 @@ def _in_bounds(access: tir.BufferLoad | tir.BufferStore) -> PrimExpr:
     return op.all(*(op.all(i >= 0, i < extent) for i, extent in pairs))
 
 
-def unguarded(access: Access) -> Stmt:
-    """Rewrite the `if` around a store, without the conditions that only cut its tile short."""
+def unguarded(access: Access, roomy: Collection[tir.Buffer]) -> Stmt:
+    """Rewrite the `if` around a store, without the conditions that only cut its tile short.
+
+    The `roomy` buffers have space for every access, whether or not its guard holds.
+    """
     branch, store = access.place.branch, access.node
     assert branch is not None
     assert isinstance(store, tir.BufferStore)
@@ -51,7 +56,7 @@ def unguarded(access: Access) -> Stmt:
     def made_safe(load: Node) -> Node | None:
         if not isinstance(load, tir.BufferLoad):
             return None
-        if load.buffer is store.buffer or facts.prove(_in_bounds(load)):
+        if load.buffer in roomy or facts.prove(_in_bounds(load)):
             return None
         used, masks, safe = set(tir.variables(*load.indices)), [], load
         for guard in conditions:

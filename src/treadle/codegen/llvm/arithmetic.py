@@ -75,6 +75,8 @@ class Arithmetic(FunctionBuilder):
 
     def compare(self, relation: str, dtype: DataType, a: Value, b: Value) -> Value:
         """`relation` is eq, ne, lt, le, gt or ge. Only `ne` holds of NaN."""
+        if isinstance(a, int) and isinstance(b, int) and dtype.is_signed:
+            return constant(getattr(operator, relation)(a, b), BOOL)
         if dtype.is_float:
             opcode = "fcmp une" if relation == "ne" else f"fcmp o{relation}"
         else:

@@ -161,6 +161,8 @@ class ExpressionEmitter(Arithmetic):
 
     def _lazy_choice(self, call: tir.Call, known: dict[int, Value]) -> Steps[Value]:
         condition = yield self._operand(call.args[0], known)
+        if condition in ("true", "false"):
+            return (yield self._operand(call.args[1 if condition == "true" else 2], known))  # type: ignore[no-any-return]
         labels, merge, arrivals = (self.label("yes"), self.label("no")), self.label("chosen"), []
         self.do(f"br i1 {condition}, label %{labels[0]}, label %{labels[1]}")
         for label, choice in zip(labels, call.args[1:], strict=True):

@@ -1,0 +1,134 @@
+"""Replaces matrix products, convolutions and attention by the fastest internal operators."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from treadle import tir
+from treadle.autoschedule import winograd
+from treadle.autoschedule.attention import TiledAttention
+from treadle.autoschedule.layouts import operator_names
+from treadle.autoschedule.packing import pack_panels, packed_conv, packed_matmul
+from treadle.autoschedule.registers import panel_width
+from treadle.dtype import FLOAT32
+from treadle.ir.transform import Pass
+from treadle.passes.peephole import Graph, dtype_of, extents, peephole_pass
+from treadle.relax import op
+from treadle.relax.conversion import const
+from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
+from treadle.relax.op.definition import operator_of
+from treadle.relax.op.nn.convolution import Conv
+from treadle.relax.op.nn.normalization import Attention
+from treadle.target import Cpu
+from treadle.te.topi.nn.dense import attention_shape
+from treadle.te.topi.nn.window import SPATIAL
+
+# What moving one element costs, in the time of one FMA of a whole vector.
+_WEIGHT_COST = 1.5  # from main memory
+_PATCH_COST = 1.5  # transforming it, and its way through the last-level cache
+
+
+def ChooseAlgorithms(cpu: Cpu) -> Pass:
+    """Weights are packed by operators of their own, which `FoldConstant` then runs."""
+    choose = _Chooser(cpu)
+    convolutions = [(name, choose.convolution) for name in operator_names(Conv)]
+    rules = [("matmul", choose.matmul), ("nn.attention", choose.attention), *convolutions]
+    return peephole_pass("ChooseAlgorithms", rules)
+
+
+def _known(extent: tir.PrimExpr) -> int | None:
+    return extent.value if isinstance(extent, tir.IntImm) else None
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    cpu: Cpu
+
+    def matmul(self, graph: Graph, call: Call) -> Expr | None:
+        data, weight = call.args
+        if (
+            not isinstance(weight, Constant)
+            or len(weight.data.shape) != 2
+            or not weight.data.array.size
+        ):
+            return None
+        columns = weight.data.shape[1]
+        panels = pack_panels(weight, [0, 1], panel_width(self.cpu, dtype_of(call), columns))
+        return packed_matmul(data, panels, operator_of(call), columns)
+
+    def convolution(self, graph: Graph, call: Call) -> Expr | None:
+        conv, (data, weight) = operator_of(call), call.args
+        assert isinstance(conv, Conv)
+        wanted = f"{SPATIAL[conv.rank]}IO"
+        if conv.out_layout != conv.data_layout or conv.data_layout != f"N{SPATIAL[conv.rank]}C":
+            return None
+        if len(conv.kernel_layout) != len(wanted):
+            return None
+        axes = [conv.kernel_layout.index(name) for name in wanted]
+        plain, columns = conv.replace(kernel_layout=wanted), _known(extents(weight)[axes[-1]])
+        if conv.groups > 1 or not columns:
+            return (
+                None if conv.kernel_layout == wanted else plain(data, op.permute_dims(weight, axes))
+            )
+        width = panel_width(self.cpu, dtype_of(call), columns)
+        if isinstance(weight, Constant) and (tile := self._winograd_tile(call, conv, axes)):
+            return self._winograd(call, conv, axes, tile, width)
+        return packed_conv(data, pack_panels(weight, axes, width), plain, columns)
+
+    def _winograd_tile(self, call: Call, conv: Conv, axes: list[int]) -> int | None:
+        """The side of the tile that makes a convolution cheapest, or None if the direct way is."""
+        *taps, inputs, outputs = (int(extents(call.args[1])[axis]) for axis in axes)  # type: ignore[call-overload]
+        if taps != [winograd.TAPS] * 2 or {*conv.strides, *conv.dilation} != {1}:
+            return None
+        if {dtype_of(x) for x in (call, *call.args)} != {FLOAT32} or not inputs:
+            return None
+        # An unknown extent is taken to be large, and an unknown batch to be one.
+        batch, height, width = (
+            _known(n) or guess for n, guess in zip(extents(call), (1, 64, 64), strict=False)
+        )
+
+        def cost(tile: int | None) -> float:
+            points = winograd.TAPS**2 if tile is None else (tile + winograd.TAPS - 1) ** 2
+            patches = batch * math.ceil(height / (tile or 1)) * math.ceil(width / (tile or 1))
+            weights: int = points * inputs * outputs
+            product = max(patches * weights / self.cpu.lanes(FLOAT32), weights * _WEIGHT_COST)
+            return product + (patches * points * (inputs + outputs) * _PATCH_COST if tile else 0)
+
+        return min([None, *winograd.TILES], key=cost)
+
+    def _winograd(self, call: Call, conv: Conv, axes: list[int], tile: int, width: int) -> Expr:
+        (data, weight), side = call.args, tile + winograd.TAPS - 1
+        inputs, outputs = (extents(weight)[axis] for axis in axes[2:])
+        taps = op.reshape(
+            op.permute_dims(weight, axes), ShapeExpr([winograd.TAPS**2, inputs * outputs])
+        )
+        transformed = op.matmul(const(winograd.kernel_transform(tile), FLOAT32), taps)
+        matrices = op.reshape(transformed, ShapeExpr([side, side, inputs, outputs]))
+        patches = winograd.winograd_image(data, tile, conv.padding)
+        products = winograd.winograd_product(
+            patches, pack_panels(matrices, range(4), width, 2), outputs
+        )
+        return winograd.winograd_result(products, ShapeExpr(extents(call)), tile)
+
+    def attention(self, graph: Graph, call: Call) -> Expr | None:
+        attention = operator_of(call)
+        assert isinstance(attention, Attention)
+        query, key, value, *bias = call.args
+        queries, depth = _known(extents(query)[1]), _known(extents(query)[3])
+        needs_checks = attention_shape(*map(extents, call.args))[1]
+        if (
+            attention.causal_mask
+            or needs_checks
+            or not depth
+            or {dtype_of(x) for x in call.args} != {FLOAT32}
+        ):
+            return None
+        if queries is not None and queries < self.cpu.lanes(FLOAT32) // 2:
+            return None  # most lanes would be idle
+        for position, term in enumerate(bias):
+            padded = op.reshape(term, ShapeExpr([*[1] * (4 - len(extents(term))), *extents(term)]))
+            bias[position] = op.permute_dims(padded, [0, 1, 3, 2])
+        scale = depth**-0.5 if attention.scale is None else attention.scale
+        width = min(panel_width(self.cpu, FLOAT32, queries), 2 * self.cpu.lanes(FLOAT32))
+        return TiledAttention(scale, width)(query, key, value, *bias)

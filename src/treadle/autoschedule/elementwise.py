@@ -1,0 +1,56 @@
+"""The rule for a stage on its own that reduces nothing: long runs of vectors."""
+
+from __future__ import annotations
+
+import math
+
+from treadle import tir
+from treadle.arith import Facts, Poly
+from treadle.autoschedule.stages import Stage, extent_of, share_out
+from treadle.ir.traversal import walk
+from treadle.lowering.blocks import flat_offset
+from treadle.target import Cpu
+from treadle.tir import Var
+
+
+def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
+    sch, loops = stage.sch, stage.loops()
+    if not stage.spatial:
+        return
+    order = [loops[var] for var in stage.spatial]
+    stage.arrange(order)
+    count = _run_length(stage)
+    outer, run = order[:-count], sch.fuse(*order[-count:]) if count > 1 else order[-1]
+    widest = max((x.buffer.dtype for x in stage.accesses), key=lambda t: min(t.bits, 32))
+    lanes, extent = cpu.lanes(widest), extent_of(sch, run) or math.inf
+    if extent < lanes:
+        sch.unroll(run)
+    else:
+        vectors, run = sch.split(run, [None, lanes])
+        sch.vectorize(run)
+        outer.append(vectors)
+    share_out(sch, outer, stage.work)
+
+
+def _run_length(stage: Stage) -> int:
+    """How many of the last axes every access steps through as if they were one."""
+    facts = Facts()
+    offsets = [facts.poly(flat_offset(x.buffer, x.indices)) for x in stage.accesses]
+    in_value = walk(stage.store.value, enter=lambda node: not isinstance(node, tir.BufferLoad))
+    entangled = {node for node in in_value if isinstance(node, Var)}
+    for offset in offsets:
+        entangled.update(*(a.variables for a in offset.atoms if not isinstance(a.leaf, Var)))
+
+    def strides(var: Var) -> list[Poly]:
+        [atom] = Poly.of(var).atoms
+        return [offset.split(atom)[0] for offset in offsets]
+
+    axes, count = stage.spatial, 1
+    while count < len(axes) and entangled.isdisjoint(axes[-count - 1 :]):
+        outer, inner = axes[-count - 1], axes[-count]
+        if strides(outer) != [
+            stride * facts.poly(stage.extents[inner]) for stride in strides(inner)
+        ]:
+            break
+        count += 1
+    return count

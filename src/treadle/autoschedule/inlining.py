@@ -1,0 +1,55 @@
+"""Decides which stages are cheaper to recompute where they are read than to store."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from treadle import tir
+from treadle.autoschedule.stages import Stage
+from treadle.errors import ScheduleError
+from treadle.ir.structural import StructuralKey
+from treadle.ir.traversal import walk
+from treadle.tir import builtin
+
+_MAX_NODES = 4000
+"""No value is copied into its readers beyond this size: a chain of reuses would explode."""
+
+
+def inline_stages(stages: list[Stage], local: set[tir.Buffer]) -> list[Stage]:
+    """Inline what should be, last stage first, and return the rest. Only `local` results can go."""
+    kept: list[Stage] = []
+    for stage in reversed(stages):
+        readers = [other for other in kept if other.loads_of(stage)]
+        if (
+            not stage.is_reduction
+            and stage.store.buffer in local
+            and _is_worth_inlining(stage, readers)
+        ):
+            with suppress(ScheduleError):
+                stage.sch.compute_inline(stage.rv)
+                kept = [other.now() if other in readers else other for other in kept]
+                continue
+        kept.insert(0, stage)
+    return kept
+
+
+def _is_worth_inlining(stage: Stage, readers: list[Stage]) -> bool:
+    value = stage.store.value
+    if isinstance(value, tir.BufferLoad) or value.is_atom:
+        return True
+    reads = [(reader, load) for reader in readers for load in reader.loads_of(stage)]
+    if any(
+        not reader.extents.keys() <= set(tir.variables(*load.indices)) for reader, load in reads
+    ):
+        return False  # an element is read at many points, as a matrix product's operands are
+    nodes = list(walk(value))
+    distinct = {(reader, StructuralKey(load.indices)) for reader, load in reads}
+    is_cheap = (
+        all(
+            builtin.is_call(node, builtin.IF_THEN_ELSE)
+            for node in nodes
+            if isinstance(node, tir.Call)
+        )
+        and sum(isinstance(node, tir.BinaryOpExpr) and node.dtype.is_float for node in nodes) <= 2
+    )
+    return len(distinct) <= (2 if is_cheap else 1) and len(nodes) * len(reads) <= _MAX_NODES

@@ -1,0 +1,94 @@
+"""Weights in panels: the order in which a register tile reads them, one vector after the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle import te, tir
+from treadle.ir.node import node
+from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.inference import tensor
+from treadle.relax.struct_info import StructInfo, TensorStructInfo
+from treadle.te.topi.shapes import Index, Shape
+
+
+@node("relax.treadle.pack_panels")
+class PackPanels(Operator):
+    """Permutes a tensor by `axes`, and cuts the last of those into panels of `width` columns.
+
+    The result has the first `batch` axes, the panel, the other axes, and the column in the panel.
+    Columns past the end are zero.
+    """
+
+    axes: Sequence[int]
+    width: int
+    batch: int = 0
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def _shape(self, shape: Shape) -> list[tir.PrimExpr]:
+        *rest, columns = (shape[axis] for axis in self.axes)
+        panels = tir.op.ceildiv(columns, self.width)
+        return [*rest[: self.batch], panels, *rest[self.batch :], tir.index(self.width)]
+
+    def infer(self, weight: TensorStructInfo) -> StructInfo:
+        return tensor(self._shape(weight.extents or ()), weight.dtype, weight)
+
+    def lower(self, weight: te.Tensor) -> te.Tensor:
+        def element(i: Index) -> tir.PrimExpr:
+            column = i[self.batch] * self.width + i[-1]
+            at = dict(
+                zip(self.axes, [*i[: self.batch], *i[self.batch + 1 : -1], column], strict=True)
+            )
+            value = weight(*(at[axis] for axis in range(weight.ndim)))
+            return tir.op.if_then_else(
+                column < weight.shape[self.axes[-1]], value, tir.const(0, weight.dtype)
+            )
+
+        return te.tabulate(self._shape(weight.shape), element, "pack_panels")
+
+
+def unpacked(panels: te.Tensor, columns: int, batch: int = 0) -> te.Tensor:
+    """The plain tensor that the panels hold. A schedule inlines this, so that it costs nothing."""
+    width = panels.shape[-1]
+
+    def element(i: Index) -> tir.PrimExpr:
+        return panels(*i[:batch], i[-1] // width, *i[batch:-1], i[-1] % width)
+
+    return te.tabulate(_unpacked_shape(panels.shape, columns, batch), element, "unpacked")
+
+
+def _unpacked_shape(shape: Shape, columns: int, batch: int = 0) -> list[tir.PrimExpr]:
+    return [*shape[:batch], *shape[batch + 1 : -1], tir.index(columns)]
+
+
+@node()
+class WithPackedWeight(Operator):
+    """Applies `plain`, whose second operand has its `columns` last, to that operand in panels."""
+
+    plain: Operator
+    columns: int
+
+    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+
+    def infer(self, data: TensorStructInfo, panels: TensorStructInfo) -> StructInfo:
+        shape = _unpacked_shape(panels.extents or (), self.columns)
+        return self.plain.infer(data, tensor(shape, panels.dtype, panels))
+
+    def lower(self, data: te.Tensor, panels: te.Tensor) -> te.Tensor:
+        return self.plain.lower(data, unpacked(panels, self.columns))  # type: ignore[no-any-return]
+
+
+@node("relax.treadle.packed_matmul")
+class PackedMatmul(WithPackedWeight):
+    pass
+
+
+@node("relax.treadle.packed_conv")
+class PackedConv(WithPackedWeight):
+    pass
+
+
+pack_panels = define(PackPanels)
+packed_matmul = define(PackedMatmul)
+packed_conv = define(PackedConv)

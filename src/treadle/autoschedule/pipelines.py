@@ -1,0 +1,193 @@
+"""The rule for a chain of stages that can run piece by piece, such as softmax, row by row.
+
+The last stage is tiled along the axes that all the stages share, and the others are computed inside
+its tiles. Their results then never leave the cache.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from treadle import tir
+from treadle.autoschedule.products import Product, fill_registers, in_registers
+from treadle.autoschedule.registers import tile_rows
+from treadle.autoschedule.stages import Stage, extent_of, known, share_out
+from treadle.ir.traversal import find
+from treadle.lowering.reductions import REDUCTION_LANES
+from treadle.schedule import LoopRV, Schedule
+from treadle.target import Cpu
+from treadle.tir import PrimExpr, Var
+
+_SMALL = 9
+"""A loop, or a nest, of up to this many iterations is unrolled."""
+_PARTIAL_SUMS = 4
+"""How many vectors a reduction accumulates at once, to hide the latency of each step."""
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """`variable // step` of the last stage, and the variable that it is in each earlier one."""
+
+    variable: Var
+    step: int
+    names: dict[Stage, Var]
+
+    def is_index(self, reader: Stage, index: PrimExpr) -> bool:
+        if reader in self.names or self.step == 1:
+            return index is self.names.get(reader, self.variable)
+        return (
+            isinstance(index, tir.FloorDiv)
+            and index.a is self.variable
+            and known(index.b) == self.step
+        )
+
+    def through(self, producer: Stage, readers: list[Stage]) -> _Axis | None:
+        """The same axis, if one of the producer's is always indexed by it."""
+        for dimension, var in enumerate(producer.store.indices):
+            if isinstance(var, Var) and all(
+                self.is_index(reader, load.indices[dimension])
+                for reader in readers
+                for load in reader.loads_of(producer)
+            ):
+                return _Axis(self.variable, self.step, {**self.names, producer: var})
+        return None
+
+
+class Pipeline:
+    def __init__(self, last: Stage) -> None:
+        self.stages = [last]
+        """Last first."""
+        divisions = find(tir.FloorDiv, *(i for load in last.loads for i in load.indices))
+        steps = {(d.a, known(d.b)) for d in divisions if isinstance(d.a, Var)}
+        self._axes = [
+            _Axis(var, step, {})
+            for var in last.spatial
+            for step in sorted({1, *(step for other, step in steps if other is var and step)})
+        ]
+
+    def admit(self, producer: Stage, readers: list[Stage]) -> bool:
+        """Take in a stage, if all its readers are in and it leaves an axis to share."""
+        if not readers or not set(readers) <= set(self.stages):
+            return False
+        axes = [axis for a in self._axes if (axis := a.through(producer, readers)) is not None]
+        if not axes and producer.work > _SMALL and self.stages[0].work > _SMALL:
+            return False
+        self._axes = axes
+        self.stages.append(producer)
+        return True
+
+    def schedule(self, sch: Schedule, cpu: Cpu) -> None:
+        last, *producers = (stage.now(sch) for stage in self.stages)
+        loops = last.loops()
+        outer, inner = [], []
+        steps = {axis.variable: self._step(axis, cpu) for axis in reversed(self._axes)}
+        for var in last.spatial:
+            if var not in steps:
+                inner.append(loops[var])
+            elif steps[var] == 1:
+                outer.append(loops[var])
+            else:
+                tiles, within = sch.split(loops[var], [None, steps[var]])
+                outer.append(tiles)
+                inner.append(within)
+        depth = last.arrange([*outer, *inner, *(loops[var] for var in last.reduced)]) + len(outer)
+        for producer in producers if outer else ():
+            sch.compute_at(producer.rv, outer[-1])
+        for stage in (*producers, last):
+            _vectorize(stage.now(), depth if outer else 0, cpu)
+        share_out(sch, outer, sum(stage.work for stage in self.stages))
+
+    def _step(self, axis: _Axis, cpu: Cpu) -> int:
+        """How much of an axis a tile takes: one element, unless vectors run along it."""
+        last = self.stages[0]
+        places = {last: axis.variable, **axis.names}
+        if axis.step > 1 or not any(_is_contiguous(stage, var) for stage, var in places.items()):
+            return axis.step
+        lanes = cpu.lanes(last.store.buffer.dtype)
+        if not any(stage.is_reduction for stage in self.stages):
+            return lanes
+        extent = known(last.extents[axis.variable]) or 0
+        return math.gcd(extent, _PARTIAL_SUMS * lanes) if extent % lanes == 0 else lanes
+
+
+def _is_contiguous(stage: Stage, var: Var) -> bool:
+    """Whether a stage's large accesses run along a variable: a reduction's are what it reads."""
+    if not stage.is_reduction:
+        return False if not stage.spatial else var is stage.spatial[-1] and _reads_along(stage, var)
+    return _reads_along(stage, var)
+
+
+def _reads_along(stage: Stage, var: Var) -> bool:
+    moving = [
+        [i for i in load.indices if not stage.extents.keys().isdisjoint(tir.variables(i))]
+        for load in stage.loads
+    ]
+    return any(indices and var in set(tir.variables(indices[-1])) for indices in moving)
+
+
+def _vectorize(stage: Stage, depth: int, cpu: Cpu) -> None:
+    """Schedule the loops that a stage has inside the `depth` that it shares."""
+    sch, loops = stage.sch, stage.loops(depth)
+    spatial = [loops[var] for var in stage.spatial if var in loops]
+    sums = [loops[var] for var in stage.reduced if var in loops]
+    has_columns = bool(stage.spatial) and stage.spatial[-1] in loops
+    if not sums:
+        stage.arrange(spatial)
+        _vectorize_map(stage, spatial, has_columns, cpu)
+    elif has_columns and _reads_along(stage, stage.spatial[-1]):
+        _vectorize_across(stage, spatial, sums, cpu)
+    else:
+        stage.arrange([*spatial, *sums])
+        sch.decompose_reduction(stage.rv, sums[0])
+        lanes, steps = cpu.lanes(stage.store.buffer.dtype), extent_of(sch, sums[-1]) or math.inf
+        if steps >= lanes // 2 and _reads_along(stage, stage.reduced[-1]):
+            sch.annotate(
+                sums[-1], REDUCTION_LANES, lanes * (_PARTIAL_SUMS if steps > 8 * lanes else 1)
+            )
+
+
+def _vectorize_map(stage: Stage, loops: list[LoopRV], has_columns: bool, cpu: Cpu) -> None:
+    sch, lanes = stage.sch, cpu.lanes(stage.store.buffer.dtype)
+    if has_columns:
+        *loops, columns = loops
+        if (extent_of(sch, columns) or math.inf) > lanes:
+            vectors, columns = sch.split(columns, [None, lanes])
+            loops.append(vectors)
+        sch.vectorize(columns)
+    budget = _SMALL * _PARTIAL_SUMS
+    for loop in reversed(loops):
+        extent = extent_of(sch, loop)
+        if extent is None or extent > min(budget, _SMALL):
+            break
+        sch.unroll(loop)
+        budget //= max(extent, 1)
+
+
+def _vectorize_across(stage: Stage, spatial: list[LoopRV], sums: list[LoopRV], cpu: Cpu) -> None:
+    """Reduce a tile of results at once, in registers."""
+    sch, product = stage.sch, Product.of(stage)
+    lanes = cpu.lanes(stage.store.buffer.dtype)
+    height, width = product.tile(cpu) if product and product.rows else (1, _PARTIAL_SUMS * lanes)
+    *outer, columns = spatial
+    tile = [columns]
+    if (extent_of(sch, columns) or math.inf) > width:
+        tiles, tile[0] = sch.split(columns, [None, width])
+        spatial = [*outer, tiles]
+    else:
+        spatial = list(outer)
+    if outer and product is not None:
+        rows = len(outer) - 1
+        height = tile_rows(cpu, math.ceil(width / lanes), extent_of(sch, outer[-1]))
+        spatial[rows], within = sch.split(outer[-1], [None, height])
+        tile.insert(0, within)
+    depth = stage.arrange([*spatial, *sums, *tile]) + len(spatial)
+    if spatial:
+        copy = Stage.of(sch, sch.cache_write(stage.rv, 0, "local"))
+        sch.reverse_compute_at(copy.rv, spatial[-1])
+        in_registers(sch, list(copy.now().loops(depth).values()), copy, cpu)
+    steps = math.prod(extent_of(sch, loop) or math.inf for loop in sums)
+    fill_registers(sch, stage.rv, sums, tile, cpu)
+    if steps <= _SMALL:
+        for loop in sums[:-1]:
+            sch.unroll(loop)

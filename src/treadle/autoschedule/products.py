@@ -1,0 +1,214 @@
+"""The rule for anything that is a matrix product at heart, convolutions included.
+
+The result is computed one register tile at a time: each step along the sum loads a row of vectors
+from one operand, and multiplies it by a broadcast element of the other for each row of the tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle import tir
+from treadle.autoschedule.registers import panel_width, tile_rows
+from treadle.autoschedule.stages import Stage, extent_of, known, share_out
+from treadle.schedule import BlockRV, LoopRV, Schedule
+from treadle.target import Cpu
+from treadle.tir import BufferLoad, PrimExpr, Var
+
+_GUESSED_DEPTH = 512
+
+
+@dataclass(frozen=True)
+class Product:
+    """A stage `result[..., column] += scalars[rows, sum] * vectors[sum, column]`."""
+
+    stage: Stage
+    vectors: BufferLoad
+    rows: list[Var]
+    column: Var
+
+    @classmethod
+    def of(cls, stage: Stage) -> Product | None:
+        value = stage.store.value
+        if not (stage.reduced and stage.spatial and isinstance(value, tir.Add)):
+            return None
+        term = value.b if isinstance(value.b, tir.Mul) else value.a
+        if not isinstance(term, tir.Mul) or len(stage.loads) != 2:
+            return None
+        column = stage.spatial[-1]
+        (scalars, _), (vectors, load) = sorted(
+            ((set(tir.variables(*load.indices)), load) for load in stage.loads),
+            key=lambda pair: column in pair[0],
+        )
+        if column in scalars or column not in vectors:
+            return None
+        return cls(stage, load, [var for var in stage.spatial if var not in vectors], column)
+
+    def _count(self, axes: Sequence[Var]) -> int | None:
+        extents = [known(self.stage.extents[var]) for var in axes]
+        return None if None in extents else math.prod(filter(None, extents))
+
+    @property
+    def row_count(self) -> int | None:
+        return self._count(self.rows)
+
+    @property
+    def column_count(self) -> int | None:
+        return self._count([self.column])
+
+    @property
+    def depth(self) -> int:
+        return self._count(self.stage.reduced) or _GUESSED_DEPTH
+
+    @property
+    def panel(self) -> int | None:
+        """The width of the panels, if the vectors already come in them."""
+        match self.vectors.indices[-1]:
+            case tir.FloorMod(a=column, b=tir.IntImm(value=width)) if column is self.column:
+                return width
+        return None
+
+    def tile(self, cpu: Cpu) -> tuple[int, int]:
+        """The rows and columns of a register tile."""
+        dtype = self.stage.store.buffer.dtype
+        lanes = cpu.lanes(dtype)
+        width = self.panel or panel_width(cpu, dtype, self.column_count)
+        height = tile_rows(cpu, math.ceil(width / lanes), self.row_count)
+        if self.row_count == 1 and (self.column_count or math.inf) >= 16 * width:
+            width *= max(1, 8 * lanes // width)  # a single row has only its columns to hide latency
+        return height, width
+
+
+def schedule_product(product: Product, epilogue: Stage | None, cpu: Cpu) -> None:
+    """Schedule a product that has loops of its own, and with it the stage that finishes it."""
+    sch, stage = product.stage.sch, product.stage
+    height, width = product.tile(cpu)
+    if epilogue is None:
+        epilogue = Stage.of(sch, sch.cache_write(stage.rv, 0, "local"))
+    if len(product.rows) > 1:
+        product = _with_one_row_axis(product, epilogue)
+    stage, loops = product.stage, product.stage.loops()
+    batch = [loops[v] for v in stage.spatial if v not in {product.column, *product.rows}]
+    columns, tile_columns = sch.split(loops[product.column], [None, width])
+    repacks = product.panel is None and _is_worth_packing(product, height, width)
+    blocks, tiles, tile = [], [], [tile_columns]
+    if product.rows:
+        rows, tile_height = sch.split(loops[product.rows[0]], [None, height])
+        tile.insert(0, tile_height)
+        together = None if repacks else _tiles_in_a_block(product, height, cpu)
+        if together is None or together >= (extent_of(sch, rows) or math.inf):
+            tiles = [rows]
+        elif together == 1:
+            blocks = [rows]
+        else:
+            *blocks, inner = sch.split(rows, [None, together])
+            tiles = [inner]
+    sums = [loops[var] for var in stage.reduced]
+    tasks = [*batch, *blocks, columns]
+    depth = stage.arrange([*tasks, *tiles, *sums, *tile]) + len(tasks)
+    sch.reverse_compute_at(epilogue.rv, (tiles or [columns])[0])
+    if repacks:
+        _pack(product, columns, depth, cpu)
+    fill_registers(sch, stage.rv, sums, tile, cpu)
+    in_registers(sch, list(epilogue.now().loops(depth + len(tiles)).values()), epilogue, cpu)
+    share_out(sch, tasks, stage.work)
+
+
+def _with_one_row_axis(product: Product, epilogue: Stage) -> Product:
+    """Number the rows through, so that a tile may span images, lines or sequences."""
+    stage = product.stage.now()
+    product = Product.of(stage) or product
+    sch, rows = stage.sch, set(product.rows)
+
+    def merged(axes: Sequence[Any]) -> Any:
+        """The index map for something whose axes stand for these variables of the product."""
+
+        def index_map(*index: PrimExpr) -> list[PrimExpr]:
+            row, rest = tir.const(0, product.column.dtype), []
+            for var, position in zip(axes, index, strict=True):
+                if var in rows:
+                    row = row * stage.extents[var] + position
+                else:
+                    rest.append(position)
+            return [row, *rest]
+
+        return index_map
+
+    [read, *_] = epilogue.now().loads_of(stage)
+    stands_for = dict(zip(read.indices, stage.store.indices, strict=True))
+    finishing = [stands_for.get(axis.var) for axis in epilogue.now().block.iter_vars]
+    sch.transform_layout(stage.rv, ("write", 0), merged(stage.store.indices))
+    sch.transform_block_layout(stage.rv, merged([axis.var for axis in stage.block.iter_vars]))
+    sch.transform_block_layout(epilogue.rv, merged(finishing))
+    stage = stage.now()
+    column = stage.spatial[-1]
+    [vectors] = [load for load in stage.loads if column in set(tir.variables(*load.indices))]
+    return Product(stage, vectors, stage.spatial[:1], column)
+
+
+def _tiles_in_a_block(product: Product, height: int, cpu: Cpu) -> int | None:
+    """How many tiles, one below the other, meet each panel before the next panel is taken."""
+    itemsize = product.vectors.dtype.itemsize
+    budget = cpu.l2_bytes // 2
+    if (product.column_count or math.inf) * product.depth * itemsize <= budget:
+        return 1  # all the panels stay in the cache, so the rows can stream by
+    return max(
+        8,
+        budget // (height * product.depth * itemsize),
+    )
+
+
+def _is_worth_packing(product: Product, height: int, width: int) -> bool:
+    """A copy of a panel pays if many tiles read it, or if its columns are not contiguous."""
+    if not all(isinstance(index, Var | tir.IntImm) for index in product.vectors.indices):
+        return False
+    if product.vectors.indices[-1] is not product.column:
+        return product.row_count != 1
+    return (product.row_count or math.inf) >= 4 * height and product.column_count != width
+
+
+def _pack(product: Product, columns: LoopRV, depth: int, cpu: Cpu) -> None:
+    sch, vectors = product.stage.sch, product.vectors
+    copy = sch.cache_read(product.stage.rv, vectors.buffer, "local")
+    axis = next(k for k, index in enumerate(vectors.indices) if index is product.column)
+    if axis != len(vectors.indices) - 1:
+        sch.transform_layout(copy, ("write", 0), lambda *i: [*i[:axis], *i[axis + 1 :], i[axis]])
+    sch.compute_at(copy, columns)
+    stage = Stage.of(sch, copy)
+    loops = stage.loops(depth)
+    order = [loops[var] for var in stage.spatial if var in loops]
+    stage.arrange(order)
+    in_registers(sch, order[-1:], stage, cpu)
+
+
+def fill_registers(
+    sch: Schedule, block: BlockRV, sums: list[LoopRV], tile: list[LoopRV], cpu: Cpu
+) -> None:
+    """Finish a nest whose `sums` run outside the loops of its `tile`."""
+    stage = Stage.of(sch, block)
+    outer = len(sch.get_loops(block)) - len(sums) - len(tile)
+    start = Stage.of(sch, sch.decompose_reduction(block, sums[0]))
+    in_registers(sch, sch.get_loops(start.rv)[outer:], start, cpu)
+    in_registers(sch, tile, stage, cpu)
+    steps = extent_of(sch, sums[-1])
+    if steps is not None and steps <= 4:
+        sch.unroll(sums[-1])
+    elif steps is not None and steps % 2 == 0:
+        sch.unroll(sch.split(sums[-1], [None, 4 if steps % 4 == 0 else 2])[1])
+
+
+def in_registers(sch: Schedule, tile: list[LoopRV], stage: Stage, cpu: Cpu) -> None:
+    """Unroll the loops of a tile, but for a vector's worth of the last."""
+    if not tile:
+        return
+    lanes, (*rows, columns) = cpu.lanes(stage.store.buffer.dtype), tile
+    if (extent_of(sch, columns) or math.inf) > lanes:
+        vectors, columns = sch.split(columns, [None, lanes])
+        rows.append(vectors)
+    for loop in rows:
+        if extent_of(sch, loop) is not None:
+            sch.unroll(loop)
+    sch.vectorize(columns)

@@ -1,0 +1,46 @@
+"""The shape of the block of results that a matrix product keeps in vector registers."""
+
+from __future__ import annotations
+
+import math
+
+from treadle.dtype import DataType
+from treadle.target import Cpu
+
+_BUSY_ACCUMULATORS = 8
+"""Two FMA units with a latency of four cycles idle with fewer independent sums than this."""
+
+
+def panel_width(cpu: Cpu, dtype: DataType, columns: int | None = None) -> int:
+    """How many columns a tile has, and so a panel of a packed operand, out of `columns` in all."""
+    lanes = cpu.lanes(dtype)
+    choices = (2, 3, 1) if cpu.vector_registers == 16 else (4, 3, 2, 1)
+    if columns is None:
+        return choices[0] * lanes
+    # A single vector costs a load for every FMA, so it has to save much padding to be worth it.
+    return lanes * min(
+        choices,
+        key=lambda n: _padded(columns, n * lanes) * (1.3 if n == 1 else 1 + choices.index(n) / 50),
+    )
+
+
+def tile_rows(cpu: Cpu, vectors: int, rows: int | None = None) -> int:
+    """How many rows a tile that is `vectors` wide has, out of `rows` in all."""
+    spare = vectors + (1 if cpu.has_fma else 2)  # one row of the panel, and a broadcast value
+    most = max(1, min((cpu.vector_registers - spare) // vectors, _MAX_ROWS))
+    if rows is None:
+        return most
+
+    def cost(height: int) -> float:
+        """Each step along the sum takes time for its FMAs, and a little for its loads."""
+        return math.ceil(rows / height) * (max(height * vectors, _BUSY_ACCUMULATORS) + 0.5)
+
+    return min(range(min(most, max(rows, 1)), 0, -1), key=cost)
+
+
+_MAX_ROWS = 8
+"""Each row needs a general register for its address."""
+
+
+def _padded(extent: int, multiple: int) -> int:
+    return math.ceil(max(extent, 1) / multiple) * multiple

@@ -1,0 +1,127 @@
+"""The default schedule of a kernel: which stages go together, and which rule takes them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+from treadle import tir
+from treadle.autoschedule.elementwise import schedule_elementwise
+from treadle.autoschedule.inlining import inline_stages
+from treadle.autoschedule.pipelines import Pipeline
+from treadle.autoschedule.products import Product, schedule_product
+from treadle.autoschedule.stages import Stage
+from treadle.errors import ScheduleError
+from treadle.ir.module import IRModule
+from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
+from treadle.schedule import Schedule
+from treadle.target import Cpu
+from treadle.tir import ForKind, PrimFunc
+
+IS_SCHEDULED = "tir.is_scheduled"
+
+_enabled = PassContext.declare_option("treadle.default_schedules", True)
+_log = logging.getLogger("treadle.autoschedule")
+
+
+def ApplyDefaultSchedules(cpu: Cpu) -> Pass:
+    """Schedule each kernel that nobody has scheduled."""
+
+    def apply(func: PrimFunc, mod: IRModule, ctx: PassContext) -> PrimFunc:
+        if not _enabled() or not is_unscheduled(func):
+            return func
+        return default_schedule(func, cpu).mod["main"].with_attr(IS_SCHEDULED, True)  # type: ignore[no-any-return]
+
+    return FunctionPass(PrimFunc, apply, PassInfo(1, "ApplyDefaultSchedules"))
+
+
+def is_unscheduled(func: PrimFunc) -> bool:
+    """Whether the function is a row of blocks, each in plain loops that run over its domain."""
+    if func.attrs.get(IS_SCHEDULED) or not isinstance(func.body, tir.BlockRealize):
+        return False
+    for nest in tir.statements(func.body.block.body):
+        extents = {}
+        while isinstance(nest, tir.For):
+            if nest.kind != ForKind.SERIAL or nest.annotations or nest.step is not None:
+                return False
+            extents[nest.loop_var], nest = nest.extent, nest.body
+        if not isinstance(nest, tir.BlockRealize) or tir.op.conjuncts(nest.predicate):
+            return False
+        bound = [value for value in nest.iter_values if not isinstance(value, tir.IntImm)]
+        if len(set(bound)) != len(bound) or set(bound) != extents.keys():
+            return False
+    return True
+
+
+def default_schedule(func: PrimFunc, cpu: Cpu) -> Schedule:
+    """Apply the rules, last stage first. Stages that no rule can take keep their plain loops."""
+    assert isinstance(func.body, tir.BlockRealize)
+    sch = Schedule(func, error_render_level="fast")
+    local = set(func.body.block.alloc_buffers)
+    root = sch.get_block(func.body.block.name_hint)
+    blocks = (Stage.of(sch, rv) for rv in sch.get_child_blocks(root))
+    everything = waiting = inline_stages([stage for stage in blocks if stage.is_regular], local)
+    while waiting:
+        taken, rule = _next_rule(waiting, everything, local, cpu)
+        waiting = [stage for stage in waiting if stage not in taken]
+        attempt = sch.copy()
+        try:
+            rule(attempt)
+            sch = attempt
+        except ScheduleError as refusal:
+            _log.info("%s keeps its plain loops: %s", taken[0].block.name_hint, refusal)
+    return sch
+
+
+def _next_rule(
+    waiting: list[Stage], everything: list[Stage], local: set[tir.Buffer], cpu: Cpu
+) -> tuple[list[Stage], Callable[[Schedule], None]]:
+    """The last stage with those that join it, and the rule for them."""
+    *earlier, last = waiting
+
+    def readers(stage: Stage) -> list[Stage]:
+        return [other for other in everything if other.loads_of(stage)]
+
+    def is_large_product(stage: Stage) -> bool:
+        """A product that is only one panel wide, and made here, is a step of a pipeline."""
+        product = Product.of(stage)
+        if product is None:
+            return False
+        return product.vectors.buffer not in local or product.column_count != product.tile(cpu)[1]
+
+    def product_rule(stage: Stage, epilogue: Stage | None) -> Callable[[Schedule], None]:
+        def rule(sch: Schedule) -> None:
+            product = Product.of(stage.now(sch))
+            assert product is not None
+            schedule_product(product, epilogue and epilogue.now(sch), cpu)
+
+        return rule
+
+    if is_large_product(last):
+        return [last], product_rule(last, None)
+    feeding = [stage for stage in earlier if last.loads_of(stage)]
+    match feeding:
+        case [source] if source.store.buffer in local and readers(source) == [last]:
+            if is_large_product(source) and _finishes(last, source):
+                return [last, source], product_rule(source, last)
+    pipeline = Pipeline(last)
+    for stage in reversed(earlier):
+        if stage.store.buffer in local and not is_large_product(stage):
+            pipeline.admit(stage, readers(stage))
+    if len(pipeline.stages) == 1 and not last.reduced:
+        return [last], lambda sch: schedule_elementwise(last.now(sch), cpu)
+    return pipeline.stages, lambda sch: pipeline.schedule(sch, cpu)
+
+
+def _finishes(stage: Stage, product: Stage) -> bool:
+    """Whether each element of a stage needs only the same element of a product."""
+    own = stage.spatial
+    for load in stage.loads_of(product):
+        read = [
+            i
+            for i in load.indices
+            if not isinstance(i, tir.IntImm) and (i in stage.extents or not isinstance(i, tir.Var))
+        ]
+        if len(read) != len(own) or any(a is not b for a, b in zip(read, own, strict=True)):
+            return False
+    return not stage.is_reduction and len(own) == len(product.spatial)
