@@ -219,10 +219,6 @@ class Block(Stmt):
         # The block's own buffers bind variables that its body uses, so they come first.
         return sorted(super().compared(), key=lambda part: part[0] in ("body", "init"))
 
-    def compared(self) -> list[tuple[str, Any, bool]]:
-        """The body comes after the buffers that the block declares for it."""
-        return sorted(super().compared(), key=lambda part: part[0] in ("init", "body"))
-
 
 @node("tir.BlockRealize")
 class BlockRealize(Stmt):
