@@ -33,7 +33,15 @@ def test_weights_as_parameters(parse):
     assert [param.name_hint for param in mod["main"].params] == ["in_put", "w"]
     assert mod["main"].attrs["num_input"] == 1
     assert "params" not in mod["main"].attrs
-    np.testing.assert_array_equal(params["main"], [[1, 2]])
+    y, _ = treadle.compile(mod)(np.float32([[5, 5]]), *params["main"])
+    np.testing.assert_array_equal(y, [[5, 10]])
+
+
+def test_tvm_has_the_importer():
+    from tvm import relax as tvm_relax
+
+    assert tvm_relax.frontend.onnx.from_onnx is from_onnx
+    assert tvm_relax.frontend.detach_params is detach_params
 
 
 def test_an_initialiser_listed_as_an_input_is_a_constant(parse):

@@ -51,13 +51,14 @@ def from_onnx(
     fed = [info for info in graph.input if info.name not in values]
     params = signature.inputs(fed, shape_dict or {}, dtype_dict or "float32")
     outputs = [info.name for info in graph.output]
-    attrs: dict[str, Any] = {"input_names": list(params), "output_names": outputs}
+    attrs: dict[str, Any] = {"output_names": outputs}
     if keep_params_in_input:
         attrs |= {"num_input": len(params), "params": []}
         for name, value in values.items():
             if isinstance(value.expr, relax.Constant):  # a tracked tensor is part of the structure
                 params[name] = signature.parameter(name, value.shape, value.dtype)
                 attrs["params"].append(value.expr.data)
+    attrs["input_names"] = list(params)
     values |= {name: Value.of(param) for name, param in params.items()}
 
     blocks = relax.BlockBuilder()
