@@ -43,6 +43,14 @@ def test_nothing_to_fold_is_nothing_changed(graph, weights, evaluations):
     assert not evaluations
 
 
+def test_a_tuple_of_constants_needs_no_kernel(graph, weights, evaluations):
+    assert (
+        graph(lambda x: [weights(2), op.flatten(weights(2, 2))], [1]).rewritten(FoldConstant())
+        == []
+    )
+    assert not evaluations
+
+
 def test_tuples_and_kernels(graph, weights):
     def body(x):
         halves = op.split(weights(4, 2), 2)

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from treadle import Error, tir
+from treadle import Error, relax, tir
 from treadle.ir.traversal import find
 from treadle.passes import FuseTIR
 from treadle.relax import op
+from treadle.te import topi
 
 
 def test_equal_groups_are_one_kernel_with_their_own_weights_and_names(graph, fusion, weights):
@@ -44,3 +45,12 @@ def test_checks_of_sizes_survive(graph, fusion):
     assert graph.steps(mod) == ["fused_matmul_exp"]
     with pytest.raises(Error):
         graph.run(mod, [np.zeros((2, 3), "float32"), np.zeros((4, 2), "float32")])
+
+
+def test_a_kernel_whose_arguments_may_not_fit_is_not_inlined(graph, fusion):
+    def body(x):
+        builder, four = relax.BlockBuilder.current(), relax.TensorStructInfo([4])
+        kernel = builder.call_te(topi.exp, relax.Var("four", four)).args[0]
+        return op.tanh(op.call_tir(kernel, [x], four))
+
+    assert graph.steps(graph(body, ["n"]).after(*fusion, FuseTIR())) == ["exp", "tanh"]

@@ -1,7 +1,6 @@
 """Random graphs keep their meaning through each pass, and through the default pipeline."""
 
 import math
-import os
 import random
 
 import numpy as np
@@ -11,7 +10,7 @@ import treadle
 from treadle import passes, relax, tir
 from treadle.relax import const, op
 
-SEEDS = range(int(os.environ.get("TREADLE_TEST_GRAPHS", "12")))
+SEEDS = range(12)
 
 
 class Grower:

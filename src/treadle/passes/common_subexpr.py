@@ -45,8 +45,8 @@ class _Eliminator(Mutator):
         super().__init__()
         self.call_only = call_only
         self.known: ChainMap[StructuralKey, Var] = ChainMap()
-        self.escaping: list[tuple[StructuralKey, Var, Var]] = []
-        """Outputs of the current block that repeat one of its dataflow variables, old and new."""
+        self.local: dict[StructuralKey, list[tuple[Var, Var]]] = {}
+        """Each value that the block has in a dataflow variable, and the outputs that repeat it."""
 
     def visit_function(self, func: Function) -> Function:
         outer, self.known = self.known, ChainMap()
@@ -61,14 +61,13 @@ class _Eliminator(Mutator):
         return result
 
     def visit_block(self, block: BindingBlock) -> BindingBlock:
-        outer, self.escaping = self.escaping, []
+        outer, self.local = self.local, {}
         result = super().visit_block(block)
-        scope = self.known.maps[0]
-        for key in [key for key, var in scope.items() if isinstance(var, DataflowVar)]:
-            del scope[key]
-        for key, old, new in self.escaping:
-            self.remap[old] = scope.setdefault(key, new)
-        self.escaping = outer
+        for key, outputs in self.local.items():
+            self.known.pop(key, None)
+            for old, new in outputs:
+                self.remap[old] = self.known.setdefault(key, new)
+        self.local = outer
         return result
 
     def visit_binding(self, binding: Binding) -> None:
@@ -88,11 +87,13 @@ class _Eliminator(Mutator):
         )
         if (first := self.known.get(key)) is None:
             self.known[key] = self.rebind(binding, value)
+            if isinstance(binding.var, DataflowVar):
+                self.local[key] = []
             return
         alias = self.rebind(VarBinding(binding.var, binding.value, binding.span), first)
         self.remap[binding.var] = first
         if isinstance(first, DataflowVar) and not isinstance(alias, DataflowVar):
-            self.escaping.append((key, binding.var, alias))
+            self.local[key].append((binding.var, alias))
 
 
 def _allocates(value: Expr) -> bool:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from treadle import tir
+from treadle.errors import UnsupportedError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.dead_code import keep_reachable
@@ -53,7 +54,10 @@ def FoldConstant() -> Pass:
             func = finder.visit_function(func)
             if not finder.deferred:
                 return func
-            func = _materialised(func, finder, mod)
+            try:
+                func = _materialised(func, finder, mod)
+            except UnsupportedError:
+                return func  # a kernel that is written for another device, say
             if not finder.awaits_shape:
                 return func
 
@@ -93,11 +97,11 @@ class _Finder(Mutator):
         return self.information[part] if isinstance(part, Var) else 0
 
     def _literal(self, value: Expr) -> Expr | None:
-        if isinstance(value, TupleGetItem) and isinstance(
-            whole := self.lookup(value.tuple_value), Tuple
-        ):
-            value = whole.fields[value.index]
-        if isinstance(value, Constant):
+        """What can stand for `value` at once, with nothing compiled."""
+        if isinstance(value, TupleGetItem):
+            whole = self.lookup(value.tuple_value)
+            value = whole.fields[value.index] if isinstance(whole, Tuple) else value
+        if all(isinstance(part, Constant | Tuple) for part in parts(value)):
             return value
         operator = operator_of(value)
         if not (isinstance(value, Call) and operator is not None and value.args):
@@ -115,9 +119,8 @@ class _Finder(Mutator):
     def _is_foldable(self, value: Expr) -> bool:
         if not isinstance(value, Call | Tuple | TupleGetItem | Var):
             return False
-        for part in parts(value):
-            if isinstance(part, Var) and part not in self.deferred:
-                return False
+        if any(operand not in self.deferred for operand in uses(value)):
+            return False
         if any(_static_shape(leaf) is None for leaf in leaves(value.struct_info)):
             return False
         if not isinstance(value, Call):

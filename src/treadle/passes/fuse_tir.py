@@ -108,7 +108,7 @@ class _Fuser(Mutator):
 
 
 def _plainly_called_groups(mod: IRModule) -> dict[str, Function]:
-    """The groups that are only ever called, with known extents, as a `call_tir` needs."""
+    """The groups that are called, and only called, with the known extents that `call_tir` needs."""
     other_uses: Counter[str] = Counter()
     for func in mod.functions.values():
         for part in parts(func) if isinstance(func, Function) else ():
@@ -120,7 +120,7 @@ def _plainly_called_groups(mod: IRModule) -> dict[str, Function]:
     return {
         var.name_hint: func
         for var, func in mod.functions.items()
-        if isinstance(func, Function) and _is_group(func) and not other_uses[var.name_hint]
+        if isinstance(func, Function) and _is_group(func) and other_uses.get(var.name_hint) == 0
     }
 
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle import tir
+from treadle.arith import Facts
+from treadle.dtype import DataType
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.relax.expr import Call, Expr, ShapeExpr, Tuple
@@ -19,7 +21,7 @@ _NO_SIZES = ShapeExpr([])
 
 @dataclass(frozen=True)
 class KernelCall:
-    """A `call_tir` or `call_tir_inplace` of a PrimFunc, on tensors with spelled-out shapes."""
+    """A `call_tir` or `call_tir_inplace` of a PrimFunc, whose arguments are proved to fit."""
 
     name: str
     kernel: tir.PrimFunc
@@ -39,19 +41,49 @@ class KernelCall:
         if not (isinstance(inputs, Tuple) and isinstance(sizes, ShapeExpr)):
             return None
         infos = [*(operand.struct_info for operand in inputs.fields), *leaves(value.struct_info)]
-        shapes = [
-            info.shape.values
+        tensors = [
+            (info.dtype, info.shape.values)
             for info in infos
             if isinstance(info, TensorStructInfo) and isinstance(info.shape, ShapeExpr)
         ]
         kernel = mod[callee]
-        if not isinstance(kernel, tir.PrimFunc) or len(shapes) < len(infos):
+        if not isinstance(kernel, tir.PrimFunc) or len(tensors) < len(infos):
             return None
-        buffers = len(infos) - sum(index >= 0 for index in inplace_indices(value))
-        takes_buffer = [param in kernel.buffer_map for param in kernel.params]
-        if takes_buffer != [True] * buffers + [False] * len(sizes):
+        outputs = tensors[len(inputs) :]
+        overwritten = inplace_indices(value) or [-1] * len(outputs)
+        fresh = [output for output, index in zip(outputs, overwritten, strict=True) if index < 0]
+        if not _fits(kernel, [*tensors[: len(inputs)], *fresh], sizes.values):
             return None
-        return cls(callee.name_hint, kernel, inputs.fields, shapes[len(inputs) :], sizes.values)
+        shapes = [shape for _, shape in outputs]
+        return cls(callee.name_hint, kernel, inputs.fields, shapes, sizes.values)
+
+
+def _fits(
+    kernel: tir.PrimFunc,
+    tensors: Sequence[tuple[DataType, Sequence[tir.PrimExpr]]],
+    sizes: Sequence[tir.PrimExpr],
+) -> bool:
+    """Whether the arguments are sure to be what the kernel takes, so that no check is needed."""
+    takes_buffer = [param in kernel.buffer_map for param in kernel.params]
+    if takes_buffer != [True] * len(tensors) + [False] * len(sizes):
+        return False
+    pairs: list[tuple[tir.PrimExpr, tir.PrimExpr]] = []
+    pairs.extend(zip(kernel.params[len(tensors) :], sizes, strict=True))
+    for param, (dtype, shape) in zip(kernel.params, tensors, strict=False):
+        buffer = kernel.buffer_map[param]
+        if buffer.dtype != dtype or len(buffer.shape) != len(shape):
+            return False
+        pairs.extend(zip(buffer.shape, shape, strict=True))
+    bound: dict[tir.PrimExpr, tir.PrimExpr] = {
+        own: given for own, given in reversed(pairs) if isinstance(own, tir.Var)
+    }
+
+    cast = {size: value.astype(size.dtype) for size, value in bound.items()}
+    facts = Facts()
+    return all(
+        facts.equal(bound[own] if own in bound else tir.substitute(own, cast), given)
+        for own, given in pairs
+    )
 
 
 def inplace_indices(value: Expr) -> Sequence[int]:

@@ -18,7 +18,7 @@ from treadle.ir.expr import Op
 from treadle.ir.module import IRModule
 from treadle.ir.span import Span, joined
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
-from treadle.passes.kernel_calls import has_extents, inplace_indices
+from treadle.passes.kernel_calls import inplace_indices
 from treadle.relax.dead_bindings import remove_all_unused
 from treadle.relax.expr import (
     Binding,
@@ -36,7 +36,7 @@ from treadle.relax.expr import (
 )
 from treadle.relax.functor import Mutator
 from treadle.relax.op.definition import operator_of
-from treadle.relax.struct_info import TensorStructInfo
+from treadle.relax.struct_info import ShapeStructInfo, StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.relax.subtyping import is_base_of
 from treadle.relax.usage import uses
 
@@ -214,8 +214,16 @@ class Graph(Mutator):
 
 
 def _is_open_to_rules(value: Expr) -> bool:
-    """Rules count on knowing every extent, so they meet no other values."""
+    """Rules count on plain tensors of which all is known, so they meet no other values."""
     if not isinstance(value, Call | TupleGetItem):
         return False
     operands = value.args if isinstance(value, Call) else ()
-    return has_extents(value.struct_info, *(operand.struct_info for operand in operands))
+    return all(_is_known(part.struct_info) for part in (value, *operands))
+
+
+def _is_known(info: StructInfo) -> bool:
+    if isinstance(info, TupleStructInfo):
+        return all(map(_is_known, info.fields))
+    if isinstance(info, TensorStructInfo):
+        return info.extents is not None and bool(info.dtype)
+    return isinstance(info, ShapeStructInfo) and info.values is not None

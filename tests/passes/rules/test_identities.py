@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from treadle import tir
 from treadle.passes import SimplifyGraph
+from treadle.relax import PrimValue, op
 from treadle.relax import const as c
-from treadle.relax import op
 
 permute = op.permute_dims
 
@@ -39,6 +40,17 @@ CASES = [
 @pytest.mark.parametrize(("expected", "body"), CASES)
 def test_identities(graph, expected, body):
     assert graph(body, [2, 1, 3, 4]).rewritten(SimplifyGraph()) == expected
+
+
+def test_what_is_not_fully_known_is_left_alone(graph):
+    def body(x, y):
+        return [(x + y) ** c(2.0), x * PrimValue(tir.const(1.0, "float32"))]
+
+    assert graph.steps(graph(body, ["n"], ["m"]).after(SimplifyGraph())) == [
+        "add",
+        "power",
+        "multiply",
+    ]
 
 
 def test_a_long_chain_of_views_is_one(graph):

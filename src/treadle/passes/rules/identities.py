@@ -88,7 +88,7 @@ def _permute(graph: Graph, call: Call) -> Expr | None:
 
 
 def _cast(graph: Graph, call: Call) -> Expr | None:
-    return call.args[0] if dtype_of(call) and dtype_of(call) == dtype_of(call.args[0]) else None
+    return call.args[0] if dtype_of(call) == dtype_of(call.args[0]) else None
 
 
 def _broadcast(graph: Graph, call: Call) -> Expr | None:
