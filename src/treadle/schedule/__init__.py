@@ -13,6 +13,7 @@ from treadle.schedule.loops import Loops
 from treadle.schedule.placement import Placement
 from treadle.schedule.queries import Queries
 from treadle.schedule.reductions import Reductions
+from treadle.schedule.sampling import Sampling
 from treadle.schedule.trace import Instruction, InstructionKind, Trace
 
 __all__ = [
@@ -27,7 +28,7 @@ __all__ = [
 ]
 
 
-class Schedule(Queries, Loops, Placement, Inlining, Caches, Reductions, Layouts, Attributes):
+class Schedule(Queries, Loops, Placement, Inlining, Caches, Reductions, Layouts, Attributes, Sampling):
     """A module's PrimFuncs, to be transformed step by step.
 
     A step that cannot be proved to keep the result raises `ScheduleError`, and changes nothing.
