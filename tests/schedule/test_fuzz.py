@@ -1,6 +1,6 @@
 """Random sequences of primitives must keep a program's results, or be refused.
 
-TREADLE_FUZZ=FIRST:LAST chooses the seeds. With `-s`, each primitive's share of accepted steps shows.
+TREADLE_FUZZ=FIRST:LAST chooses the seeds, and `-s` shows how often each primitive was accepted.
 """
 
 import os

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from treadle import tir
 from treadle.analysis.images import Box, Image, substituted
 from treadle.analysis.nest import BlockSite, LoopSite, Nest, inside, is_one, touches
-from treadle.analysis.regions import Span, range_of, union
+from treadle.analysis.regions import Span, range_of, span_of, union
 from treadle.arith import AffineMap, Facts, Poly
 from treadle.dtype import INT64
 from treadle.tir import Buffer, BufferRegion, IterVar, Range, Var, op
@@ -27,7 +27,7 @@ class Access:
     @classmethod
     def of(cls, site: BlockSite, region: BufferRegion) -> Access:
         """In terms of the block's variables."""
-        facts = site.enter(site.facts())
+        facts = site.inner_facts()
         indices, offsets = [], {}
         for axis in region.region:
             indices.append(facts.poly(axis.min))
@@ -70,6 +70,11 @@ class Access:
 
     def inverse(self, element: Sequence[Poly], facts: Facts) -> dict[Var, Poly]:
         """The values of the variables and offsets at which the block touches `element`."""
+        leaves = zip((i.atom and i.atom.leaf for i in self.indices), element, strict=True)
+        plain = {var: value for var, value in leaves if isinstance(var, Var)}
+        unknowns = self.site.bindings().keys() | self.offsets.keys()
+        if len(plain) == len(element) and plain.keys() <= unknowns:
+            return {v: p for v in unknowns if (p := self.facts.poly(v)).value is not None} | plain
         values = dict(zip(self._map.outputs, element, strict=True))
         return {v: substituted(value, values, facts) for v, value in self._map.solution.items()}
 
@@ -170,7 +175,7 @@ def carrying_loops(chain: Sequence[LoopSite], buffer: Buffer) -> list[LoopSite]:
 def _found_by_bounds(
     chain: Sequence[LoopSite], accesses: Sequence[tuple[BlockSite, BufferRegion]]
 ) -> set[Var]:
-    facts = chain[-1].enter(chain[-1].facts())
+    facts = chain[-1].inner_facts()
     guards = [
         {slack for part in op.conjuncts(site.stmt.predicate) for slack in facts.slacks(part) or ()}
         for site, _ in accesses
@@ -198,11 +203,24 @@ def starts_first(site: BlockSite) -> bool:
     )
 
 
+def has_plain_bindings(site: BlockSite) -> bool:
+    """Whether each variable of a block is bound to a loop of its own, over the same range."""
+    loops = {loop.var: loop.stmt for loop in site.loops}
+    facts = site.nest.facts
+    for axis, value in zip(site.block.iter_vars, site.stmt.iter_values, strict=True):
+        loop = loops.pop(value, None) if isinstance(value, Var) else None
+        if loop is None or span_of(loop.domain, facts) != span_of(axis.domain, facts):
+            return False
+    return not op.conjuncts(site.stmt.predicate)
+
+
 def runs_whole_domain(site: BlockSite) -> bool:
     """Whether a block runs at every point of its domain."""
+    if has_plain_bindings(site):
+        return True
     access = Access.of_variables(site, site.bindings()).bound()
     box = access.image(site.loops).box()
-    facts = site.enter(access.facts)
+    facts = site.inner_facts()
     return box is not None and box.holds([facts.poly(var) for var in site.bindings()], facts)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from treadle import tir
 from treadle.arith import Facts, Poly
@@ -79,13 +80,19 @@ class Site:
 
     def facts(self) -> Facts:
         """What holds of the variables that are defined around it."""
-        facts = self.nest.facts.copy()
-        for site in reversed(list(self.ancestors())):
-            site.enter(facts)
-        return facts
+        return (self.nest.facts if self.parent is None else self.parent._inner_facts).copy()
 
-    def enter(self, facts: Facts) -> Facts:
-        """Add the variables that it defines."""
+    def inner_facts(self) -> Facts:
+        """What holds of those and of its own variables."""
+        return self._inner_facts.copy()
+
+    @functools.cached_property
+    def _inner_facts(self) -> Facts:
+        outer = self.nest.facts if self.parent is None else self.parent._inner_facts
+        return _entered(outer, *self._variables())
+
+    def _variables(self) -> list[PrimExpr]:
+        """Each variable that it defines, followed by its `min` and its `extent`."""
         raise NotImplementedError
 
     def accesses(self, buffer: Buffer) -> list[tuple[BlockSite, BufferRegion]]:
@@ -111,8 +118,8 @@ class LoopSite(Site):
     def var(self) -> Var:
         return self.stmt.loop_var
 
-    def enter(self, facts: Facts) -> Facts:
-        return inside(facts, self.var, self.stmt.domain)
+    def _variables(self) -> list[PrimExpr]:
+        return [self.var, self.stmt.min, self.stmt.extent]
 
     def __str__(self) -> str:
         return f"the loop {self.var.name}"
@@ -160,10 +167,9 @@ class BlockSite(Site):
     def allocates(self, buffer: Buffer) -> bool:
         return any(buffer is own for own in self.block.alloc_buffers)
 
-    def enter(self, facts: Facts) -> Facts:
-        for axis in self.block.iter_vars:
-            inside(facts, axis.var, axis.domain)
-        return facts
+    def _variables(self) -> list[PrimExpr]:
+        axes = self.block.iter_vars
+        return [part for a in axes for part in (a.var, a.domain.min, a.domain.extent)]
 
     def __str__(self) -> str:
         return f"the block {self.block.name_hint!r}"
@@ -240,6 +246,15 @@ def size_facts(func: tir.PrimFunc) -> Facts:
         for extent in buffer.shape:
             if not isinstance(extent, tir.IntImm):
                 facts.suppose(facts.poly(extent))
+    return facts
+
+
+@functools.lru_cache(maxsize=256)
+def _entered(outer: Facts, *variables: Any) -> Facts:
+    """Most loops outlive a step, and so does what has been derived about them."""
+    facts = outer.copy()
+    for start in range(0, len(variables), 3):
+        inside(facts, variables[start], Range.from_min_extent(*variables[start + 1 : start + 3]))
     return facts
 
 

@@ -102,8 +102,11 @@ class _Scopes:
 
     def _define(self, var: Var, definer: Node) -> bool:
         first, is_nested = self._definers.get(var), var in self._live
-        repeats = isinstance(first, tir.Let) and isinstance(definer, tir.Let)
-        repeats = repeats and structural_equal(first.value, definer.value)  # type: ignore[union-attr]
+        repeats = (
+            isinstance(first, tir.Let)
+            and isinstance(definer, tir.Let)
+            and structural_equal(first.value, definer.value)
+        )
         if first is not None and not repeats:
             self.redefinitions += 1
             self.problems.append(

@@ -36,7 +36,9 @@ class Prover:
         self._steps = 0
 
     def copy(self) -> Self:
-        other = type(self)()
+        """The two share what has been derived, until one of them learns more."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         other._ranges, other._depths = self._ranges.copy(), self._depths.copy()
         other._limits, other._assumed = self._limits.copy(), self._assumed.copy()
         return other

@@ -28,7 +28,9 @@ __all__ = [
 ]
 
 
-class Schedule(Queries, Loops, Placement, Inlining, Caches, Reductions, Layouts, Attributes, Sampling):
+class Schedule(
+    Queries, Loops, Placement, Inlining, Caches, Reductions, Layouts, Attributes, Sampling
+):
     """A module's PrimFuncs, to be transformed step by step.
 
     A step that cannot be proved to keep the result raises `ScheduleError`, and changes nothing.

@@ -194,7 +194,7 @@ class Stage:
 
     def __init__(self, scope: BlockSite, loop: LoopSite | None, buffer: Buffer, storage: str):
         self.scope, self.loop, self.buffer = scope, loop, buffer
-        self.facts = (loop or scope).enter((loop or scope).facts())
+        self.facts = (loop or scope).inner_facts()
         self.cache = like(buffer, f"{buffer.name}_{storage.replace('.', '_')}", storage, strides=())
         self.name = f"{buffer.name}_{storage}"
         self.spans: Sequence[Span] = ()

@@ -51,7 +51,7 @@ def over_new_axes(
     site: BlockSite, axes: Sequence[IterVar], values: Mapping[Var, PrimExpr]
 ) -> tir.Block:
     """A block with other variables, given the old ones that go in terms of those."""
-    facts = site.scope.enter(site.scope.facts())
+    facts = site.scope.inner_facts()
     for axis in axes:
         if not is_one(axis.domain.extent):
             inside(facts, axis.var, axis.domain)

@@ -46,7 +46,7 @@ class Placement(ScheduleBase):
             require_intermediate(site, buffer)
         consumers = site.consumers()
         _require_all_under(target, consumers, "consumer", site)
-        facts = target.enter(target.facts())
+        facts = target.inner_facts()
         needs = [
             _needed(site, written, consumer, read, target)
             for consumer in consumers
@@ -69,7 +69,7 @@ class Placement(ScheduleBase):
         _require_all_under(target, site.producers(), "producer", site)
         for producer in site.producers():
             require(self._is_whole(producer), "{0} may not run over all of its domain", producer)
-        facts = target.enter(target.facts())
+        facts = target.inner_facts()
         boxes = []
         for read in site.block.reads:
             writers = [w for w in target.writers(read.buffer) if w is not site]
@@ -159,7 +159,7 @@ def _require_inputs_ready(old: BlockSite, new: BlockSite) -> None:
             Access.of_variables(s, s.bindings()).bound().image(s.loops[depth:]).bounds()
             for s in (old, new)
         ]
-        facts = new.loops[depth - 1].enter(new.loops[depth - 1].facts())
+        facts = new.loops[depth - 1].inner_facts()
         for axis, was, now in zip(new.block.iter_vars, *spans, strict=True):
             whole = span_of(axis.domain, facts)
             fits = was is not None and any(
