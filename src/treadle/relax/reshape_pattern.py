@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from treadle import tir
 from treadle.arith import Facts
+from treadle.ir.node import Node
+from treadle.ir.traversal import rewrite
 
 
 def has_reshape_pattern(func: tir.PrimFunc) -> bool:
@@ -30,7 +32,13 @@ def has_reshape_pattern(func: tir.PrimFunc) -> bool:
         return False
     if load.buffer.strides or stmt.buffer.strides:
         return False
-    return facts.equal(_position(load.buffer, load.indices), _position(stmt.buffer, stmt.indices))
+    source, target = _position(load.buffer, load.indices), _position(stmt.buffer, stmt.indices)
+    return facts.equal(source, target) or facts.equal(rewrite(source, _by_quotient), target)
+
+
+def _by_quotient(expr: Node) -> Node | None:
+    """With each remainder written as a difference, the digits of a position cancel in pairs."""
+    return expr.a - expr.a // expr.b * expr.b if isinstance(expr, tir.FloorMod) else None
 
 
 def _position(buffer: tir.Buffer, indices: Sequence[tir.PrimExpr]) -> tir.PrimExpr:

@@ -136,12 +136,6 @@ class CallTIRInplace(CallTIR):
 
     inplace_indices: Sequence[int]
 
-    def infer_call(self, call: Call) -> StructInfo:
-        result, inputs = super().infer_call(call), call.args[1].struct_info
-        assert isinstance(inputs, TupleStructInfo)
-        _check_in_place(self.inplace_indices, inputs.fields, result)
-        return result
-
     def allocated(self, outputs: Sequence[StructInfo]) -> Sequence[StructInfo]:
         return [info for info, i in zip(outputs, self.inplace_indices, strict=True) if i == -1]
 
@@ -168,17 +162,20 @@ def _check_in_place(
             raise BadValueError(f"input {index}, {inputs[index]}, cannot hold {output}")
 
 
-def _unpack_inputs(builder: Normalizer, call: Call) -> Call:
-    """Spell out a kernel's inputs, where they were given as a variable that holds a tuple."""
+def _normalize_inputs(builder: Normalizer, call: Call) -> Call:
+    """Check what a kernel overwrites, and spell out inputs that a variable holds as a tuple."""
     func, packed, *rest = call.args
+    inputs = packed.struct_info
+    assert isinstance(inputs, TupleStructInfo)
+    if isinstance(operator := call.attrs, CallTIRInplace):
+        _check_in_place(operator.inplace_indices, inputs.fields, call.struct_info)
     if isinstance(packed, Tuple):
         return call
     found: Expr | None = packed
     while isinstance(found, Var):
         found = builder.lookup_binding(found)
     if not isinstance(found, Tuple):
-        assert isinstance(packed.struct_info, TupleStructInfo)
-        found = Tuple([TupleGetItem(packed, i) for i in range(len(packed.struct_info.fields))])
+        found = Tuple([TupleGetItem(packed, i) for i in range(len(inputs.fields))])
     return call.replace(args=[func, found, *rest])
 
 
@@ -380,4 +377,4 @@ for _operator in (
 ):
     define(_operator)
     if issubclass(_operator, CallTIR):
-        Op.register(_operator.type_key, FNormalize=_unpack_inputs, FValidate=_check_signature)
+        Op.register(_operator.type_key, FNormalize=_normalize_inputs, FValidate=_check_signature)
