@@ -220,9 +220,13 @@ class Call(ExprWithOp):
             raise BadValueError(f"only a function can be called, not a value of {callee}")
 
     def rebuilt(self, op: Expr, args: Sequence[Expr], span: Span | None) -> Call:
-        """This call with other operands. It keeps its struct info if they cannot change that."""
-        call = Call(op, args, self.attrs, self.sinfo_args, span)
-        if op is self.op and len(args) == len(self.args) and all(map(_alike, args, self.args)):
+        """This call with other operands. A known shape is kept if they cannot change it."""
+        call, info = Call(op, args, self.attrs, self.sinfo_args, span), self.struct_info_
+        is_exact = isinstance(info, TensorStructInfo) and isinstance(info.shape, ShapeExpr)
+        is_like = (
+            op is self.op and len(args) == len(self.args) and all(map(_alike, args, self.args))
+        )
+        if is_exact and is_like:
             call._set("struct_info_", self.struct_info_)
         return call
 
