@@ -1,5 +1,7 @@
 """Programs to schedule, and a check that a schedule has kept their results."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from treadle import te, tir
 from treadle.arith.evaluation import evaluate
 from treadle.driver import build
 from treadle.runtime.machine import VirtualMachine
+from treadle.testing.interpreter import interpret
 
 
 class Program:
@@ -18,9 +21,10 @@ class Program:
         self.shapes = [self.func.buffer_map[param].shape for param in self.func.params]
         self.sizes = {v.name: v for shape in self.shapes for v in tir.variables(*shape)}
 
-    def check(self, sch, *cases):
+    def check(self, sch, *cases, compiled=True):
         """Run the scheduled function with each dict of sizes. Its outputs start as NaN."""
-        run = VirtualMachine(build(sch.mod["main"].with_attr("tir.is_scheduled", True)))["main"]
+        func = sch.mod["main"].with_attr("tir.is_scheduled", True)
+        run = VirtualMachine(build(func))["main"] if compiled else partial(interpret, func)
         rng = np.random.default_rng(0)
         for case in cases or [{}]:
             values = {var: case[name] for name, var in self.sizes.items()}

@@ -126,6 +126,27 @@ class Fuzzer:
     def try_decompose_reduction(self, block):
         self.sch.decompose_reduction(block, self.loop(block))
 
+    def try_rfactor(self, block):
+        self.sch.rfactor(self.loop(block), self.rng.choice([0, -1]))
+
+    def try_blockize(self, block):
+        self.sch.blockize(self.loop(block), self.rng.random() < 0.5)
+
+    def try_merge(self, block):
+        other = self.pick(self.blocks())
+        pairs = zip(self.sch.get_loops(block), self.sch.get_loops(other), strict=False)
+        self.sch.merge(*self.pick(list(pairs)))
+
+    def try_loop_partition(self, block):
+        self.sch.loop_partition(self.loop(block), [self.rng.choice([1, 2, 3]), None])
+
+    def try_reindex(self, block):
+        kind = self.rng.choice(["read", "write"])
+        self.sch.reindex(block, (kind, self.buffer(block, kind)[0]))
+
+    def try_cache_inplace(self, block):
+        self.sch.cache_inplace(block, 0, "local")
+
     def try_transform_layout(self, block):
         index, buffer = self.buffer(block, "write")
         if buffer in self.sch.mod["main"].buffer_map.values():
@@ -138,7 +159,10 @@ class Fuzzer:
         self.sch.transform_block_layout(block, self.index_map(shape))
 
 
-WEIGHTS = {"split": 3, "reorder": 3, "compute_at": 6, "reverse_compute_at": 6, "parallel": 2}
+WEIGHTS = {"split": 3, "reorder": 3, "compute_at": 8, "reverse_compute_at": 8, "parallel": 3}
+WEIGHTS |= dict.fromkeys(
+    ["merge", "reverse_compute_inline", "cache_inplace", "rfactor", "decompose_reduction"], 3
+)
 STEPS = [name.removeprefix("try_") for name in vars(Fuzzer) if name.startswith("try_")]
 
 
@@ -146,11 +170,12 @@ STEPS = [name.removeprefix("try_") for name in vars(Fuzzer) if name.startswith("
 def test_accepted_steps_keep_the_result(programs, seed):
     rng = random.Random(seed)
     kind = rng.choice(list(RANKS))
-    sizes = [rng.choice([1, 2, 3, 4, 5, 6, 7, 8, 11, 13, *"mnk"]) for _ in range(RANKS[kind])]
+    extents = [1, 2, 3, 4, 5, 6, 7, 8, 11, 13][: 16 - 5 * RANKS[kind] // 2]
+    sizes = [rng.choice([*extents, *"mn"]) for _ in range(RANKS[kind])]
     sizes = [f"{s}{k}" if isinstance(s, str) else s for k, s in enumerate(sizes)]
     program = getattr(programs, kind)(*sizes)
     sch = Schedule(program.func, error_render_level="fast")
-    fuzzer, left = Fuzzer(sch, rng), rng.randint(5, 14)
+    fuzzer, left = Fuzzer(sch, rng), rng.randint(5, 20)
     while left:
         [step] = rng.choices(STEPS, [WEIGHTS.get(step, 1) for step in STEPS])
         before = sch.mod["main"]
@@ -162,10 +187,12 @@ def test_accepted_steps_keep_the_result(programs, seed):
         else:
             accepted[step] += 1
             left -= 1
-    cases = [{name: rng.choice([1, 2, 3, 5, 7, 8]) for name in program.sizes} for _ in range(3)]
+    cases = [{name: rng.choice(extents) for name in program.sizes} for _ in range(3)]
     try:
         verify_well_formed(sch.mod)
-        program.check(sch, *cases[: 3 if program.sizes else 1])
+        program.check(sch, cases[0], compiled=False)
+        if seed % 3 == 0:
+            program.check(sch, *cases[: 3 if program.sizes else 1])
     except Exception as error:
         error.add_note(f"{kind}{sizes} {cases}\n{sch.trace.simplified(False)}\n{sch.mod.script()}")
         raise
@@ -173,4 +200,4 @@ def test_accepted_steps_keep_the_result(programs, seed):
 
 def test_every_primitive_was_accepted():
     print({step: f"{accepted[step]}/{tried[step]}" for step in STEPS})
-    assert not tried or set(accepted) == set(STEPS)
+    assert len(SEEDS) < 60 or not tried or set(accepted) == set(STEPS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle import tir
@@ -12,6 +12,7 @@ from treadle.ir.containers import freeze
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite
 from treadle.schedule.base import ScheduleBase, primitive
+from treadle.schedule.domains import applied
 from treadle.schedule.edits import changing_block, like, with_buffer
 from treadle.schedule.handles import BlockRV, ExprRV, LoopRV
 from treadle.schedule.legality import require, require_defined, require_storage_scope
@@ -131,6 +132,51 @@ class Attributes(ScheduleBase):
         require(hidden <= set(range(len(regions))), reason, site)
         kept = [region for k, region in enumerate(regions) if k not in hidden]
         self._commit({site: changing_block(**{f"{buf_type}s": kept})})
+
+    @primitive
+    def annotate_buffer_access(
+        self,
+        block: BlockRV | str,
+        buffer_index: int,
+        buf_type: str,
+        gen_new_ranges: tir.IndexMap | Callable[..., Any],
+    ) -> None:
+        """State a region that a block reads or writes. Later steps take the caller's word for it.
+
+        The function takes the block's variables, and gives an index or `(start, stop)` per axis.
+        """
+        site = self._block(block)
+        require(
+            buf_type in ("read", "write"), f'expected "read" or "write", not {buf_type!r}', site
+        )
+        buffer = self._indexed_region(site, buf_type, "buffer_index").buffer
+        variables, facts = list(site.bindings()), site.nest.facts.copy()
+        own = [var.renamed() for var in variables]
+        if isinstance(gen_new_ranges, tir.IndexMap):
+            given = applied(gen_new_ranges, own)
+        else:
+            given = list(gen_new_ranges(*own))
+        if len(given) == len(buffer.shape):  # the trace keeps every start and stop, in one list
+            given = [
+                end
+                for axis in given
+                for end in (axis if isinstance(axis, Sequence) else (axis, axis + 1))
+            ]
+        require(
+            len(given) == 2 * len(buffer.shape), f"{buffer.name} has {len(buffer.shape)} axes", site
+        )
+        self._arguments["gen_new_ranges"] = ends = tir.IndexMap(own, given)
+        starts, stops = (applied(ends, variables)[k::2] for k in (0, 1))
+        axes = [
+            tir.Range.from_min_extent(a, facts.simplify(b - a))
+            for a, b in zip(starts, stops, strict=True)
+        ]
+        position, key = self._arguments["buffer_index"], f"explicit_{buf_type}_region"
+        regions = list(getattr(site.block, f"{buf_type}s"))
+        regions[position] = tir.BufferRegion(buffer, axes)
+        stated = sorted({position, *map(int, site.block.annotations.get(key, ()))})
+        annotations = {**site.block.annotations, key: freeze(list(map(tir.const, stated)))}
+        self._commit({site: changing_block(annotations=annotations, **{f"{buf_type}s": regions})})
 
     @primitive
     def enter_postproc(self) -> None:

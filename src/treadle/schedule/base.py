@@ -14,7 +14,7 @@ from treadle.arith import Facts
 from treadle.errors import BadIndexError, BadTypeError, BadValueError, CheckError, ScheduleError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
-from treadle.schedule.edits import Edit, edited
+from treadle.schedule.edits import Edit, edited, site_of
 from treadle.schedule.handles import BlockRV, ExprRV, Handle, Identity, LoopRV, Version
 from treadle.schedule.legality import RefusalError, require, require_no_race
 from treadle.schedule.trace import InstructionKind, Trace
@@ -280,7 +280,7 @@ class ScheduleBase:
         return [self._loop_rv(loops[var]) for var in variables]
 
     def _new_block(self, nest: Nest, block: tir.Block) -> BlockRV:
-        return self._block_rv(next(site for site in nest.blocks if site.block is block))
+        return self._block_rv(site_of(nest, block))
 
     def _value(self, number: ExprRV | int) -> tir.PrimExpr:
         """A number or an expression, with what was sampled put in."""

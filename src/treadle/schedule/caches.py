@@ -13,9 +13,11 @@ from treadle.analysis.dependence import (
     hull_of,
     is_elementwise,
     overwrites,
+    same_region,
+    starts_first,
 )
 from treadle.analysis.images import Box
-from treadle.analysis.nest import BlockSite, LoopSite, Site, touches
+from treadle.analysis.nest import BlockSite, LoopSite, Site, is_one, touches
 from treadle.analysis.regions import Span, contains, range_of, span_of
 from treadle.arith import Poly
 from treadle.ir.traversal import walk
@@ -25,6 +27,7 @@ from treadle.schedule.edits import (
     Edit,
     allocating,
     followed_by,
+    innermost_block,
     like,
     preceded_by,
     reindexed,
@@ -72,7 +75,9 @@ class Caches(ScheduleBase):
         earlier = [writer for writer in writers if writer.order < first.order]
         require(len(earlier) < 2, f"{{0}} and {{1}} both write {buffer.name}", *earlier)
         for writer in writers[len(earlier) :]:
-            is_after = writer.order > readers[-1].order and not writer.shared_loops(readers[-1])
+            is_after = writer.order > readers[-1].order and all(
+                is_one(loop.stmt.extent) for loop in writer.shared_loops(readers[-1])
+            )
             require(is_after, f"{{0}} writes {buffer.name} while the copy is in use", writer)
 
         loop = innermost_shared(earlier[0], first) if earlier else None
@@ -128,6 +133,32 @@ class Caches(ScheduleBase):
         before = (loop or scope).child_toward(waiting)
         return self._stage(stage, copy, users, before, preceded_by(copy), is_whole)
 
+    @primitive
+    def cache_inplace(
+        self, block: BlockRV | str, read_buffer_index: int | str | Buffer, storage_scope: str
+    ) -> list[BlockRV]:
+        """Have a block update a copy of its region. Return the blocks that copy in and out."""
+        site = self._block(block)
+        region = self._indexed_region(site, "read", "read_buffer_index")
+        buffer = region.buffer
+        require_storage_scope(storage_scope)
+        regions = [r for r in (*site.block.reads, *site.block.writes) if r.buffer is buffer]
+        is_updated = buffer in site.outputs and all(
+            same_region(r, region, site.inner_facts()) for r in regions
+        )
+        require(is_updated, f"{{0}} does not read and write one region of {buffer.name}", site)
+        require(not op.conjuncts(site.stmt.predicate), "{0} has a predicate", site)
+        stage = Stage(site.scope, site.loops[-1] if site.loops else None, buffer, storage_scope)
+        stage.cover_exactly(site, [site])
+        copies = [stage.copy(inward=True), stage.copy(inward=False)]
+        blocks = list(map(innermost_block, copies))
+        edits: dict[Site, Edit] = {
+            site: tir.sequence([copies[0], stage.redirected(site.stmt), copies[1]])
+        }
+        edits[site.scope] = allocating(site.scope, stage.cache)
+        nest = self._commit(edits, partial=blocks[1:])
+        return [self._new_block(nest, each) for each in blocks]
+
     def _readers(
         self, site: BlockSite, buffer: Buffer, blocks: Sequence[BlockRV | str] | None
     ) -> list[BlockSite]:
@@ -162,7 +193,11 @@ def require_sole_definition(site: BlockSite, buffer: Buffer) -> None:
     """A block is the only writer of a buffer, and sets all of the region that it declares."""
     writers = site.scope.writers(buffer)
     require(len(writers) == 1, f"{{0}} and {{1}} both write {buffer.name}", *writers)
-    require(overwrites(site, buffer), f"{{0}} updates {buffer.name} in place", site)
+    require(
+        overwrites(site, buffer) and starts_first(site),
+        f"{{0}} updates {buffer.name} in place",
+        site,
+    )
     regions = [region for region in site.block.writes if region.buffer is buffer]
     guards = (
         isinstance(part, tir.IfThenElse | tir.While)
@@ -176,13 +211,6 @@ def require_sole_definition(site: BlockSite, buffer: Buffer) -> None:
 
 def innermost_shared(a: Site, b: Site) -> LoopSite | None:
     return next(reversed(a.shared_loops(b)), None)
-
-
-def innermost_block(nest: Stmt) -> tir.Block:
-    while isinstance(nest, tir.For):
-        nest = nest.body
-    assert isinstance(nest, tir.BlockRealize)
-    return nest.block
 
 
 class Stage:

@@ -13,7 +13,7 @@ from treadle.analysis.regions import relaxed
 from treadle.arith import Facts, Poly
 from treadle.dtype import INT32, DataType
 from treadle.ir.node import Node
-from treadle.ir.traversal import find, rewrite
+from treadle.ir.traversal import find, rewrite, walk
 from treadle.ir.type import PointerType, PrimType
 from treadle.tir import Buffer, BufferRegion, PrimExpr, Range, Stmt, Var, op
 from treadle.tir.buffer import point
@@ -98,7 +98,7 @@ def rebound(
         is_opaque = not variables_in(node.block).isdisjoint(values)
         return node.replace(
             iter_values=[old if new is old else tidy(new) for new, old in bindings],
-            predicate=predicate if guard is None else op.all(guard, predicate),
+            predicate=predicate if guard is None else op.all(predicate, guard),
             block=tir.substitute(node.block, values) if is_opaque else node.block,
         )
 
@@ -199,3 +199,32 @@ def reindexed(
 
 def widest(values: Iterable[PrimExpr]) -> DataType:
     return max((value.dtype for value in values), key=lambda dtype: dtype.bits, default=INT32)
+
+
+def innermost_block(nest: Stmt) -> tir.Block:
+    while isinstance(nest, tir.For):
+        nest = nest.body
+    assert isinstance(nest, tir.BlockRealize)
+    return nest.block
+
+
+def with_fresh_variables(body: Stmt) -> Stmt:
+    """A copy that can stand beside the original, since it defines no variable that that does."""
+    defined: list[Var] = []
+    for node in walk(body):
+        if isinstance(node, tir.For):
+            defined.append(node.loop_var)
+        elif isinstance(node, tir.IterVar | tir.LetStmt | tir.Let):
+            defined.append(node.var)
+        elif isinstance(node, tir.Allocate | tir.AllocateConst):
+            defined.append(node.buffer_var)
+        elif isinstance(node, tir.Block):
+            defined += [buffer.data for buffer in node.alloc_buffers]
+        elif isinstance(node, tir.MatchBufferRegion):
+            fields = node.buffer.data, node.buffer.elem_offset, *node.buffer.strides
+            defined += [part for part in fields if isinstance(part, Var)]
+    return tir.substitute(body, {var: var.renamed() for var in defined})  # type: ignore[no-any-return]
+
+
+def site_of(nest: Nest, block: tir.Block) -> BlockSite:
+    return next(site for site in nest.blocks if site.block is block)

@@ -26,6 +26,7 @@ from treadle.schedule.legality import (
     require_intermediate,
     require_pipeline,
 )
+from treadle.schedule.reducers import Reduction
 from treadle.tir import Buffer, BufferLoad, BufferRegion, BufferStore, PrimExpr, Var, builtin, op
 
 
@@ -59,7 +60,23 @@ class Inlining(ScheduleBase):
     @primitive
     def reverse_compute_inline(self, block: BlockRV | str) -> None:
         """Remove a block that is one store, and let its only producer make that store."""
-        site = self._block(block)
+        self._merge_into_producer(self._block(block), into_init=False)
+
+    @primitive
+    def fuse_reduction_epilogue(
+        self, reduction_block: BlockRV | str, epilogue_block: BlockRV | str
+    ) -> None:
+        """Remove a block that adds something to a sum, and start the sum from that.
+
+        Likewise for a product, a minimum or a maximum. Any other epilogue would change the result.
+        """
+        reduction, site = self._block(reduction_block), self._block(epilogue_block)
+        require(
+            reduction in site.producers(), "{1} does not read the result of {0}", reduction, site
+        )
+        self._merge_into_producer(site, into_init=True)
+
+    def _merge_into_producer(self, site: BlockSite, into_init: bool) -> None:
         require_pipeline(self._version(site), site.scope)
         require_complete(site)
         store, producers = only_store(site), site.producers()
@@ -78,8 +95,10 @@ class Inlining(ScheduleBase):
             bool(loads) and is_one_element, f"{{0}} loads several elements of {buffer.name}", site
         )
         is_copy = store.value is loads[0]
-        require_complete(producer, reduction=is_copy)
-        made = producer.block.body if is_copy else only_store(producer)
+        require_complete(producer, reduction=is_copy or into_init)
+        made = producer.block.body if is_copy or into_init else only_store(producer)
+        if into_init and not is_copy:
+            _require_same_operation(producer, site, buffer)
         require(isinstance(made, BufferStore), "the body of {0} is not one store", producer)
         assert isinstance(made, BufferStore)
 
@@ -98,14 +117,37 @@ class Inlining(ScheduleBase):
             if isinstance(node, BufferLoad):  # a reduction, which a copy may do in its own place
                 return BufferLoad(store.buffer, [tir.substitute(i, values) for i in store.indices])
             known = {id(var): value for var, value in values.items()}
+            if into_init and node is not producer.block.init:
+                known[id(store.value)] = node.value
+            elif into_init and isinstance(store.value, tir.Add):
+                addend = store.value.b if store.value.a is loads[0] else store.value.a
+                known[id(store.value)] = tir.substitute(addend, values)  # the sum starts from 0
             known |= dict.fromkeys(map(id, loads), node.value)
             return rewrite(store, before=lambda part: known.get(id(part)))  # type: ignore[no-any-return]
 
         new = with_signature(rewrite(producer.block, merged))
         predicate = op.all(producer.stmt.predicate, guard)
-        edits: dict[Site, Edit] = {site: None, site.scope: releasing(site.scope, buffer)}
-        edits[producer] = producer.stmt.replace(block=new, predicate=predicate)
+        edits: dict[Site, Edit] = {
+            site: None,
+            producer: producer.stmt.replace(block=new, predicate=predicate),
+        }
+        if not into_init:  # which, as in TVM, leaves the unused allocation to lowering
+            edits[site.scope] = releasing(site.scope, buffer)
         self._commit(edits, moved=site.outputs, partial=[new] if op.conjuncts(guard) else [])
+
+
+def _require_same_operation(producer: BlockSite, site: BlockSite, buffer: Buffer) -> None:
+    [combined] = Reduction.of(producer).combiner.result
+    value = only_store(site).value
+    uses = [
+        any(load.buffer is buffer for load in find(BufferLoad, part)) for part in value.children()
+    ]
+    is_direct = any(
+        isinstance(part, BufferLoad) and part.buffer is buffer for part in value.children()
+    )
+    commutes = type(value) is type(combined) and not isinstance(value, tir.Select)
+    reason = "{1} does not just combine the result of {0} with one more term"
+    require(commutes and is_direct and sum(uses) == 1, reason, producer, site)
 
 
 def only_store(site: BlockSite) -> BufferStore:

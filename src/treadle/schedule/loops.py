@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 
 from treadle import tir
 from treadle.analysis.dependence import carrying_loops, is_single_assignment, starts_first
-from treadle.analysis.nest import LoopSite, inside, is_one, touches
+from treadle.analysis.nest import LoopSite, Site, inside, is_one, touches
 from treadle.arith import Facts, Poly
 from treadle.arith.facts import reads_state
 from treadle.schedule.base import ScheduleBase, primitive
@@ -50,8 +52,10 @@ class Loops(ScheduleBase):
         excess = math.prod(map(facts.poly, extents), start=Poly.of(1)) - facts.poly(old.extent)
         is_exact = disable_predication or facts.nonnegative(-excess)
         guard = None if is_exact else position < old.extent
-        tidy = binding_facts(site, loops, preserve_unit_iters).simplify
-        body = rebound(old.body, {site.var: position}, tidy, guard)
+        strides = itertools.accumulate(extents[:0:-1], operator.mul, initial=1)
+        value = functools.reduce(operator.add, map(operator.mul, variables, list(strides)[::-1]))
+        tidy = _tidying(site, loops, [value], preserve_unit_iters)
+        body = rebound(old.body, {site.var: value}, tidy, guard)
         return self._new_loops(self._commit({site: nested(loops, body)}), variables)
 
     def _extents(
@@ -102,9 +106,8 @@ class Loops(ScheduleBase):
         digits = _digits(fused, extents, facts)
         values = {s.var: op.cast(d, s.var.dtype) for s, d in zip(sites, digits, strict=True)}
         loop = fused, facts.expr(total, dtype)
-        simplify = binding_facts(sites[-1], [loop], preserve_unit_iters).simplify
-        plain = set(map(id, values.values()))
-        body = rebound(sites[-1].stmt.body, values, lambda v: v if id(v) in plain else simplify(v))
+        tidy = _tidying(sites[-1], [loop], values.values(), preserve_unit_iters)
+        body = rebound(sites[-1].stmt.body, values, tidy)
         return self._new_loops(self._commit({sites[0]: nested([loop], body)}), [fused])[0]
 
     @primitive
@@ -124,6 +127,8 @@ class Loops(ScheduleBase):
         for position, loop in enumerate(order):
             require_rectangular(loop, order[position + 1 :])
         require_transparent(top)
+        for loop in chain:
+            _require_unordered(loop)
         written = written_under(bottom)
         for buffer in written:
             self._require_permutable(chain, order, buffer)
@@ -182,6 +187,7 @@ class Loops(ScheduleBase):
     def _make_concurrent(
         self, site: LoopSite, kind: ForKind, thread: IterVar | None = None
     ) -> None:
+        _require_unordered(site)
         buffers = written_under(site)
         if thread is not None and thread.thread_tag.startswith("threadIdx"):
             reductions = (b for b in site.blocks if site in b.reduction_loops)
@@ -209,13 +215,33 @@ def require_simple(site: LoopSite) -> None:
     require(not reads_state(loop.extent), "the extent of {0} is loaded from a buffer", site)
 
 
+def _require_unordered(loop: LoopSite) -> None:
+    for site in loop.blocks:
+        for axis, value in zip(site.block.iter_vars, site.stmt.iter_values, strict=True):
+            if axis.iter_type not in (IterVar.DataPar, IterVar.CommReduce):
+                reason = f"{{0}} moves {axis.var.name}, whose order {{1}} may depend on"
+                require(loop.var not in set(tir.variables(value)), reason, loop, site)
+
+
 def require_rectangular(site: LoopSite, others: Sequence[LoopSite]) -> None:
     used = set(tir.variables(site.stmt.min, site.stmt.extent))
     for other in others:
         require(other.var not in used, "the range of {0} depends on {1}", site, other)
 
 
-def binding_facts(site: LoopSite, loops: Sequence[tuple[Var, PrimExpr]], keep_units: bool) -> Facts:
+def _tidying(
+    site: LoopSite,
+    loops: Sequence[tuple[Var, PrimExpr]],
+    values: Iterable[PrimExpr],
+    keep_units: bool,
+) -> Callable[[PrimExpr], PrimExpr]:
+    """What simplifies a binding, but for one that is just the value of a replaced variable."""
+    plain = set(map(id, values)) if keep_units else set()
+    facts = functools.cache(lambda: binding_facts(site, loops, keep_units))
+    return lambda binding: binding if id(binding) in plain else facts().simplify(binding)
+
+
+def binding_facts(site: Site, loops: Sequence[tuple[Var, PrimExpr]], keep_units: bool) -> Facts:
     """The ranges of the loops around and inside a site, with `loops` in its place."""
     facts = site.nest.facts.copy()
     inner = (s for s in site.descendants if isinstance(s, LoopSite))

@@ -20,7 +20,7 @@ from treadle.analysis.nest import BlockSite, LoopSite, Site, inside, is_one
 from treadle.analysis.regions import Span, contains, span_of
 from treadle.arith import Facts, Poly
 from treadle.schedule.base import ScheduleBase, primitive
-from treadle.schedule.edits import Edit, condition, followed_by, nested, preceded_by
+from treadle.schedule.edits import Edit, condition, followed_by, nested, preceded_by, site_of
 from treadle.schedule.handles import BlockRV, LoopRV
 from treadle.schedule.legality import (
     RefusalError,
@@ -119,7 +119,7 @@ class Placement(ScheduleBase):
         else:
             edits[children[-1]] = followed_by(stmt)
         nest = self._commit(edits, moved=[*site.inputs, *site.outputs])
-        return next(other for other in nest.blocks if other.block is site.block)
+        return site_of(nest, site.block)
 
 
 def _require_all_under(

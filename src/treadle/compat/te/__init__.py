@@ -1,7 +1,7 @@
 """`tvm.te`: tensor expressions, with the scalar functions that their bodies use."""
 
 from treadle.te import *
-from treadle.tir import const
+from treadle.tir import IndexMap, const
 from treadle.tir.math import (
     abs,
     acos,
@@ -57,3 +57,5 @@ from treadle.tir.op import (
 from .._modules import lazy
 
 __getattr__ = lazy(__name__, "tensor operation")
+
+AXIS_SEPARATOR = IndexMap.AXIS_SEPARATOR

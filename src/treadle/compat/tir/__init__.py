@@ -109,4 +109,7 @@ __getattr__ = lazy(
     "buffer expr function generic op stmt",
     build="tvm.driver:build",
     Schedule="tvm.tir.schedule:Schedule",
+    ScheduleState="tvm.tir.schedule:ScheduleState",
+    StmtSRef="tvm.tir.schedule:StmtSRef",
+    TensorIntrin="tvm.tir.schedule:TensorIntrin",
 )
