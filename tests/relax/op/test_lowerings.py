@@ -10,6 +10,7 @@ import pytest
 import treadle
 from treadle import relax, te, tir
 from treadle.ir.expr import Op
+from treadle.ir.transform import PassContext
 from treadle.relax import op
 from treadle.relax.op.definition import Operator, operator_of
 
@@ -446,7 +447,9 @@ def test_the_rule_and_the_lowering_agree(row, mode):
 def run(rows, mode):
     builder = relax.BlockBuilder()
     fed = build_function(builder, "main", rows, mode)
-    results = treadle.compile(builder.get(), cache=False)(*fed)
+    # Scheduling kernels whose every extent is symbolic would double the time of this file.
+    with PassContext(config={"treadle.default_schedules": mode != "symbolic"}):
+        results = treadle.compile(builder.get(), cache=False)(*fed)
     return results if isinstance(results, tuple) else (results,)
 
 
