@@ -54,3 +54,11 @@ def test_a_kernel_whose_arguments_may_not_fit_is_not_inlined(graph, fusion):
         return op.tanh(op.call_tir(kernel, [x], four))
 
     assert graph.steps(graph(body, ["n"]).after(*fusion, FuseTIR())) == ["exp", "tanh"]
+
+
+def test_a_block_lists_each_region_that_it_reads_once(graph, fusion):
+    def body(x, y):
+        return op.concat([x, x, y]) * op.concat([y, x * x, x])
+
+    [kernel] = graph.kernels(graph(body, [2], [2]).compiled(*fusion, FuseTIR())).values()
+    assert [len(block.reads) for block in find(tir.Block, kernel)] == [0, 3, 1, 3, 2]

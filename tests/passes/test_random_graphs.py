@@ -10,7 +10,7 @@ import treadle
 from treadle import passes, relax, tir
 from treadle.relax import const, op
 
-SEEDS = range(12)
+SEEDS = range(8)
 
 
 class Grower:

@@ -14,7 +14,7 @@ from treadle.errors import BadValueError
 from treadle.ir.names import NameSupply
 from treadle.ir.node import Node
 from treadle.ir.structural import StructuralKey
-from treadle.ir.traversal import find, rewrite
+from treadle.ir.traversal import rewrite
 
 
 @dataclass(eq=False)
@@ -113,8 +113,7 @@ def _distinct(regions: Sequence[tir.BufferRegion]) -> Sequence[tir.BufferRegion]
     """Without the repeats that come of passing one tensor for two parameters."""
     if len({region.buffer for region in regions}) == len(regions):
         return regions
-    # Structural equality alone would pair up any two buffers that are alike.
-    return list({(*find(tir.Buffer, r), StructuralKey(r)): r for r in regions}.values())
+    return [key.value for key in dict.fromkeys(map(StructuralKey, regions))]
 
 
 def _is_root(realize: tir.BlockRealize) -> bool:
