@@ -28,7 +28,7 @@ RELAX = '@R.function\ndef f(x: R.Tensor([4], "int32"), c: R.Prim("bool")):\n'
         (TIR, "«T.reads(A[0])»", "inside a T.block"),
         (TIR, "k = T.int32()\nA[0] = 0\n«A[1] = k»", "undefined variable k"),
         (TIR, "A[0] = «=» 1", "invalid syntax"),
-        (RELAX, 'y = x\n«z = x + R.const(1.0)»\nreturn z', "relax.add"),
+        (RELAX, "y = x\n«z = x + R.const(1.0)»\nreturn z", "relax.add"),
         (RELAX, "y = x\nz: R.Shape = «R.add(x, x)»\nreturn z", "is annotated as"),
         (RELAX, "y = x\n«R.print(x)»\nreturn x", "pure=False"),
         (RELAX, "«R.exp(R.const(1.0))»\nreturn x", "bind it to a name"),

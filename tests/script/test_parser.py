@@ -19,7 +19,7 @@ def test_a_module_computes_what_it_says():
     @I.ir_module
     class Module:
         @R.function
-        def main(x: R.Tensor(("n", 4), "float32")):  # noqa: F821
+        def main(x: R.Tensor(("n", 4), "float32")):
             n = T.int64()
             with R.dataflow():
                 sums = R.call_tir(Module.row_sums, (x * x,), R.Tensor((n,), "float32"))
@@ -106,8 +106,7 @@ def test_a_macro_of_relax_returns_a_value():
     @R.function(private=True)
     def written_out(x: R.Tensor([2], "int32")):
         y = R.add(x, x)
-        z = R.multiply(y, y)
-        return z
+        return R.multiply(y, y)
 
     assert_structural_equal(expanded, written_out)
 

@@ -11,6 +11,17 @@ from treadle.errors import DiagnosticError
 from treadle.ir.span import Span
 
 
+class Problem(str):
+    """What a check found wrong, with the place in the source if the IR remembers one."""
+
+    span: Span | None
+
+    def __new__(cls, message: str, span: Span | None = None) -> Problem:
+        problem = super().__new__(cls, message)
+        problem.span = span
+        return problem
+
+
 @dataclass(frozen=True)
 class Diagnostic:
     """`span` counts lines and characters from 1, and `source_line` is the line where it starts."""

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 
 from treadle import tir
 from treadle.errors import BadTypeError, BadValueError, Error
+from treadle.ir.diagnostics import Problem
 from treadle.ir.expr import GlobalVar, Op
 from treadle.ir.instrument import PassInstrument
 from treadle.ir.module import IRModule
+from treadle.ir.span import Span
 from treadle.ir.transform import PassInfo
 from treadle.relax.effects import is_impure_call
 from treadle.relax.expr import (
@@ -39,7 +41,7 @@ FORCE_PURE = "relax.force_pure"
 """The attribute of a function that counts as pure whatever it calls."""
 
 
-def problems(obj: IRModule | Function, check_struct_info: bool = True) -> list[str]:
+def problems(obj: IRModule | Function, check_struct_info: bool = True) -> list[Problem]:
     """One sentence for each broken rule. `check_struct_info` infers every result again."""
     checker = _Checker(obj if isinstance(obj, IRModule) else None, check_struct_info)
     if isinstance(obj, Function):
@@ -63,10 +65,11 @@ def well_formed(obj: IRModule | Function, check_struct_info: bool = True) -> boo
 
 class _Checker:
     def __init__(self, mod: IRModule | None, infers: bool) -> None:
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
         self._mod, self._infers = mod, infers
         self._builder = Normalizer()
         self._name = ""
+        self._span: Span | None = None
         self._function: Function | None = None
         self._owners: dict[Id | tir.Var, Function | None] = {}
         self._defined: dict[Id | tir.Var, None] = {}
@@ -76,10 +79,10 @@ class _Checker:
         self._allows_effects = True
 
     def _report(self, problem: str) -> None:
-        self.problems.append(f"in {self._name}, {problem}")
+        self.problems.append(Problem(f"in {self._name}, {problem}", self._span))
 
     def check_global(self, name: str, func: Function) -> None:
-        self._name, self._function = name, func
+        self._name, self._function, self._span = name, func, func.span
         if (symbol := func.attrs.get("global_symbol", name)) != name:
             self._report(f"the global_symbol is {symbol!r}, which is not the function's name")
         self._check_function(func)
@@ -118,6 +121,7 @@ class _Checker:
 
     def _check_binding(self, binding: Binding) -> None:
         var, value = binding.var, binding.value
+        self._span = value.span or var.span
         if isinstance(value, Function):
             self._define(var)  # first, since the function may call itself
         self._check_value(value)

@@ -66,6 +66,7 @@ class FunctionFrame(_SequenceFrame):
         is_local = innermost(_SequenceFrame) is not None
         attrs = function_attrs(self.attrs, self.name, self.is_private or is_local)
         self.function = relax.Function(self.params, body, self.declared, self.is_pure, attrs)
+        self.function._set("span", self.span)
         if not is_local:
             deliver(self.function, self.name)
 
@@ -187,9 +188,11 @@ def emit(value: Any, annotate_struct_info: Any = None) -> relax.Var:
         op = value.op if isinstance(value.op, Op) else builder.operand(value.op)
         args = [builder.operand(x) for x in value.args]
         call = relax.Call(op, args, value.attrs, value.sinfo_args)
+        call._set("span", value.span)
         return builder.emit(call.set_struct_info(info))
     else:
         var = builder.emit(value)
+    var._set("span", IRBuilder.current().span)
     if info is not None and base_check(info, var.struct_info) is FAIL_L0:
         raise BadTypeError(f"the annotation is {info}, but the value has {var.struct_info}")
     return var

@@ -54,6 +54,7 @@ class BlockFrame(StmtFrame):
             self.matches,
             self.annotations,
         )
+        block._set("span", self.span)
         if self.no_realize and (self.values or "where" in self.given):
             raise BadValueError("a block with no_realize=True has no axis values and no T.where")
         stmt = self._realized(self._completed(block))

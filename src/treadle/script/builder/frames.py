@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 from treadle import relax, tir
 from treadle.errors import BadValueError
 from treadle.ir.node import Node
+from treadle.ir.span import Span
 
 F = TypeVar("F", bound="Frame")
 N = TypeVar("N")
@@ -23,6 +24,8 @@ class IRBuilder:
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.result: Node | None = None
+        self.span: Span | None = None
+        """The place in a script that is being parsed. What is emitted remembers it."""
 
     def __enter__(self) -> Self:
         _builders.set((*_builders.get(), self))
@@ -49,7 +52,9 @@ class IRBuilder:
     def close(self, depth: int) -> None:
         """Finish the open frames, innermost first, until `depth` of them are left."""
         while len(self.frames) > depth:
-            self.frames.pop().finish()
+            frame = self.frames.pop()
+            self.span = frame.span
+            frame.finish()
 
     @staticmethod
     def name(s: str, v: N) -> N:
@@ -82,6 +87,7 @@ class Frame:
 
     value: Any = None
     """What `with frame as value` binds."""
+    span: Span | None = None
 
     def start(self) -> None:
         """Called just before the frame goes on the stack."""
@@ -91,10 +97,10 @@ class Frame:
 
     def open(self) -> Any:
         """Enter the frame. Without `with`, it stays open until the frame around it ends."""
-        frames = IRBuilder.current().frames
+        builder = IRBuilder.current()
         self.start()
-        self._depth = len(frames)
-        frames.append(self)
+        self._depth, self.span = len(builder.frames), builder.span
+        builder.frames.append(self)
         return self.value
 
     def __enter__(self) -> Any:

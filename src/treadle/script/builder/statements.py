@@ -45,6 +45,7 @@ def checked_frame(wrap: Callable[[tir.Stmt], tir.Stmt], value: Any = None) -> St
 
 def emit(stmt: tir.Stmt) -> None:
     builder = IRBuilder.current()
+    stmt._set("span", stmt.span or builder.span)
     if builder.frames:
         if not isinstance(builder.frames[-1], StmtFrame):
             raise BadValueError(f"there is no place for a {type(stmt).__name__} here")

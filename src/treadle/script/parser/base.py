@@ -50,10 +50,10 @@ class Parser(Evaluator):
         raise NotImplementedError
 
     def run(self, statements: Sequence[ast.stmt]) -> None:
-        token = _active.set(self)
+        token, builder = _active.set(self), IRBuilder.current()
         try:
             for stmt in statements:
-                self.place = stmt
+                self.place, builder.span = stmt, self.source.span(stmt)
                 visit = getattr(self, f"visit_{type(stmt).__name__}", None)
                 if visit is None:
                     raise BadValueError(f"{self.language} does not have this kind of statement")

@@ -18,7 +18,8 @@ from treadle.ir.expr import BaseFunc
 from treadle.ir.module import IRModule
 from treadle.script.builder.frames import IRBuilder
 from treadle.script.parser.base import Parser, macro
-from treadle.script.parser.checks import require_well_formed
+from treadle.relax.well_formed import problems as relax_problems
+from treadle.relax import Function
 from treadle.script.parser.evaluator import Evaluator, Scope
 from treadle.script.parser.source import Definition, Source, file_source
 
@@ -47,15 +48,13 @@ class Decorator:
     @contextlib.contextmanager
     def building(self, node: Definition, source: Source) -> Iterator[IRBuilder]:
         """Build one function or module, and check it. Any error becomes a diagnostic."""
-        try:
+        with source.blaming(node):
             with IRBuilder() as builder:
                 yield builder
             built: BaseFunc | IRModule = builder.get()
             built._set("__name__", node.name)
             if self.options["check_well_formed"]:
-                require_well_formed(built)
-        except Exception as error:
-            raise source.error(node, error)  # noqa: B904 (it sets the cause)
+                _require_well_formed(built, source)
 
 
 @dataclass(frozen=True)
@@ -95,6 +94,15 @@ class FunctionDecorator(Decorator):
             parser.declare()
             parser.define(self.name_for(node))
         return builder.get()
+
+
+def _require_well_formed(built: BaseFunc | IRModule, source: Source) -> None:
+    found = relax_problems(built) if isinstance(built, Function | IRModule) else []
+    if found:
+        span, message = found[0].span, f"{found[0]} (check_well_formed=False skips this check)"
+        if span is not None and span.source_name is source.name:
+            raise source.error_at(span, message)
+        raise BadValueError(message)
 
 
 def decorator_of(node: Definition, evaluator: Evaluator) -> Any:

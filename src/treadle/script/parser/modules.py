@@ -13,6 +13,7 @@ from typing import Any
 from treadle.errors import BadValueError
 from treadle.ir.expr import BaseFunc, GlobalVar
 from treadle.ir.module import IRModule
+from treadle.script.builder.frames import IRBuilder
 from treadle.script.builder.modules import ModuleFrame
 from treadle.script.parser.decorators import (
     Decorator,
@@ -66,23 +67,16 @@ class _ModuleParser(Evaluator):
         self.node, self.module, self.functions = node, module, _Functions()
         super().__init__(source, ChainMap({node.name: self.functions}, *scope.maps))
 
-    @contextmanager
-    def _at(self, node: ast.stmt) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise self.source.error(node, error)  # noqa: B904 (it sets the cause)
-
     def run(self) -> None:
         """Declare every function before any is defined, so that each can call the others."""
         for stmt in self.node.body:
             if not isinstance(stmt, ast.FunctionDef):
-                with self._at(stmt):
+                with self.source.blaming(stmt):
                     self._statement(stmt)
         declared = []
         for stmt in self.node.body:
             if isinstance(stmt, ast.FunctionDef):
-                with self._at(stmt):
+                with self.source.blaming(stmt):
                     decorator = decorator_of(stmt, self)
                     if not isinstance(decorator, FunctionDecorator):
                         raise BadValueError("a module's function is a T.prim_func or an R.function")
@@ -95,7 +89,8 @@ class _ModuleParser(Evaluator):
                     declared.append((parser, name))
         # Only its body tells what a PrimFunc takes and whether it is pure, which Relax must know.
         for parser, name in sorted(declared, key=lambda pair: not isinstance(pair[0], TIRParser)):
-            with self._at(parser.node):
+            with self.source.blaming(parser.node):
+                IRBuilder.current().span = self.source.span(parser.node)
                 parser.define(name)
 
     def _statement(self, stmt: ast.stmt) -> None:

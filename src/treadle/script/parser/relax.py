@@ -95,10 +95,8 @@ class RelaxParser(Parser):
     def _struct_info(self, annotation: ast.expr) -> relax.StructInfo:
         self.place = annotation
         value = self.evaluate(annotation)
-        try:
+        with self.source.blaming(annotation):
             return _UNIT if value is None else to_struct_info(value)
-        except Exception as error:
-            raise self.source.error(annotation, error)  # noqa: B904 (it sets the cause)
 
     def declare(self) -> relax.FuncStructInfo:
         self._find_declarations()

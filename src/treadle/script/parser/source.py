@@ -7,7 +7,8 @@ import functools
 import importlib.util
 import linecache
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from treadle.errors import BadValueError, DiagnosticError
@@ -31,11 +32,11 @@ class Source:
         except SyntaxError as error:
             line, column = error.lineno or 1, error.offset or 1
             span = Span(self.name, line, error.end_lineno or line, column, error.end_offset or 0)
-            raise self._report(span, error.msg) from None
+            raise self.error_at(span, error.msg) from None
         except ValueError as error:
-            raise self._report(Span(self.name, 1, 1, 1, 1), f"not Python text: {error}") from None
+            raise self.error_at(Span(self.name, 1, 1, 1, 1), f"not Python text: {error}") from None
         except (RecursionError, MemoryError):
-            raise self._report(Span(self.name, 1, 1, 1, 1), "nested too deep for Python") from None
+            raise self.error_at(Span(self.name, 1, 1, 1, 1), "nested too deep for Python") from None
 
     def _parse(self) -> list[ast.stmt]:
         first = next((line for line in self.lines if line.strip()[:1] not in ("", "#")), "")
@@ -79,17 +80,26 @@ class Source:
 
     def _column(self, line: int, offset: int) -> int:
         """Python's syntax tree counts bytes, and a span counts characters."""
-        return len(self.lines[line - 1].encode()[:offset].decode(errors="ignore")) + 1
+        text = self.lines[line - 1]
+        return 1 + (offset if text.isascii() else len(text.encode()[:offset].decode()))
 
     def error(self, node: Located, reason: str | Exception) -> DiagnosticError:
         """The error to raise for a node. One that already points at a place stays as it is."""
         if isinstance(reason, DiagnosticError):
             return reason
-        error = self._report(self.span(node), str(reason) or type(reason).__name__)
+        error = self.error_at(self.span(node), str(reason) or type(reason).__name__)
         error.__cause__ = reason if isinstance(reason, Exception) else None
         return error
 
-    def _report(self, span: Span, message: str) -> DiagnosticError:
+    @contextmanager
+    def blaming(self, node: Located) -> Iterator[None]:
+        """Report at a node whatever goes wrong."""
+        try:
+            yield
+        except Exception as error:
+            raise self.error(node, error)  # noqa: B904 (it sets the cause)
+
+    def error_at(self, span: Span, message: str) -> DiagnosticError:
         return report(Diagnostic(span, message, "".join(self.lines[span.line - 1 : span.line])))
 
 

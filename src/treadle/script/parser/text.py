@@ -33,10 +33,8 @@ def parse_text(
             value = evaluator.evaluate(stmt.value)
             result = result if value is None or isinstance(value, str) else value
         else:
-            try:
+            with source.blaming(stmt):
                 exec(compile(ast.Module([stmt], []), filename, "exec"), names)
-            except Exception as error:
-                raise source.error(stmt, error)  # noqa: B904 (it sets the cause)
     if result is None:
         raise BadValueError(f"{filename} has no I.ir_module, T.prim_func or R.function")
     return result

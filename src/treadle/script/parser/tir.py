@@ -45,10 +45,8 @@ class TIRParser(Parser):
         with self.function_frame:
             prim_funcs.func_name(name)
             for param, annotation in self.parameters():
-                try:
+                with self.source.blaming(param):
                     self._define(param.arg, prim_funcs.arg(param.arg, self._declared(annotation)))
-                except Exception as error:
-                    raise self.source.error(param, error)  # noqa: B904 (it sets the cause)
             self._suite(self.node.body)
 
     def expand(self) -> None:
@@ -156,7 +154,8 @@ class TIRParser(Parser):
     def visit_For(self, node: ast.For) -> None:
         header = node.iter
         if isinstance(header, ast.Call) and self.evaluate(header.func) is range:
-            loop = self.call(statements.python_range, header)
+            with self.source.blaming(header):
+                loop = self.call(statements.python_range, header)
         else:
             loop = self.evaluate(header)
         if not isinstance(loop, statements.ForFrame):

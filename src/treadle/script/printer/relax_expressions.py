@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from treadle.ir.expr import Op
+from treadle.ir.structural import structural_equal
 from treadle.relax.conversion import const
 from treadle.relax.distributed import DTensorStructInfo
 from treadle.relax.expr import (
@@ -167,4 +168,10 @@ def _rebuilds_call(node: Call, spelling: _Spelling) -> bool:
     path, args, keywords = spelling
     function = operator_function(path)
     given = [tuple(arg.fields) if isinstance(arg, Tuple) and arg.fields else arg for arg in args]
-    return function is not None and rebuilds(node, lambda: function(*given, **keywords))
+    return function is not None and rebuilds(node, lambda: function(*given, **keywords), _same_call)
+
+
+def _same_call(built: Call, node: Call) -> bool:
+    """Structural equality that does not look into the operands that the two share."""
+    ours, theirs = ([x.op, x.attrs, x.sinfo_args, *x.args] for x in (built, node))
+    return all(a is b or structural_equal(a, b) for a, b in zip(ours, theirs, strict=True))
