@@ -16,10 +16,10 @@ from typing import Any
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.module import IRModule
+from treadle.relax import Function
+from treadle.relax.well_formed import problems as relax_problems
 from treadle.script.builder.frames import IRBuilder
 from treadle.script.parser.base import Parser, macro
-from treadle.relax.well_formed import problems as relax_problems
-from treadle.relax import Function
 from treadle.script.parser.evaluator import Evaluator, Scope
 from treadle.script.parser.source import Definition, Source, file_source
 

@@ -350,7 +350,9 @@ def _inline_buffers(func: tir.PrimFunc) -> set[tir.Var]:
         and param.type_annotation == PrimType(param.dtype)
         and owners[buffer.data] == 1
         and all(isinstance(extent, tir.IntImm) for extent in buffer.shape)
-        and structural_equal(buffer, tir.decl_buffer(buffer.shape, buffer.dtype))
+        and structural_equal(
+            buffer, tir.decl_buffer(buffer.shape, buffer.dtype), map_free_vars=True
+        )
     }
 
 
