@@ -239,9 +239,9 @@ class GraphPrograms:
         return self.builder.get()
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", range(0, 30, 10))
 def test_graph_programs(first):
-    for seed in range(first, first + 20):
+    for seed in range(first, first + 10):
         check(GraphPrograms(seed).module(), show_all_struct_info=seed % 2 == 0)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from treadle import tir
 from treadle.errors import BadValueError
+from treadle.ir.diagnostics import Problem
 from treadle.ir.module import IRModule
 from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
@@ -17,7 +18,7 @@ _THREAD_KEYS = ("thread_extent", "virtual_thread")
 
 class _Scopes:
     def __init__(self) -> None:
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
         self.redefinitions = 0
         self._live: dict[Var, int] = {}
         """For each variable in scope, how many blocks with variables are around its definition."""
@@ -25,6 +26,9 @@ class _Scopes:
         self._definers: dict[Var, Node] = {}
         self._threads: set[Var] = set()
         self._depth = 0
+
+    def _report(self, node: Node, problem: str) -> None:
+        self.problems.append(Problem(problem, node.span))
 
     def function(self, func: tir.PrimFunc) -> Steps[None]:
         self._threads = set()
@@ -109,10 +113,11 @@ class _Scopes:
         )
         if first is not None and not repeats:
             self.redefinitions += 1
-            self.problems.append(
+            self._report(
+                definer,
                 f"TIR is ill-formed, due to multiple {'nested ' * is_nested}definitions of "
                 f"variable {var.name}. It was first defined at {_place(first)}, and was "
-                f"{'later ' * (not is_nested)}re-defined at {_place(definer)}"
+                f"{'later ' * (not is_nested)}re-defined at {_place(definer)}",
             )
         self._definers.setdefault(var, definer)
         self._live.setdefault(var, self._depth)
@@ -121,13 +126,14 @@ class _Scopes:
     def _use(self, var: Var, owner: Node) -> None:
         if var not in self._live:
             ended = ", where it is no longer in-scope." if var in self._definers else ""
-            self.problems.append(
-                f"Invalid use of undefined variable {var.name} at {_place(owner)}{ended}"
+            self._report(
+                owner, f"Invalid use of undefined variable {var.name} at {_place(owner)}{ended}"
             )
         elif var in self._loops and self._live[var] < self._depth:
-            self.problems.append(
+            self._report(
+                owner,
                 f"{_place(owner)} uses the loop variable {var.name} inside a block that has "
-                "variables of its own: bind one of those to it"
+                "variables of its own: bind one of those to it",
             )
 
 
@@ -149,7 +155,7 @@ def _checked(program: tir.PrimFunc | IRModule) -> _Scopes:
     return scopes
 
 
-def problems(program: tir.PrimFunc | IRModule) -> list[str]:
+def problems(program: tir.PrimFunc | IRModule) -> list[Problem]:
     """What is wrong with the variables of a PrimFunc, or of those of a module."""
     return _checked(program).problems
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from types import FrameType, FunctionType
 from typing import Any
 
+from treadle.analysis.well_formed import problems as tir_problems
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.module import IRModule
@@ -22,6 +23,7 @@ from treadle.script.builder.frames import IRBuilder
 from treadle.script.parser.base import Parser, macro
 from treadle.script.parser.evaluator import Evaluator, Scope
 from treadle.script.parser.source import Definition, Source, file_source
+from treadle.tir import PrimFunc
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ class FunctionDecorator(Decorator):
 
 
 def _require_well_formed(built: BaseFunc | IRModule, source: Source) -> None:
-    found = relax_problems(built) if isinstance(built, Function | IRModule) else []
+    found = tir_problems(built) if isinstance(built, PrimFunc | IRModule) else []
+    found += relax_problems(built) if isinstance(built, Function | IRModule) else []
     if found:
         span, message = found[0].span, f"{found[0]} (check_well_formed=False skips this check)"
         if span is not None and span.source_name is source.name:
