@@ -55,7 +55,13 @@ from treadle.tir import Range
 
 function = FunctionDecorator(
     "R.function",
-    {"pure": True, "private": False, "check_well_formed": True, "name": None},
+    {
+        "pure": True,
+        "private": False,
+        "check_well_formed": True,
+        "name": None,
+        "exact_result": False,
+    },
     RelaxParser,
 )
 macro = FunctionDecorator("R.macro", {"hygienic": True}, RelaxParser, is_macro=True)

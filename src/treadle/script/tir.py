@@ -21,6 +21,7 @@ from treadle.script.builder.blocks import (
 from treadle.script.builder.frames import MetaVar as meta_var
 from treadle.script.builder.intrinsics import (
     INTRINSICS,
+    PointerAnnotation,
     ScalarType,
     comm_reducer,
     handle,
@@ -30,7 +31,7 @@ from treadle.script.builder.intrinsics import (
 from treadle.script.builder.intrinsics import let as Let
 from treadle.script.builder.intrinsics import tuple_type as Tuple
 from treadle.script.builder.prim_funcs import (
-    BufferType,
+    BufferAnnotation,
     arg,
     buffer,
     decl_buffer,
@@ -71,7 +72,12 @@ prim_func = FunctionDecorator(
 )
 macro = FunctionDecorator("T.macro", {"hygienic": True}, TIRParser, is_macro=True)
 
-Buffer, ptr, Ptr, boolean = BufferType(), handle, handle, ScalarType(DataType("bool"))
+Buffer, ptr, Ptr, boolean = (
+    BufferAnnotation(),
+    handle,
+    PointerAnnotation(),
+    ScalarType(DataType("bool")),
+)
 llvm_lookup_intrinsic_id = str  # LLVM's intrinsics go by their names here
 ramp, broadcast = _nodes.Ramp, _nodes.Broadcast
 

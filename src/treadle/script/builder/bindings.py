@@ -39,10 +39,15 @@ class _SequenceFrame(Frame):
 
 
 class FunctionFrame(_SequenceFrame):
-    """A function. Inside another, it is left in `function` for the caller to bind."""
+    """A function. Inside another, it is left in `function` for the caller to bind.
 
-    def __init__(self, is_pure: bool = True, is_private: bool = False) -> None:
-        self.is_pure, self.is_private = is_pure, is_private
+    If its body tells more of the result than it declares, that counts; but not with `exact_result`.
+    """
+
+    def __init__(
+        self, is_pure: bool = True, is_private: bool = False, exact_result: bool = False
+    ) -> None:
+        self.is_pure, self.is_private, self.exact_result = is_pure, is_private, exact_result
         self.name: str | None = None
         self.params: list[relax.Var] = []
         self.attrs: dict[str, Any] = {}
@@ -66,6 +71,8 @@ class FunctionFrame(_SequenceFrame):
         is_local = innermost(_SequenceFrame) is not None
         attrs = function_attrs(self.attrs, self.name, self.is_private or is_local)
         self.function = relax.Function(self.params, body, self.declared, self.is_pure, attrs)
+        if self.exact_result and self.declared is not None:
+            self.function = self.function.replace(ret_struct_info=self.declared)
         self.function._set("span", self.span)
         if not is_local:
             deliver(self.function, self.name)

@@ -41,6 +41,16 @@ def handle(
     return (tir.SizeVar if is_size_var else tir.Var)("", kind)
 
 
+class PointerAnnotation:
+    """`T.Ptr`, which older scripts write for `T.handle`, also as `T.Ptr[T.int8, "shared"]`."""
+
+    __call__ = staticmethod(handle)
+
+    def __getitem__(self, key: Any) -> tir.Var:
+        element, *scope = key if isinstance(key, tuple) else (key,)
+        return handle(element.dtype if isinstance(element, ScalarType) else element, *scope)
+
+
 def as_type(annotation: Any) -> Type:
     """The type that an annotation such as `T.int32` or `T.handle("int8")` stands for."""
     value = annotation() if callable(annotation) else annotation

@@ -103,7 +103,7 @@ def buffer(
     return tir.decl_buffer(extents, dtype or "void", "", data, *layout)
 
 
-class BufferType:
+class BufferAnnotation:
     """`T.Buffer(...)`, which older scripts write as `T.Buffer[...]`."""
 
     __call__ = staticmethod(buffer)

@@ -36,9 +36,10 @@ class RelaxParser(Parser):
         scope: Scope,
         pure: bool = True,
         private: bool = False,
+        exact_result: bool = False,
     ) -> None:
         super().__init__(node, source, scope)
-        self.function_frame = bindings.FunctionFrame(pure, private)
+        self.function_frame = bindings.FunctionFrame(pure, private, exact_result)
         self.params: list[relax.Var] = []
         self.sizes: ChainMap[str, tir.Var] = ChainMap()
         """The symbolic sizes of this function, and then of those around it."""

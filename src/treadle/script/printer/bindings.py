@@ -5,6 +5,7 @@ from __future__ import annotations
 from treadle.ir.expr import GlobalVar
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, walk
+from treadle.relax.conversion import return_struct_info
 from treadle.relax.expr import (
     Binding,
     BindingBlock,
@@ -113,8 +114,8 @@ def _compound(node: Function | If | SeqExpr, name: str | None, page: Page) -> No
     """Write an expression that takes several lines, and bind it to a name."""
     lead = f"{name} = " if name else ""
     if isinstance(node, Function):
-        purity = "" if node.is_pure else "(pure=False)"
-        header = f"@{page.relax('function')}{purity}\ndef {name}"
+        decorator = call(page.relax("function"), **_options(node)).removesuffix("()")
+        header = f"@{decorator}\ndef {name}"
         _function(node, header, dict(node.attrs.items()), page)
         page.line("")
     elif isinstance(node, SeqExpr):
@@ -145,9 +146,14 @@ def _nested_compound(node: Function | If | SeqExpr, page: Page) -> str:
 
 @write.register
 def write_function(func: Function, page: Page, name: str | None = None) -> None:
-    purity = None if func.is_pure else "False"
-    header, attrs = definition(func, name, page, page.relax("function"), pure=purity)
+    header, attrs = definition(func, name, page, page.relax("function"), **_options(func))
     _function(func, header, attrs, page, wants_alias=name is not None)
+
+
+def _options(func: Function) -> dict[str, str | None]:
+    declared = func.ret_struct_info
+    is_kept = return_struct_info(func.params, func.body, declared) == declared
+    return {"pure": None if func.is_pure else "False", "exact_result": None if is_kept else "True"}
 
 
 def _function(
