@@ -39,7 +39,9 @@ def test_equality_and_hash_ignore_which_objects_the_variables_are():
 
 def test_a_mismatch_gives_the_path_to_it():
     mismatch = first_mismatch(module(2.0), module(3.0))
-    assert str(mismatch.lhs_path) == "<root>.functions['kernel'].body.body.value.b.value"
+    assert (
+        str(mismatch.lhs_path) == '<root>.functions[I.GlobalVar("kernel")].body.body.value.b.value'
+    )
     assert (mismatch.lhs, mismatch.rhs) == (2.0, 3.0)
 
 

@@ -35,13 +35,16 @@ _NAMED_NODES = 6
 
 
 def kernel_entry(
-    name: str, kernel: tir.PrimFunc, constants: Constants
+    name: str, kernel: tir.PrimFunc, constants: Constants, returns: bool = False
 ) -> tuple[Stretch, dict[str, tir.PrimFunc]]:
-    """A stretch that checks its arguments and passes them to one kernel."""
+    """A stretch that checks its arguments and passes them to one kernel.
+
+    If the kernel `returns`, its last parameter takes the result.
+    """
     builder = StretchBuilder(name, constants)
     operands, written = [], []
     stored = {store.buffer.data for store in find(tir.BufferStore, kernel.body)}
-    for position, param in enumerate(kernel.params):
+    for position, param in enumerate(kernel.params[: -1 if returns else None]):
         buffer = kernel.buffer_map.get(param)
         if buffer is None:
             if param.dtype.is_handle:
@@ -56,8 +59,15 @@ def kernel_entry(
         )
         if buffer.data in stored:
             written.append(position)
+    inputs = list(range(len(operands)))
+    if returns:
+        operands.append(
+            builder.allocate([], kernel.buffer_map[kernel.params[-1]].dtype, "the result")
+        )
     builder.call(name, kernel, operands, None)
-    return builder.finish(list(range(len(operands))), None, written)
+    output = builder.output("result", operands[-1]) if returns else None
+    stretch, functions = builder.finish(inputs, output, written)
+    return replace(stretch, returns_number=returns), functions
 
 
 def graph_entry(

@@ -7,8 +7,12 @@ from collections.abc import Callable
 from treadle.backend.entries import graph_entry, kernel_entry
 from treadle.backend.stretch import Constants
 from treadle.codegen.llvm import compile_ir, emit_module, pool_object
+from treadle.errors import UnsupportedError
+from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
+from treadle.ir.traversal import find
 from treadle.lowering import lower
+from treadle.lowering.jumps import with_result_parameter
 from treadle.relax.expr import Function
 from treadle.runtime.executable import Executable
 from treadle.target import Cpu
@@ -30,7 +34,11 @@ def link(mod: IRModule, cpu: Cpu, report: Callable[[int, int], None] | None = No
         elif name in kernels and (
             "global_symbol" in func.attrs or len(kernels) == len(mod.functions)
         ):
-            stretch, functions = kernel_entry(name, kernels[name], constants)
+            kernel = with_result_parameter(kernels[name])
+            if kernel is not func and var in find(GlobalVar, *mod.functions.values()):
+                raise UnsupportedError(f"{name} returns a value, so only Python can call it")
+            kernels[name] = kernel
+            stretch, functions = kernel_entry(name, kernel, constants, returns=kernel is not func)
         else:
             continue
         stretches[func.attrs.get("global_symbol", name)] = stretch

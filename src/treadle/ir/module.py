@@ -35,6 +35,13 @@ class VDevice(GlobalInfo):
     memory_scope: str = "global"
 
 
+class _GlobalName(str):
+    """Modules pair their functions by name. In a path, the name shows as the key that it is."""
+
+    def __repr__(self) -> str:
+        return f'I.GlobalVar("{self}")'
+
+
 @node("ir.IRModule")
 class IRModule(Printable):
     functions: dict[GlobalVar, BaseFunc]
@@ -57,7 +64,7 @@ class IRModule(Printable):
         self._set("global_var_map", {var.name_hint: var for var in self.functions})
 
     def compared(self) -> list[tuple[str, Any, bool]]:
-        by_name = {var.name_hint: func for var, func in self.functions.items()}
+        by_name = {_GlobalName(var.name_hint): func for var, func in self.functions.items()}
         return [
             ("functions", by_name, False),
             ("attrs", self.attrs, False),

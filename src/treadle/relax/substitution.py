@@ -146,6 +146,8 @@ def replace_global_vars(
     mod: IRModule, replacements: Mapping[str | GlobalVar, str | GlobalVar]
 ) -> IRModule:
     """Rename functions, in the calls of them and in their `global_symbol` too."""
+    if not replacements:
+        return mod
     renamed: dict[Expr, GlobalVar] = {}
     for key, name in replacements.items():
         old = mod.get_global_var(key) if isinstance(key, str) else key

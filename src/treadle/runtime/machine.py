@@ -42,7 +42,7 @@ class VirtualMachine:
         native = self.executable.function(name)
         stretch = native.stretch
         wrappers: dict[str, Callable[[Any], Any]] = {
-            "tensor": Tensor,
+            "tensor": (lambda array: array.item()) if stretch.returns_number else Tensor,
             "shape": ShapeTuple,
             "scalar": lambda value: value,
         }

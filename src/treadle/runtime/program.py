@@ -37,6 +37,8 @@ class Stretch:
     output_layout: Any
     written: tuple[int, ...] = ()
     """The positions of the inputs that the function writes into."""
+    returns_number: bool = False
+    """Whether the one output, a tensor of rank 0, stands for its element."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Stretch:

@@ -1,11 +1,23 @@
 """The few names of `tvm_ffi` that tests written for TVM use. Only the plugin installs them."""
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from treadle.ir.attrs import Attrs
 from treadle.ir.containers import Array, Map
+from treadle.ir.node import node
 from treadle.ir.structural import AccessPath
 from treadle.runtime import registry, tensor
+
+
+@node("attrs.TestAttrs")
+class _TestAttrs(Attrs):
+    """A class of attributes that exists for tests of `make_node`."""
+
+    axis: int = 10
+    name: str = ""
+    padding: Sequence[int] = (0, 0)
 
 
 def _from_dlpack(source: Any, **requirements: Any) -> tensor.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from enum import IntEnum
 
 from treadle.dtype import HANDLE, DataType
@@ -86,7 +87,9 @@ def address_of(obj: BufferLoad) -> PrimExpr:
     return call_intrin(HANDLE, ADDRESS_OF, obj)
 
 
+@functools.cache
 def vscale() -> PrimExpr:
+    """The factor in the length of scalable vectors. It is one node, as a variable is."""
     return call_intrin("int32", VSCALE)
 
 

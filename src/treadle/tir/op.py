@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import ml_dtypes
 import numpy as np
 
-from treadle.dtype import BOOL, INT32, DataType
+from treadle.dtype import BOOL, DataType
 from treadle.errors import BadTypeError, BadValueError
 from treadle.tir import expr as ex
-from treadle.tir.builtin import IF_THEN_ELSE, VSCALE, lanewise
+from treadle.tir.builtin import IF_THEN_ELSE, lanewise, vscale
 from treadle.tir.expr import ExprLike, FloatImm, IntImm, PrimExpr, const, convert
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def cast(value: ExprLike, dtype: str, span: Span | None = None) -> PrimExpr:
 
 
 def _scalable(factor: int) -> PrimExpr:
-    return ex.Mul(ex.Call(INT32, VSCALE, []), const(factor))
+    return ex.Mul(vscale(), const(factor))
 
 
 def common_dtype(a: DataType, b: DataType) -> DataType:
@@ -275,11 +275,14 @@ def _bitwise(name: str, apply: Callable[[int, int], int]) -> Callable[..., PrimE
     op, is_shift = lanewise(name), name.startswith("shift")
 
     def build(x: ExprLike, y: ExprLike, span: Span | None = None) -> PrimExpr:
+        if is_shift and isinstance(y, int) and convert(x).dtype.lanes != 1:
+            y = const(y, convert(x).dtype)  # a shift does not widen a vector
         a, b = promoted(x, y)
         if not (a.dtype.is_int or a.dtype.is_bool):
             raise BadTypeError(f"{name} takes integers, not {a.dtype}")
-        if is_shift and isinstance(b, IntImm) and not 0 <= b.value < a.dtype.bits:
-            raise BadValueError(f"cannot shift a {a.dtype} by {b.value} bits")
+        count = b.value if isinstance(b, ex.Broadcast) else b
+        if is_shift and isinstance(count, IntImm) and not 0 <= count.value < a.dtype.bits:
+            raise BadValueError(f"cannot shift a {a.dtype} by {count.value} bits")
         if isinstance(a, IntImm) and isinstance(b, IntImm):
             return wrapped(apply(a.value, b.value), a.dtype)
         return a if is_shift and _is(b, 0) else ex.Call(a.dtype, op, [a, b])
