@@ -263,11 +263,13 @@ class Prover:
             for digit in remainders:  # (x // d % k) * d + x % d is x % (d * k)
                 upper, k = factor * d * Poly.of(digit), digit.args[1]
                 if (
-                    digit.args[0] == quotient
+                    quotient.value is None
+                    and digit.args[0].contains(quotient)
                     and rest.contains(upper)
                     and self.sign(k) * self.sign(d) > 0
                 ):
-                    return rest - upper + factor * self.divide(x, d * k)[1]
+                    carried = (digit.args[0] - quotient) * d
+                    return rest - upper + factor * self.divide(x + carried, d * k)[1]
         return None
 
     def _congruent(self, quotient: Atom, x: Poly) -> bool:
