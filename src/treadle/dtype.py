@@ -54,6 +54,8 @@ class DataType(str):
     """Whether this is a signed or an unsigned integer; bool is neither."""
     is_float: bool
     is_bool: bool
+    limits: tuple[int, int]
+    """The least and the greatest value of an integer type or of bool."""
 
     _interned: ClassVar[dict[str, DataType]] = {}
 
@@ -71,6 +73,8 @@ class DataType(str):
             fresh.is_int = code in (TypeCode.INT, TypeCode.UINT)
             fresh.is_bool = code == TypeCode.BOOL
             fresh.is_float = not (fresh.is_int or fresh.is_bool or code == TypeCode.HANDLE)
+            least = -(1 << bits - 1) if code == TypeCode.INT else 0
+            fresh.limits = least, 1 if fresh.is_bool else least + (1 << bits) - 1
             known = cls._interned[name] = cls._interned.setdefault(spelling, fresh)
         return known
 
@@ -108,13 +112,6 @@ class DataType(str):
             return np.dtype(getattr(ml_dtypes, self.scalar, self.scalar))
         except TypeError:
             raise BadValueError(f"an array cannot hold values of type {self!r}") from None
-
-    @property
-    def limits(self) -> tuple[int, int]:
-        """The least and the greatest value of an integer type or of bool."""
-        if self.is_signed:
-            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
-        return 0, 1 if self.is_bool else (1 << self.bits) - 1
 
     def __reduce__(self) -> tuple[type[DataType], tuple[str]]:
         return DataType, (str(self),)

@@ -90,10 +90,10 @@ class Poly:
 
     @staticmethod
     def of(value: Poly | Atom | Var | int) -> Poly:
-        if isinstance(value, Poly):
-            return value
         if isinstance(value, int):
             return Poly({(): value} if value else {})
+        if isinstance(value, Poly):
+            return value
         return Poly({(value if isinstance(value, Atom) else Atom.of(value),): 1})
 
     @staticmethod
@@ -176,8 +176,11 @@ class Poly:
         return [Poly({monomial: coefficient}) for monomial, coefficient in ranked]
 
     def _plus(self, other: Poly | int, sign: int) -> Poly:
+        added = other.terms if isinstance(other, Poly) else {(): int(other)} if other else {}
+        if not added:
+            return self
         terms = self.terms.copy()
-        for monomial, coefficient in Poly.of(other).terms.items():
+        for monomial, coefficient in added.items():
             if total := terms.get(monomial, 0) + sign * coefficient:
                 terms[monomial] = total
             else:
@@ -195,6 +198,8 @@ class Poly:
 
     def __mul__(self, other: Poly | int) -> Poly:
         scale = other if isinstance(other, int) else other.value
+        if scale == 1:
+            return self
         if scale is not None:
             return Poly({m: c * scale for m, c in self.terms.items()} if scale else {})
         assert isinstance(other, Poly)

@@ -32,7 +32,7 @@ def coercion(annotation: Any) -> Coercion:
     if origin in (Union, UnionType):
         return _to_union(args)
     if origin is Sequence:
-        return _to_array(coercion(args[0]))
+        return _to_array(coercion(args[0]), args[0])
     if origin in (Mapping, dict):
         return _to_mapping(Map if origin is Mapping else dict, *map(coercion, args))
     return _to_class(origin or annotation)
@@ -77,8 +77,16 @@ def _to_union(options: tuple[Any, ...]) -> Coercion:
     return to_union
 
 
-def _to_array(item: Coercion) -> Coercion:
+def _to_array(item: Coercion, annotation: Any) -> Coercion:
+    cls = annotation if isinstance(annotation, type) and annotation is not Any else ()
+
     def to_array(value: Any) -> Array[Any]:
+        if type(value) is Array or type(value) is list:  # most often, nothing needs converting
+            for element in value:
+                if not isinstance(element, cls):
+                    break
+            else:
+                return value if type(value) is Array else Array(value)
         if value is None:
             return Array()
         if not isinstance(value, list | tuple) and (

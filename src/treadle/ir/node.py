@@ -13,10 +13,11 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as with_changes
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+from operator import is_
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform, get_origin
 
 from treadle.errors import BadTypeError
 from treadle.ir.coercion import MismatchError, coercion
@@ -105,22 +106,19 @@ class Node:
 
     def replace(self, **changes: Any) -> Self:
         """Return a node with some fields changed, or this one if they are what it has."""
-        if all(getattr(self, name) is value for name, value in changes.items()):
-            return self
-        values = {name: getattr(self, name) for name in self.argument_names}
-        return self.from_arguments(**{**values, "span": self.span, **changes})
+        for name, value in changes.items():
+            if getattr(self, name) is not value:
+                values = {name: getattr(self, name) for name in self.argument_names}
+                return self.from_arguments(**{**values, "span": self.span, **changes})
+        return self
 
     def children(self) -> list[Node]:
         """The nodes that the fields hold, in the order of the declaration."""
-        found: list[Node] = []
-        _collect([getattr(self, name) for name in self.argument_names], found)
-        return found
+        raise NotImplementedError  # `_derive` writes it
 
     def map_children(self, change: Callable[[Any], Any]) -> Self:
         """Return a node with `change` applied to each child, or this one if nothing changed."""
-        old = [getattr(self, name) for name in self.argument_names]
-        new = _map_nodes(old, change)
-        return self if new is old else self.from_arguments(*new, self.span)
+        raise NotImplementedError  # `_derive` writes it
 
     def compared(self) -> list[tuple[str, Any, bool]]:
         """The name, value and `binds` flag of what equality looks at, in the order it does."""
@@ -165,10 +163,9 @@ def _map_nodes(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, Node):
         return change(value)
     if isinstance(value, list | tuple):
-        items = [_map_nodes(item, change) for item in value]
-        for new, old in zip(items, value, strict=True):
-            if new is not old:
-                return Array(items)
+        items = [change(x) if isinstance(x, Node) else _map_nodes(x, change) for x in value]
+        if not all(map(is_, items, value)):
+            return Array(items)
     elif isinstance(value, dict) and value:
         pairs = tuple(value.items())
         changed = _map_nodes(pairs, change)
@@ -238,8 +235,9 @@ def _derive_on_first_use(cls: Any) -> None:
 
     def first_use(self: Node, *args: Any, **kwargs: Any) -> None:
         derived = _derive(cls)
-        if "children" not in vars(cls):
-            cls.children = derived["children"]
+        for name in ("children", "map_children"):
+            if name not in vars(cls):
+                setattr(cls, name, derived[name])
         install(derived["__init__"])
         cls._initialise(self, *args, **kwargs)
 
@@ -254,9 +252,10 @@ def field_type(spec: Field) -> Any:
 
 
 def _derive(cls: type[Node]) -> dict[str, Any]:
-    """Write the constructor and `children` as straight-line code: they are the hottest there is."""
-    scope: dict[str, Any] = {"_collect": _collect, "_set_span": vars(Node)["span"].__set__}
-    parameters, body, visits = [], [], []
+    """Write the constructor and the two traversals as straight-line code: none is hotter."""
+    scope: dict[str, Any] = {"_collect": _collect, "_map_nodes": _map_nodes}
+    scope["_set_span"] = vars(Node)["span"].__set__
+    parameters, body, visits, mapped = [], [], [], {}
     for spec in cls.node_fields:
         name = spec.name
         scope[f"_set_{name}"] = inspect.getattr_static(cls, name).__set__
@@ -272,16 +271,24 @@ def _derive(cls: type[Node]) -> dict[str, Any]:
         body.append(f"_set_{name}(self, {shortcut}_to_{name}({name}))")
         if is_class and issubclass(declared, Node):
             visits.append(f"found.append(self.{name})")
+            mapped[name] = f"_change(self.{name})"
         elif not (is_class and issubclass(declared, _PLAIN_TYPES)):
-            visits.append(f"if self.{name} is not None: _collect((self.{name},), found)")
+            items = f"self.{name}" if get_origin(declared) is Sequence else f"(self.{name},)"
+            visits.append(f"if self.{name} is not None: _collect({items}, found)")
+            mapped[name] = f"_map_nodes(self.{name}, _change)"
     body.append("_set_span(self, span)")
     if cls._finish is not Node._finish:
         body.append("self._finish()")
+    rebuilt = [name if name in mapped else f"self.{name}" for name in (*cls.argument_names, "span")]
     lines = [
         f"def __init__({', '.join(['self', *parameters, 'span=None'])}):",
         *(f"    {line}" for line in body),
         "def children(self):",
         *(f"    {line}" for line in ["found = []", *visits, "return found"]),
+        "def map_children(self, _change):",
+        *(f"    {name} = {value}" for name, value in mapped.items()),
+        f"    if {' and '.join(f'{name} is self.{name}' for name in mapped) or True}: return self",
+        f"    return self.from_arguments({', '.join(rebuilt)})",
     ]
     scope["_isinstance"] = isinstance
     exec("\n".join(lines), scope)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import struct
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partialmethod
-from itertools import zip_longest
+from functools import lru_cache, partialmethod
+from itertools import repeat, zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ _HASHED_ELEMENTS = 256
 
 _SHOWN_LINES = 12
 """A mismatch's message shows this much of each side."""
+
+_COMPOUND = Node, tuple, list, dict
 
 _Step = tuple[str, Any]
 _Trail = tuple["_Trail", str, Any, Any] | None
@@ -171,7 +174,11 @@ def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> 
     steps = mismatch.lhs_path.steps
     left, right = _shown(mismatch.lhs), _shown(mismatch.rhs)
     lines = [f"the two sides differ at {mismatch.lhs_path}", f"left:  {left}", f"right: {right}"]
-    if isinstance(mismatch.lhs, Node) and mismatch.lhs.is_variable:
+    if type(mismatch.lhs) is not type(mismatch.rhs):
+        if _ABSENT is not mismatch.lhs and _ABSENT is not mismatch.rhs:
+            lines[0] += f", which is {type(mismatch.lhs).__name__} on the left"
+            lines[0] += f" and {type(mismatch.rhs).__name__} on the right"
+    elif isinstance(mismatch.lhs, Node) and mismatch.lhs.is_variable:
         lines[0] += ", where the variables are not bound in the same place"
     # A number or a name says little alone, so climb until there is something to read.
     for depth in reversed(range(len(steps))):
@@ -199,39 +206,49 @@ def structural_hash(value: Any, map_free_vars: bool = False) -> int:
     """A hash that equal values share. With no free variable, it is the same in every process."""
     known: dict[int, int] = {}
     variables = 0
-    results: list[int] = []
-    # An entry with a count combines that many results, once they are there.
-    stack: list[tuple[Any, bool, int | None]] = [(value, map_free_vars, None)]
-    while stack:
-        item, binds, count = stack.pop()
-        if count is not None:
-            start = len(results) - count
-            combined = hash(tuple(results[start:]))
-            results[start:] = [combined]
+    # The hash of each container is built up in `hashes` while its parts are taken from `parts`.
+    item: Any = None
+    hashes: list[int] = []
+    parts: Iterator[tuple[Any, Any, bool]] = iter([(None, value, False)])
+    binds = map_free_vars
+    outer: list[tuple[Any, list[int], Iterator[tuple[Any, Any, bool]], bool]] = []
+    while True:
+        for _, part, defines in parts:
+            if not isinstance(part, _COMPOUND):
+                hashes.append(_hash_leaf(part))
+            elif id(part) in known:
+                hashes.append(known[id(part)])
+            else:
+                outer.append((item, hashes, parts, binds))
+                item, hashes, binds = part, [], binds or defines
+                if isinstance(part, Node):
+                    hashes.append(_hash_text(part.type_key))
+                    if part.is_variable:
+                        variables += 1
+                        hashes.append(variables if binds else id(part))
+                        known[id(part)] = hashes[-1]
+                    parts = iter(part.compared())
+                    break
+                if isinstance(part, dict):
+                    keyed = {known.get(id(k)) or _hash_leaf(k): x for k, x in part.items()}
+                    hashes += sorted(keyed)
+                    part = [keyed[key] for key in hashes]
+                parts = zip(repeat(None), part, repeat(False))
+                break
+        else:
+            combined = hash(tuple(hashes))
+            if not outer:
+                return combined & 0xFFFF_FFFF_FFFF_FFFF
             if isinstance(item, Node):
                 known[id(item)] = combined
-            continue
-        parts: list[tuple[Any, bool]]
-        if isinstance(item, Node):
-            if id(item) in known:
-                results.append(known[id(item)])
-                continue
-            parts = [(item.type_key, False), *((x, binds or d) for _, x, d in item.compared())]
-            if item.is_variable:
-                variables += 1
-                known[id(item)] = variables if binds else id(item)
-                parts.append((known[id(item)], False))
-        elif isinstance(item, tuple | list):
-            parts = [(x, binds) for x in item]
-        elif isinstance(item, dict):
-            keyed = {known.get(id(k)) or _hash_leaf(k): x for k, x in item.items()}
-            parts = [(pair, binds) for pair in sorted(keyed.items(), key=lambda pair: pair[0])]
-        else:
-            results.append(_hash_leaf(item))
-            continue
-        stack.append((item, binds, len(parts)))
-        stack += [(part, defines, None) for part, defines in reversed(parts)]
-    return results[0] & 0xFFFF_FFFF_FFFF_FFFF
+            item, hashes, parts, binds = outer.pop()
+            hashes.append(combined)
+
+
+@lru_cache(1024)
+def _hash_text(text: str) -> int:
+    """Python's own hash of a string differs from one process to the next."""
+    return zlib.crc32(text.encode(errors="surrogatepass"))
 
 
 def _hash_leaf(value: Any) -> int:
@@ -245,7 +262,7 @@ def _hash_leaf(value: Any) -> int:
         return hash((*value.shape, zlib.crc32(sample.tobytes())))
     if isinstance(value, Node):
         return id(value)
-    return zlib.crc32(str(value).encode(errors="surrogatepass"))
+    return _hash_text(str(value))
 
 
 class StructuralKey:
