@@ -14,6 +14,7 @@ import json
 import math
 from collections.abc import Callable
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,17 @@ from treadle.dtype import DataType
 from treadle.errors import BadTypeError, BadValueError, Error
 from treadle.ir.attrs import DictAttrs
 from treadle.ir.containers import Array, Map
+from treadle.ir.expr import Op, RelaxExpr
 from treadle.ir.node import NODE_TYPES, Node
+from treadle.ir.span import Span
 from treadle.ir.traversal import Steps, trampoline
 from treadle.runtime.tensor import Tensor
 from treadle.target import Target
 
 FORMAT, VERSION = "treadle-ir", 1
-_DIALECTS = ("treadle.tir", "treadle.relax")
+_DIALECTS = ("treadle.tir", "treadle.relax", "treadle.relax.op", "treadle.relax.distributed")
+_MAX_NESTING = 64
+"""How deeply lists and maps may nest in one field. Nodes may nest to any depth."""
 
 
 def save_json(root: Any) -> str:
@@ -90,7 +95,9 @@ def load_json(json_str: str | bytes) -> Any:
     for dialect in _DIALECTS:
         import_module(dialect)
     try:
-        document = json.loads(json_str.encode() if isinstance(json_str, str) else json_str)
+        document = json.loads(
+            json_str.removeprefix("\ufeff") if isinstance(json_str, str) else json_str
+        )
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise BadValueError("this JSON was not written by Treadle's save_json")
         if document["version"] != VERSION:
@@ -104,7 +111,16 @@ def load_json(json_str: str | bytes) -> Any:
         return _decode(document["root"], nodes)
     except Error:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except RecursionError:
+        raise BadValueError("malformed IR JSON: it is nested too deeply") from None
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        AssertionError,
+    ) as error:
         raise BadValueError(f"malformed IR JSON ({type(error).__name__}: {error})") from None
 
 
@@ -117,21 +133,29 @@ def _restore(key: str, fields: dict[str, Any]) -> Node:
     if key not in NODE_TYPES:
         raise BadValueError(f"there is no type of node {key!r}")
     cls = NODE_TYPES[key]
-    facts = [f.name for f in cls.node_fields if f.saved and not f.init and f.name in fields]
-    restored = cls.from_arguments(**{k: v for k, v in fields.items() if k not in facts})
-    for name in facts:
-        restored._set(name, fields[name])
+    if not isinstance(fields.get("span"), Span | None):
+        raise BadTypeError(f"the span of a {key} is a Span, not {type(fields['span']).__name__}")
+    # Most expressions get their struct info after construction.
+    struct_info = None if "struct_info_" in cls.argument_names else fields.pop("struct_info_", None)
+    restored = cls.from_arguments(**fields)
+    if struct_info is not None:
+        if not isinstance(struct_info, resolve_name("treadle.relax.struct_info:StructInfo")):
+            raise BadTypeError(f"a {key} has a {type(struct_info).__name__} for its struct info")
+        if isinstance(restored, RelaxExpr) and not isinstance(restored, Op):  # an Op is shared
+            restored._set("struct_info_", struct_info)
     return restored
 
 
-def _decode(value: Any, nodes: list[Node]) -> Any:
+def _decode(value: Any, nodes: list[Node], depth: int = 0) -> Any:
+    if depth > _MAX_NESTING:
+        raise RecursionError
     match value:
         case list():
-            return Array([_decode(item, nodes) for item in value])
+            return Array([_decode(item, nodes, depth + 1) for item in value])
         case {"node": int(index)} if index >= 0:
             return nodes[index]
         case {"map": pairs}:
-            return Map(_decode(pairs, nodes))
+            return Map(_decode(pairs, nodes, depth + 1))
         case {"dtype": str(name)}:
             return DataType(name)
         case {"float": str(text)}:
