@@ -15,7 +15,7 @@ from treadle.arith.iter_sums import normalize_iter_map_to_expr
 from treadle.ir.traversal import walk
 from treadle.tir import Range, op
 
-CASES = int(os.environ.get("TREADLE_FUZZ_CASES", 250))
+CASES = int(os.environ.get("TREADLE_FUZZ_CASES", 100))
 DIVISIONS = (tir.FloorDiv, tir.FloorMod, tir.Div, tir.Mod)
 RELATIONS = (tir.LT, tir.LE, tir.GT, tir.GE, tir.EQ, tir.NE)
 

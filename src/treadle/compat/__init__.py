@@ -22,6 +22,8 @@ ALIASES.update(
         # TVM 0.24 and 0.25 split `tir` in two.
         "tvm.tirx": "tvm.tir",
         "tvm.s_tir": "tvm.tir",
+        "tvm.tir.dlight": "tvm.dlight",
+        "tvm.tir.meta_schedule": "tvm.meta_schedule",
     }
 )
 __getattr__ = lazy(__name__, compile="tvm.driver:compile", build="tvm.driver:build")

@@ -16,6 +16,16 @@ from treadle.errors import UnsupportedError
 ALIASES: dict[str, str] = {}
 """Second names of modules. What lies under such a name lies under the first name too."""
 
+RENAMED = {
+    "SBlock": "Block",
+    "SBlockRealize": "BlockRealize",
+    "SBlockRV": "BlockRV",
+    "SBlockScope": "BlockScope",
+    "get_sblock_access_region": "get_block_access_region",
+    "get_sblock_read_write_region": "get_block_read_write_region",
+}
+"""Names of TVM 0.24 and 0.25 for things that did not change. Each lives beside its old name."""
+
 LEFT_OUT = (
     "tvm.contrib.cblas",
     "tvm.contrib.cc",
@@ -51,7 +61,10 @@ def lazy(package: str, parts: str = "", **names: str) -> Callable[[str], Any]:
         if name in names:
             setattr(sys.modules[package], name, resolve_name(names[name]))
             return getattr(sys.modules[package], name)
-        if name.isidentifier() and name[0] != "_" and find_spec(f"{package}.{name}"):
+        if name in RENAMED:
+            return getattr(sys.modules[package], RENAMED[name])
+        is_package = "__path__" in vars(sys.modules[package])
+        if is_package and name.isidentifier() and name[0] != "_" and find_spec(f"{package}.{name}"):
             return import_module(f"{package}.{name}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 

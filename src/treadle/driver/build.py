@@ -17,8 +17,9 @@ from treadle.target import Cpu, Target
 
 
 def as_module(program: IRModule | BaseFunc) -> IRModule:
-    if isinstance(program, BaseFunc):
-        return IRModule.from_expr(program)
+    if isinstance(program, BaseFunc):  # a function that is compiled alone is there to be called
+        name = program.attrs.get("global_symbol", "main")
+        return IRModule({name: program.with_attr("global_symbol", name)})
     if not isinstance(program, IRModule):
         raise BadTypeError(f"expected an IRModule or a function, not {type(program).__name__}")
     return program

@@ -9,3 +9,7 @@ from treadle.analysis import (
     verify_well_formed,
 )
 from treadle.ir.structural import structural_equal as expr_deep_equal
+
+from .._modules import lazy
+
+__getattr__ = lazy(__name__)

@@ -1,0 +1,15 @@
+"""`tvm.tir.transform`."""
+
+from collections.abc import Callable
+
+from treadle.ir.transform import FunctionPass as PrimFuncPass
+from treadle.ir.transform import PassInfo
+from treadle.tir.function import PrimFunc, prim_func_pass
+
+
+def Apply(ftransform: Callable[[PrimFunc], PrimFunc | None]) -> PrimFuncPass:
+    return PrimFuncPass(PrimFunc, lambda func, mod, ctx: ftransform(func), PassInfo(0, "Apply"))
+
+
+def Filter(fcond: Callable[[PrimFunc], bool]) -> PrimFuncPass:
+    return Apply(lambda func: func if fcond(func) else None)
