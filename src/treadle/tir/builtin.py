@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from enum import IntEnum
 
 from treadle.dtype import HANDLE, DataType
@@ -87,10 +86,12 @@ def address_of(obj: BufferLoad) -> PrimExpr:
     return call_intrin(HANDLE, ADDRESS_OF, obj)
 
 
-@functools.cache
+_VSCALE_CALL = call_intrin("int32", VSCALE)
+
+
 def vscale() -> PrimExpr:
     """The factor in the length of scalable vectors. It is one node, as a variable is."""
-    return call_intrin("int32", VSCALE)
+    return _VSCALE_CALL
 
 
 def ret(val: ExprLike) -> PrimExpr:
