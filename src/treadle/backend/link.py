@@ -17,6 +17,10 @@ from treadle.relax.expr import Function
 from treadle.runtime.executable import Executable
 from treadle.target import Cpu
 from treadle.tir import PrimFunc
+from treadle.tir.function import prim_func_pass
+
+_LOWER = prim_func_pass(lambda func, mod, ctx: lower(func), name="tir.Lower")
+"""Lowering runs as a pass, so that instruments see each kernel before and after it."""
 
 
 def link(mod: IRModule, cpu: Cpu, report: Callable[[int, int], None] | None = None) -> Executable:
@@ -45,7 +49,8 @@ def link(mod: IRModule, cpu: Cpu, report: Callable[[int, int], None] | None = No
         drivers.update(functions)
     objects = [compile_ir(emit_module(drivers, cpu), cpu, level=0)]
     for done, (name, kernel) in enumerate(kernels.items(), 1):
-        objects.append(compile_ir(emit_module({name: lower(kernel)}, cpu), cpu))
+        lowered = _LOWER(IRModule({name: kernel}))[name]
+        objects.append(compile_ir(emit_module({name: lowered}, cpu), cpu))
         if report is not None:
             report(done, len(kernels))
     features = sorted(cpu.features)

@@ -13,12 +13,14 @@ from treadle.arith.facts import reads_state
 from treadle.errors import UnsupportedError
 from treadle.ir.node import Node
 from treadle.ir.traversal import Steps, rewrite, trampoline, walk
+from treadle.lowering.jumps import remove_jumps
 from treadle.tir import Buffer, BufferRegion, IntImm, PrimExpr, Stmt, Var, op
 from treadle.tir.stmt import no_op
 
 
 def remove_blocks(body: Stmt) -> Stmt:
-    return trampoline(_BlockRemover().stmt(body))
+    # Jumps go first: each needs its loop, and a loop of one iteration is removed here.
+    return trampoline(_BlockRemover().stmt(remove_jumps(body)))
 
 
 def flat_offset(buffer: Buffer, indices: Any) -> PrimExpr:

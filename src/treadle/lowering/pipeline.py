@@ -5,7 +5,6 @@ from treadle.lowering.blocks import remove_blocks
 from treadle.lowering.elementary import expand_elementary
 from treadle.lowering.flatten import flatten_buffers
 from treadle.lowering.guards import hoist_guards
-from treadle.lowering.jumps import remove_jumps
 from treadle.lowering.reductions import vectorize_reductions
 from treadle.lowering.signature import flat_parameters, signature_facts
 from treadle.lowering.vectorize import vectorize_loops
@@ -18,7 +17,7 @@ def lower(func: PrimFunc) -> PrimFunc:
     Its loops are serial, parallel or unrolled, and its indices are int64.
     """
     facts = signature_facts(func)
-    body = remove_blocks(remove_jumps(func.body))
+    body = remove_blocks(func.body)
     body = place_allocations(body, facts)
     body = vectorize_reductions(body)
     body = hoist_guards(body)

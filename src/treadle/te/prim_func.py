@@ -15,6 +15,8 @@ from treadle.ir.traversal import Steps, find, rewrite, trampoline
 from treadle.te.tensor import ComputeOp, ExternOp, Operation, Tensor
 
 _ALWAYS = tir.const(True)
+_LAYOUT_FREE = "layout_free_placeholders"
+"""The attribute that lists the inputs of an operation whose layout a tuner may change."""
 
 
 def create_prim_func(
@@ -83,7 +85,10 @@ class _Builder:
         kept = set(buffer_map.values())
         scratch = [buffer for buffer in dict.fromkeys(self.buffers.values()) if buffer not in kept]
         root = tir.Block([], [], [], "root", tir.sequence(nests), alloc_buffers=scratch)
-        attrs = {"global_symbol": "main", "tir.noalias": True}
+        attrs: dict[str, Any] = {"global_symbol": "main", "tir.noalias": True}
+        marked = [op.attrs.get(_LAYOUT_FREE, ()) for op in operations if isinstance(op, ComputeOp)]
+        if free := {tensor for listed in marked for tensor in listed}:
+            attrs["layout_free_buffers"] = [i for i, a in enumerate(self.arguments) if a in free]
         return tir.PrimFunc(params, tir.BlockRealize([], _ALWAYS, root), None, buffer_map, attrs)
 
     def declare(self, op: Operation) -> None:
@@ -199,7 +204,9 @@ class _Builder:
         written = {target.buffer for target in targets}
         reads = _regions([x for x in loads if x.buffer not in written], {v for v, _ in inner})
         name = self.block_names.fresh_name(outputs[0].name if len(outputs) == 1 else op.name)
-        notes = {key: self.annotation(note) for key, note in op.attrs.items()}
+        notes = {
+            key: self.annotation(note) for key, note in op.attrs.items() if key != _LAYOUT_FREE
+        }
         block = tir.Block(iter_vars, reads, _regions(targets), name, body, init, annotations=notes)
         return tir.BlockRealize(bound, _ALWAYS, block)
 

@@ -91,6 +91,8 @@ def isnan(x: ExprLike, span: Span | None = None) -> PrimExpr:
     dtype = BOOL.with_lanes(a.dtype.lanes)
     if isinstance(a, FloatImm):
         return const(math.isnan(a.value))
+    if a.dtype.is_float and a.dtype.bits < 32:  # few machines test the narrow types directly
+        a = a.astype(FLOAT32.with_lanes(a.dtype.lanes))
     return Call(dtype, _ISNAN, [a]) if a.dtype.is_float else const(False, dtype)
 
 
