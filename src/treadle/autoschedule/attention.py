@@ -11,12 +11,17 @@ from collections.abc import Callable
 
 from treadle import te, tir
 from treadle.ir.node import node
+from treadle.lowering.elementary import DECAY
 from treadle.relax.op.definition import Operator, OpPatternKind, define
 from treadle.relax.op.inference import tensor
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
+from treadle.te.reduction import lowest
 from treadle.te.topi import shapes
 from treadle.te.topi.shapes import Index
 from treadle.tir import PrimExpr, op
+
+_greatest = te.comm_reducer(lambda a, b: tir.Select(b > a, b, a), lowest, "greatest")
+"""A maximum that passes over NaN, which is cheaper. A score of NaN still has a weight of NaN."""
 
 
 @node("relax.treadle.tiled_attention")
@@ -84,9 +89,11 @@ class TiledAttention(Operator):
         columns = te.tabulate([*tiles, depth, lanes], scaled, "queries")
         products = te.tabulate(grid, product, "products")
         scores = products if bias is None else te.tabulate(grid, biased, "scores")
-        peak = over_keys(te.max, scores, "peak")
+        peak = over_keys(_greatest, scores, "peak")
         weights = te.tabulate(
-            grid, lambda i: tir.math.exp(scores(*i) - peak(*i[:3], i[4])), "weights"
+            grid,
+            lambda i: tir.builtin.call_intrin(query.dtype, DECAY, scores(*i) - peak(*i[:3], i[4])),
+            "weights",
         )
         total = over_keys(te.sum, weights, "total")
         # The total is at least one, the peak's own weight, unless there are no keys at all.

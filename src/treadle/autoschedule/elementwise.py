@@ -29,7 +29,7 @@ def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
         vectors, run = sch.split(run, [None, lanes])
         sch.vectorize(run)
         outer.append(vectors)
-    share_out(sch, outer, stage.work)
+    share_out(sch, outer, stage.work, guess=64)  # the loop over vectors is best left unfused
 
 
 def _run_length(stage: Stage) -> int:

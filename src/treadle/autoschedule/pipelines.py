@@ -80,17 +80,24 @@ class Pipeline:
     def schedule(self, sch: Schedule, cpu: Cpu) -> None:
         last, *producers = (stage.now(sch) for stage in self.stages)
         loops = last.loops()
-        outer, inner = [], []
+        tiled, inner = {}, []
         steps = {axis.variable: self._step(axis, cpu) for axis in reversed(self._axes)}
+        # The tiles go in the order of the first stage, which is the one that reads the inputs.
+        first = self.stages[-1]
+        order = {
+            a.variable: first.spatial.index(a.names[first])
+            for a in self._axes
+            if a.names.get(first) in first.extents
+        }
         for var in last.spatial:
             if var not in steps:
                 inner.append(loops[var])
             elif steps[var] == 1:
-                outer.append(loops[var])
+                tiled[var] = loops[var]
             else:
-                tiles, within = sch.split(loops[var], [None, steps[var]])
-                outer.append(tiles)
+                tiled[var], within = sch.split(loops[var], [None, steps[var]])
                 inner.append(within)
+        outer = [tiled[var] for var in sorted(tiled, key=lambda var: order.get(var, 0))]
         depth = last.arrange([*outer, *inner, *(loops[var] for var in last.reduced)]) + len(outer)
         for producer in producers if outer else ():
             sch.compute_at(producer.rv, outer[-1])
@@ -102,7 +109,8 @@ class Pipeline:
         """How much of an axis a tile takes: one element, unless vectors run along it."""
         last = self.stages[0]
         places = {last: axis.variable, **axis.names}
-        if axis.step > 1 or not any(_is_contiguous(stage, var) for stage, var in places.items()):
+        largest = max(places, key=lambda stage: len(stage.extents))
+        if axis.step > 1 or not _reads_along(largest, places[largest]):
             return axis.step
         lanes = cpu.lanes(last.store.buffer.dtype)
         if not any(stage.is_reduction for stage in self.stages):
@@ -111,19 +119,16 @@ class Pipeline:
         return math.gcd(extent, _PARTIAL_SUMS * lanes) if extent % lanes == 0 else lanes
 
 
-def _is_contiguous(stage: Stage, var: Var) -> bool:
-    """Whether a stage's large accesses run along a variable: a reduction's are what it reads."""
-    if not stage.is_reduction:
-        return False if not stage.spatial else var is stage.spatial[-1] and _reads_along(stage, var)
-    return _reads_along(stage, var)
-
-
 def _reads_along(stage: Stage, var: Var) -> bool:
-    moving = [
-        [i for i in load.indices if not stage.extents.keys().isdisjoint(tir.variables(i))]
-        for load in stage.loads
-    ]
-    return any(indices and var in set(tir.variables(indices[-1])) for indices in moving)
+    """Whether a variable runs along the last axis of the largest tensor that a stage reads."""
+
+    def moving(load: tir.BufferLoad) -> list[set[Var]]:
+        axes = (stage.extents.keys() & tir.variables(index) for index in load.indices)
+        return [used for used in axes if used]
+
+    loads = list(map(moving, stage.loads))
+    most = max(map(len, loads), default=0)
+    return most > 0 and any(var in axes[-1] for axes in loads if len(axes) == most)
 
 
 def _vectorize(stage: Stage, depth: int, cpu: Cpu) -> None:
@@ -135,7 +140,7 @@ def _vectorize(stage: Stage, depth: int, cpu: Cpu) -> None:
     if not sums:
         stage.arrange(spatial)
         _vectorize_map(stage, spatial, has_columns, cpu)
-    elif has_columns and _reads_along(stage, stage.spatial[-1]):
+    elif has_columns and (Product.of(stage) or _reads_along(stage, stage.spatial[-1])):
         _vectorize_across(stage, spatial, sums, cpu)
     else:
         stage.arrange([*spatial, *sums])

@@ -14,11 +14,14 @@ from typing import Any
 from treadle import tir
 from treadle.autoschedule.registers import panel_width, tile_rows
 from treadle.autoschedule.stages import Stage, extent_of, known, share_out
+from treadle.lowering.prefetch import PREFETCH_AHEAD
 from treadle.schedule import BlockRV, LoopRV, Schedule
 from treadle.target import Cpu
 from treadle.tir import BufferLoad, PrimExpr, Var
 
 _GUESSED_DEPTH = 512
+_TILES_FOR_A_PANEL = 8
+"""With fewer tiles than this to share the cost, a panel arrives too slowly from main memory."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,8 @@ def schedule_product(product: Product, epilogue: Stage | None, cpu: Cpu) -> None
         _pack(product, columns, depth, cpu)
     fill_registers(sch, stage.rv, sums, tile, cpu)
     in_registers(sch, list(epilogue.now().loops(depth + len(tiles)).values()), epilogue, cpu)
+    if tiles and product.panel == width:
+        sch.annotate(tiles[0], PREFETCH_AHEAD, product.depth * width)
     share_out(sch, tasks, stage.work)
 
 
@@ -156,7 +161,7 @@ def _tiles_in_a_block(product: Product, height: int, cpu: Cpu) -> int | None:
     if (product.column_count or math.inf) * product.depth * itemsize <= budget:
         return 1  # all the panels stay in the cache, so the rows can stream by
     return max(
-        8,
+        _TILES_FOR_A_PANEL,
         budget // (height * product.depth * itemsize),
     )
 

@@ -7,8 +7,8 @@ import math
 from treadle.dtype import DataType
 from treadle.target import Cpu
 
-_BUSY_ACCUMULATORS = 8
-"""Two FMA units with a latency of four cycles idle with fewer independent sums than this."""
+_BUSY_ACCUMULATORS = 10
+"""Two FMA units with a latency of four cycles need eight independent sums, and some slack."""
 
 
 def panel_width(cpu: Cpu, dtype: DataType, columns: int | None = None) -> int:

@@ -15,7 +15,6 @@ from treadle.tir import BufferLoad, IntImm, IterVar, PrimExpr, Var
 _ENOUGH_TASKS = 48
 _WORTH_SHARING = 1 << 14
 """Fewer operations than this take less time than handing them to another thread."""
-_GUESSED_EXTENT = 64
 
 
 def known(extent: PrimExpr) -> int | None:
@@ -130,14 +129,16 @@ def extent_of(sch: Schedule, loop: LoopRV) -> int | None:
     return known(sch.get(loop).extent)
 
 
-def share_out(sch: Schedule, loops: Sequence[LoopRV], work: float) -> None:
-    """Fuse outer loops until there are tasks enough, and make that loop parallel."""
+def share_out(sch: Schedule, loops: Sequence[LoopRV], work: float, guess: int = 2) -> None:
+    """Fuse outer loops until there are tasks enough, and make that loop parallel.
+
+    An unknown extent counts as `guess`; but the first, usually a batch, counts as one.
+    """
     if not loops or work < _WORTH_SHARING:
         return
     tasks = count = 0
     while count < len(loops) and tasks < _ENOUGH_TASKS:
-        # The first unknown extent is usually a batch, and a batch is often one.
-        extent = extent_of(sch, loops[count]) or (_GUESSED_EXTENT if count else 1)
+        extent = extent_of(sch, loops[count]) or (guess if count else 1)
         tasks, count = max(tasks, 1) * extent, count + 1
     fused = sch.fuse(*loops[:count]) if count > 1 else loops[0]
     sch.parallel(fused)

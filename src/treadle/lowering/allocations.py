@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import takewhile
 
 from treadle import tir
-from treadle.arith import Facts, Poly
+from treadle.arith import AffineMap, Facts, Poly
 from treadle.arith.facts import reads_state
 from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
@@ -30,6 +31,8 @@ class _Home:
     """The variable of the loop that allocates it; None to leave it where it is declared."""
     holds_overshoot: bool = False
     """Whether it has room for every access, even one whose guard fails."""
+    racing: frozenset[Var] = frozenset()
+    """Parallel loops that must run serially, since their iterations share it and may collide."""
 
 
 def place_allocations(body: Stmt, facts: Facts) -> Stmt:
@@ -46,6 +49,8 @@ def place_allocations(body: Stmt, facts: Facts) -> Stmt:
     for home in homes.values():
         owned[home.owner].append(home.buffer)
 
+    racing = frozenset().union(*(home.racing for home in homes.values()))
+
     def move(node: Node) -> Node | None:
         if isinstance(node, tir.BufferLoad | tir.BufferStore) and node.buffer in homes:
             home = homes[node.buffer]
@@ -54,8 +59,9 @@ def place_allocations(body: Stmt, facts: Facts) -> Stmt:
         if isinstance(node, tir.BufferRealize):
             home = homes[node.buffer]
             return node.body if home.owner is not None else _allocating([home.buffer], node.body)
-        if isinstance(node, tir.For) and node.loop_var in owned:
-            return node.replace(body=_allocating(owned[node.loop_var], node.body))
+        if isinstance(node, tir.For):
+            kind = ForKind.SERIAL if node.loop_var in racing else node.kind
+            return node.replace(body=_allocating(owned[node.loop_var], node.body), kind=kind)
         return None
 
     if relaxed:
@@ -74,9 +80,7 @@ def _home(buffer: Buffer, usages: Usages) -> _Home:
     usage = usages[buffer]
     if usage.escapes or buffer.strides or not usage.accesses:
         return _Home(buffer, [tir.const(0)] * len(buffer.shape))
-    depth = usage.depth
-    while _can_own(usages, usage, depth):
-        depth += 1
+    depth = _owning_depth(usages, usage)
     place = usage.accesses[0].place
     facts = place.facts[depth]
     outer = {loop.loop_var: loop.domain for loop in place.loops[:depth]}
@@ -91,19 +95,57 @@ def _home(buffer: Buffer, usages: Usages) -> _Home:
             shape.append(whole)
             fitted = False
     owner = place.loops[depth - 1].loop_var if depth > usage.depth else None
-    return _Home(buffer.replace(shape=shape, axis_separators=()), origin, owner, fitted)
+    return _Home(
+        buffer.replace(shape=shape, axis_separators=()),
+        origin,
+        owner,
+        fitted,
+        _racing(usage, depth),
+    )
 
 
-def _can_own(usages: Usages, usage: Usage, depth: int) -> bool:
-    """Whether the next loop inward holds every access, and no value outlives an iteration of it."""
+def _shared_loops(usage: Usage) -> list[tir.For]:
+    """The loops around every access."""
+    nests = zip(*(access.place.loops for access in usage.accesses), strict=False)
+    return [loops[0] for loops in takewhile(lambda loops: len(set(loops)) == 1, nests)]
+
+
+def _owning_depth(usages: Usages, usage: Usage) -> int:
+    """How many loops can go around the allocation."""
+    shared = list(takewhile(lambda loop: loop.kind != ForKind.VECTORIZED, _shared_loops(usage)))
+    if usage.accesses[0].place.in_while:
+        return usage.depth
+    candidates = reversed(range(usage.depth, len(shared)))
+    depth = next((k + 1 for k in candidates if _starts_afresh(usages, usage, k)), usage.depth)
+    # No value passes from one iteration of a parallel loop to another.
+    while depth < len(shared) and shared[depth].kind == ForKind.PARALLEL:
+        depth += 1
+    return depth
+
+
+def _racing(usage: Usage, depth: int) -> frozenset[Var]:
+    """A schedule counts on each iteration of these having its own copy, unless they write apart."""
+    concurrent = (ForKind.PARALLEL, ForKind.VECTORIZED)
+    stores = [access for access in usage.accesses if isinstance(access.node, tir.BufferStore)]
+
+    def writes_apart(store: Access, level: int) -> bool:
+        loops, guard = store.place.loops[level:], tir.op.all(*store.place.guards)
+        domains = {loop.loop_var: loop.domain for loop in loops}
+        mapping = AffineMap(store.node.indices, domains, guard, store.place.facts[level])
+        return mapping.determines(loops[0].loop_var)
+
+    return frozenset(
+        loop.loop_var
+        for level, loop in enumerate(_shared_loops(usage))
+        if level >= depth
+        and loop.kind in concurrent
+        and not all(writes_apart(store, level) for store in stores)
+    )
+
+
+def _starts_afresh(usages: Usages, usage: Usage, depth: int) -> bool:
+    """Whether each iteration of the loop at this depth writes an element before it reads it."""
     first, *others = usage.accesses
-    if len(first.place.loops) <= depth or first.place.in_while:
-        return False
-    loop = first.place.loops[depth]
-    if any(len(a.place.loops) <= depth or a.place.loops[depth] is not loop for a in others):
-        return False
-    if loop.kind in (ForKind.PARALLEL, ForKind.VECTORIZED):
-        return loop.kind == ForKind.PARALLEL
     if not isinstance(first.node, tir.BufferStore) or not _always_writes(first, others, depth + 1):
         return False
     facts = first.place.facts[depth + 1]

@@ -17,7 +17,11 @@ from treadle.ir.node import Node
 from treadle.ir.traversal import rewrite
 from treadle.tir import PrimExpr, Stmt, builtin, op
 
+DECAY = builtin.lanewise("decay")
+"""`exp(x)` for a float32 `x <= 0`, with an absolute error under 3e-7: a weight of a softmax."""
+
 _EXP = (1.0, 1.0, 0.499999934, 0.166665206, 0.0416683879, 0.00836871561, 0.00138146016)
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151305, 0.00132647273)
 _ERF = (
     (1.12837911, 0.19040738, 0.0527488478, 0.00376565731, 0.000284883834, 2.05008246e-06),
     (1.0, 0.502076864, 0.114109494, 0.0149692968, 0.00116254564, 3.80917227e-05),
@@ -56,6 +60,18 @@ def _exp(x: PrimExpr) -> PrimExpr:
     return result
 
 
+def _decay(x: PrimExpr) -> PrimExpr:
+    """`2**n * 2**r` with `x / ln 2 = n + r`, in two thirds of the operations that `_exp` takes."""
+    x = op.maximum(x, -127 * math.log(2))  # there the factor is zero
+    shifted = x * (1 / math.log(2)) + (_ROUNDER + 127)
+    r = x * (1 / math.log(2)) + ((_ROUNDER + 127) - shifted)
+    square, pairs = r * r, [_polynomial(_EXP2[k : k + 2], r) for k in (0, 2, 4)]
+    biased = builtin.reinterpret(INT32.with_lanes(x.dtype.lanes), shifted)
+    return ((pairs[2] * square + pairs[1]) * square + pairs[0]) * builtin.reinterpret(
+        x.dtype, biased << 23
+    )
+
+
 def _odd_rational(
     x: PrimExpr, fit: tuple[Sequence[float], Sequence[float]], limit: float
 ) -> PrimExpr:
@@ -72,6 +88,7 @@ def _sigmoid(x: PrimExpr) -> PrimExpr:
 
 _FORMULAS: dict[object, Callable[[PrimExpr], PrimExpr]] = {
     Op.get("tir.exp"): _exp,
+    DECAY: _decay,
     Op.get("tir.erf"): lambda x: _odd_rational(x, _ERF, 3.92),
     Op.get("tir.tanh"): lambda x: _odd_rational(x, _TANH, 9.02),
     Op.get("tir.sigmoid"): _sigmoid,

@@ -16,7 +16,11 @@ from treadle.tir import For, ForKind, PrimExpr, Range, Stmt, Var, builtin, op
 
 
 def hoist_guards(body: Stmt) -> Stmt:
-    return rewrite(rewrite(body, before=_versioned), _hoisted)  # type: ignore[no-any-return]
+    return rewrite(body, _hoisted)  # type: ignore[no-any-return]
+
+
+def separate_tails(body: Stmt) -> Stmt:
+    return hoist_guards(rewrite(body, before=_versioned))
 
 
 def _versioned(node: Node) -> Node | None:

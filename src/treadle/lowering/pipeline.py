@@ -4,7 +4,8 @@ from treadle.lowering.allocations import place_allocations
 from treadle.lowering.blocks import remove_blocks
 from treadle.lowering.elementary import expand_elementary
 from treadle.lowering.flatten import flatten_buffers
-from treadle.lowering.guards import hoist_guards
+from treadle.lowering.guards import hoist_guards, separate_tails
+from treadle.lowering.prefetch import insert_prefetches
 from treadle.lowering.reductions import vectorize_reductions
 from treadle.lowering.signature import flat_parameters, signature_facts
 from treadle.lowering.vectorize import vectorize_loops
@@ -19,9 +20,11 @@ def lower(func: PrimFunc) -> PrimFunc:
     facts = signature_facts(func)
     body = remove_blocks(func.body)
     body = place_allocations(body, facts)
-    body = vectorize_reductions(body)
     body = hoist_guards(body)
+    body = vectorize_reductions(body)
+    body = separate_tails(body)
     body = flatten_buffers(body, facts)
+    body = insert_prefetches(body)
     body = vectorize_loops(body)
     body = expand_elementary(body)
     return func.replace(params=flat_parameters(func), buffer_map={}, body=body)

@@ -241,11 +241,7 @@ class ExpressionEmitter(Arithmetic):
     def _address(self, access: _Access) -> tuple[Value, bool]:
         """The address of a run of elements, and True; or one address for each lane, and False."""
         [position], element = access.indices, access.buffer.dtype
-        if (
-            isinstance(position, tir.Ramp)
-            and isinstance(position.stride, IntImm)
-            and position.stride.value == 1
-        ):
+        if isinstance(position, tir.Ramp) and _is_dense(position):
             position = position.base
         elif position.dtype.lanes > 1 and element.lanes > 1:
             raise UnsupportedError(
@@ -272,22 +268,52 @@ class ExpressionEmitter(Arithmetic):
         name = f"@llvm.masked.{'store' if dense else 'scatter'}.{overload}"
         return self.call(name, "void", [(kind, value), place, mask])
 
+    def _lane_addresses(self, access: _Access) -> list[Value] | None:
+        """For an unmasked access with a stride, whose lanes are best moved one by one."""
+        [position] = access.indices
+        if (
+            not isinstance(position, tir.Ramp)
+            or access.predicate is not None
+            or _is_dense(position)
+        ):
+            return None
+        step, base = f"[{access.buffer.dtype.itemsize} x i8]", self.variable(access.buffer.data)
+        first = self.pure(f"getelementptr {step}, ptr {base}, i64 {self.index(position.base)}")
+        stride = self.index(position.stride)
+        offsets = (self.plain("mul", INT64, stride, lane) for lane in range(position.dtype.lanes))
+        return [self.pure(f"getelementptr {step}, ptr {first}, i64 {offset}") for offset in offsets]
+
+    def _read(self, address: Value, dtype: DataType) -> Value:
+        return self.loaded(self.value(f"load {memory_type(dtype)}, ptr {address}, align 1"), dtype)
+
+    def _write(self, address: Value, dtype: DataType, value: Value) -> None:
+        self.do(f"store {memory_type(dtype)} {self.stored(value, dtype)}, ptr {address}, align 1")
+
     def _load(self, load: tir.BufferLoad) -> Value:
+        if load.buffer.dtype.lanes == 1 and (addresses := self._lane_addresses(load)):
+            return self.from_lanes(
+                [self._read(a, load.buffer.dtype) for a in addresses], load.dtype
+            )
         address, dense = self._address(load)
         if dense and load.predicate is None:
-            raw: Value = self.value(f"load {memory_type(load.dtype)}, ptr {address}, align 1")
-        else:
-            raw = self._masked(load, load.dtype, None)
-        return self.loaded(raw, load.dtype)
+            return self._read(address, load.dtype)
+        return self.loaded(self._masked(load, load.dtype, None), load.dtype)
 
     def store(self, store: tir.BufferStore) -> None:
-        dtype = store.value.dtype
-        value = self.stored(self.expr(store.value), dtype)
+        dtype, value = store.value.dtype, self.expr(store.value)
+        if store.buffer.dtype.lanes == 1 and (addresses := self._lane_addresses(store)):
+            for lane, address in enumerate(addresses):
+                self._write(address, dtype.scalar, self.lane(value, dtype, lane))
+            return
         address, dense = self._address(store)
         if dense and store.predicate is None:
-            self.do(f"store {memory_type(dtype)} {value}, ptr {address}, align 1")
+            self._write(address, dtype, value)
         else:
-            self._masked(store, dtype, value)
+            self._masked(store, dtype, self.stored(value, dtype))
+
+
+def _is_dense(ramp: tir.Ramp) -> bool:
+    return isinstance(ramp.stride, IntImm) and ramp.stride.value == 1
 
 
 def _literal_vector(element: str, numbers: Sequence[int]) -> str:
