@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from treadle import tir
+from treadle.analysis.effects import is_pure_function
 from treadle.dtype import DataType
 from treadle.errors import BadTypeError, BadValueError
-from treadle.ir.expr import GlobalVar, Op
-from treadle.ir.node import Node
-from treadle.ir.traversal import walk
+from treadle.ir.expr import GlobalVar
 from treadle.ir.type import PrimType
 from treadle.relax.expr import Call, Constant, Expr, Function, PrimValue, StringImm, Tuple, Var
 from treadle.relax.sizes import definable_sizes, erase_to_well_defined
@@ -106,16 +105,4 @@ def prim_func_struct_info(func: tir.PrimFunc) -> FuncStructInfo:
 
     returns = func.ret_type
     result = PrimStructInfo(returns.dtype) if isinstance(returns, PrimType) else TupleStructInfo([])
-    return FuncStructInfo(list(map(describe, func.params)), result, _is_pure(func))
-
-
-def _is_pure(func: tir.PrimFunc) -> bool:
-    """Whether it only computes a result. Any store counts as an effect."""
-
-    def has_effect(part: Node) -> bool:
-        if not isinstance(part, tir.Call):
-            return isinstance(part, tir.BufferStore | tir.AssertStmt)
-        effect = part.op.get_attr("TCallEffectKind") if isinstance(part.op, Op) else None
-        return effect in (None, tir.builtin.CallEffectKind.UpdateState)
-
-    return not any(map(has_effect, walk(func.body)))
+    return FuncStructInfo(list(map(describe, func.params)), result, is_pure_function(func))
