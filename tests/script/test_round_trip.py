@@ -257,6 +257,11 @@ def test_a_function_keeps_a_result_that_is_coarser_than_its_body():
     check(relax.Function([x], x).replace(ret_struct_info=relax.ObjectStructInfo()))
 
 
+def test_an_attribute_that_is_an_operator():
+    x = relax.Var("x", relax.TensorStructInfo([2]))
+    check(relax.Function([x], x, attrs={"replaces": op.nn.softmax(x, axis=0).attrs}))
+
+
 def test_devices_and_functions_from_outside():
     listed, unlisted = VDevice("cuda", 1), VDevice("llvm")
     params = [relax.Var("x", relax.TensorStructInfo([2], vdevice=d)) for d in (listed, unlisted)]

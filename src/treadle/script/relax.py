@@ -44,6 +44,7 @@ from treadle.script.builder.calls import (
     call_packed,
     dist,
     emit_with_sinfo,
+    op_attrs,
     shape,
     to_vdevice,
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle.errors import BadTypeError
-from treadle.ir.attrs import DictAttrs
+from treadle.ir.attrs import Attrs, DictAttrs
 from treadle.ir.expr import Op
 from treadle.ir.module import VDevice
 from treadle.relax import const, op
@@ -37,12 +37,15 @@ def call_packed(func: str | Expr, /, *args: Any, sinfo_args: Any = None, **attrs
     return Call(callee, args, DictAttrs(attrs) if attrs else None, _listed(sinfo_args))
 
 
+def op_attrs(name: str, /, **attrs: Any) -> Attrs:
+    """The attributes of a call of an operator, which another operator may hold as one of its own."""
+    definition = Op.get(name).get_attr("definition")
+    return DictAttrs(attrs) if definition is None else definition(**attrs)
+
+
 def call_op(name: str, /, *args: Any, sinfo_args: Any = None, **attrs: Any) -> Call:
     """Call an operator by its full name, with exactly these operands and attributes."""
-    callee = Op.get(name)
-    definition = callee.get_attr("definition")
-    held = None if not attrs else definition(**attrs) if definition else DictAttrs(attrs)
-    return Call(callee, args, held, _listed(sinfo_args))
+    return Call(Op.get(name), args, op_attrs(name, **attrs) if attrs else None, _listed(sinfo_args))
 
 
 def emit_with_sinfo(op: str, args: Any, sinfo_args: Any = None) -> Call:

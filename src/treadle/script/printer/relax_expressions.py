@@ -23,6 +23,7 @@ from treadle.relax.expr import (
     TupleGetItem,
     Var,
 )
+from treadle.relax.op.definition import Operator
 from treadle.relax.struct_info import TupleStructInfo
 from treadle.script.builder.calls import dist, operator_function
 from treadle.script.printer.page import Page, quoted
@@ -99,6 +100,12 @@ def _extern(func: ExternFunc, page: Page) -> str:
     given = [] if _is_usual(func) else [text(func.struct_info_, page)]
     written = call(page.relax("ExternFunc"), quoted(func.global_symbol), *given)
     return call(f"{written}.with_attrs", text(func.attrs, page)) if func.attrs else written
+
+
+@text.register
+def _operator(node: Operator, page: Page) -> str:
+    attrs = {key: text(value, page) for key, value in node.items()}
+    return call(page.relax("op_attrs"), quoted(node.op.name), **attrs)
 
 
 @text.register

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from treadle.dtype import DataType
-from treadle.ir.attrs import Attrs
+from treadle.ir.attrs import DictAttrs
 from treadle.ir.expr import GlobalVar, Op
 from treadle.ir.structural import structural_equal
 from treadle.script.printer.page import Page, identifier, quoted
@@ -39,7 +39,7 @@ def text(value: Any, page: Page) -> str:
             return text(value.item(), page)
         case list() | tuple():
             return listed(text(item, page) for item in value)
-        case Mapping() | Attrs():
+        case Mapping() | DictAttrs():
             entries = (f"{text(key, page)}: {text(item, page)}" for key, item in value.items())
             return "{" + ", ".join(sorted(entries)) + "}"
         case Target():
