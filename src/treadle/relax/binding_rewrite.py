@@ -44,6 +44,8 @@ class DataflowBlockRewrite:
         holder = next((s for s in sequences if dfb in s.blocks), None)
         if holder is None or not isinstance(dfb, DataflowBlock):
             raise BadValueError("the block to rewrite must be a dataflow block of the function")
+        if root_fn.body.struct_info_ is None:
+            raise BadValueError("the function to rewrite has no struct info: normalize it first")
         self._root, self._sequence, self._block = root_fn, holder, dfb
         self._variables = set(all_vars(root_fn))
         self._names = NameSupply((var.name_hint for var in self._variables), separator="")

@@ -72,6 +72,8 @@ class BlockBuilder(Normalizer):
 
     def add_func(self, func: BaseFunc, func_name: str) -> GlobalVar:
         """Add a function under a fresh name, unless the module has an equal one."""
+        if not isinstance(func, BaseFunc):
+            raise BadTypeError(f"a module holds functions, not {type(func).__name__}")
         if (symbol := func.attrs.get("global_symbol")) is not None:
             if symbol in self._mod and structural_equal(self._mod[symbol], func):
                 return self._mod.get_global_var(symbol)
@@ -134,14 +136,16 @@ class BlockBuilder(Normalizer):
     @contextmanager
     def dataflow(self) -> Iterator[None]:
         """Build a dataflow block of the current function."""
-        opened = self._function
-        opened.blocks.append(self.end_block())
-        self.begin_block(dataflow=True)
+        was_dataflow = self.current_block_is_dataflow()
+        self._next_block(dataflow=True)
         try:
             yield
         finally:
-            opened.blocks.append(self.end_block())
-            self.begin_block()
+            self._next_block(was_dataflow)
+
+    def _next_block(self, dataflow: bool) -> None:
+        self._function.blocks.append(self.end_block())
+        self.begin_block(dataflow)
 
     @property
     def _function(self) -> _OpenFunction:
@@ -160,9 +164,10 @@ class BlockBuilder(Normalizer):
             raise BadValueError(
                 f"give the parameters of {opened.name} once: to function() or to emit_func_output()"
             )
+        if self.current_block_is_dataflow():
+            self._next_block(dataflow=False)
         result = self.operand(to_expr(output))
-        opened.blocks.append(self.end_block())
-        self.begin_block()
+        self._next_block(dataflow=False)
         body = self.sequence(opened.blocks, result)
         return self.add_func(Function(given, body, None, opened.is_pure, opened.attrs), opened.name)
 

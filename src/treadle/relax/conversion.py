@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle import tir
 from treadle.analysis.effects import is_pure_function
-from treadle.dtype import DataType
+from treadle.dtype import INT32, DataType
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.type import PrimType
@@ -26,19 +27,35 @@ from treadle.relax.struct_info import (
 from treadle.relax.subtyping import is_base_of
 from treadle.runtime.tensor import Tensor, tensor
 
-_PYTHON_DTYPES = {"int64": "int32", "float64": "float32"}
-
 
 def const(value: Any, dtype: str | None = None) -> Constant:
-    """A constant tensor, from a copy of `value`. Python's numbers become int32 and float32."""
+    """A constant tensor, from a copy of `value`.
+
+    Python's floats become float32, and its integers int32 where they fit.
+    """
     if isinstance(value, Tensor) and dtype in (None, value.dtype):
         return Constant(value)
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise BadValueError(f"a constant has one length along each axis: {error}") from None
     if array.dtype.kind in "OSU":
         raise BadValueError(f"a constant is made from numbers, not from {type(value).__name__}")
-    if dtype is None and not isinstance(value, np.ndarray | np.generic):
-        dtype = _PYTHON_DTYPES.get(array.dtype.name)
-    return Constant(tensor(array if dtype is None else array.astype(DataType(dtype).numpy)))
+    is_python = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
+    if is_python and dtype is None:
+        dtype = "int32" if array.dtype == np.int64 and _fits(array, INT32) else None
+        dtype = "float32" if array.dtype == np.float64 else dtype
+    if dtype is None:
+        return Constant(tensor(array))
+    kind = DataType(dtype)
+    if is_python and kind.is_int and array.dtype.kind in "iu" and not _fits(array, kind):
+        raise BadValueError(f"{array.min()} to {array.max()} is outside the range of {kind}")
+    return Constant(tensor(array.astype(kind.numpy)))
+
+
+def _fits(integers: NDArray[Any], dtype: DataType) -> bool:
+    low, high = dtype.limits
+    return low <= int(integers.min(initial=0)) and int(integers.max(initial=0)) <= high
 
 
 def coerce_expr(value: Any) -> Any:
@@ -59,10 +76,7 @@ def to_expr(value: Any) -> Expr:
     return expr
 
 
-def to_struct_info(value: Any) -> StructInfo:
-    if not isinstance(info := StructInfo.coerce(value), StructInfo):
-        raise BadTypeError(f"expected struct info, not {type(value).__name__}")
-    return info
+to_struct_info = StructInfo.of
 
 
 def get_shape_of(expr: Expr) -> Expr:
@@ -92,7 +106,7 @@ def return_struct_info(
         if declared is None:
             raise BadValueError("a function needs `ret_struct_info`, or else a normalised body")
         return declared
-    sizes = definable_sizes(*(p.struct_info_ for p in params if p.struct_info_ is not None))
+    sizes = definable_sizes(*(p.struct_info_ for p in map(to_expr, params) if p.struct_info_))
     visible = erase_to_well_defined(given, {size: size for size in sizes})
     return visible if declared is None or is_base_of(declared, visible) else declared
 

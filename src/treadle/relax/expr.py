@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle import tir
@@ -62,6 +62,12 @@ class ExprWithOp(RelaxExpr):
 
     def __getitem__(self, index: int) -> ExprWithOp:
         return TupleGetItem(self, index)
+
+    def __iter__(self) -> Iterator[Any]:
+        info = self.struct_info
+        if not isinstance(info, TupleStructInfo):
+            raise BadTypeError(f"only a tuple can be unpacked, not a value of {info}")
+        return map(self.__getitem__, range(len(info.fields)))
 
 
 @node("relax.Id", variable=True)
@@ -135,6 +141,9 @@ class ShapeExpr(ExprWithOp):
     def __len__(self) -> int:
         return len(self.values)
 
+    def __iter__(self) -> Iterator[tir.PrimExpr]:
+        return iter(self.values)
+
     def __bool__(self) -> bool:
         return True
 
@@ -184,6 +193,9 @@ class Tuple(ExprWithOp):
 
     def __len__(self) -> int:
         return len(self.fields)
+
+    def __iter__(self) -> Iterator[Expr]:
+        return iter(self.fields)
 
     def __bool__(self) -> bool:
         return True

@@ -32,6 +32,7 @@ from treadle.relax.normalizer import same
 from treadle.relax.sizes import StructInfoMap, shape_variables, substituted
 from treadle.relax.struct_info import ObjectStructInfo, StructInfo, TensorStructInfo
 from treadle.relax.subtyping import is_base_of
+from treadle.relax.usage import uses
 from treadle.tir.substitution import substitute
 
 
@@ -46,6 +47,8 @@ class Mutator:
         self.builder = BlockBuilder(mod)
         self.remap: dict[Expr, Expr] = {}
         self.sizes: dict[tir.Var, tir.PrimExpr] = {}
+        self._recursive: dict[Var, Var] = {}
+        """The variable of each local function that calls itself, settled before its body."""
 
     def rewrite(self, value: Expr, var: Var) -> Expr:
         """What to bind `var` to. The result may be nested, and `builder` may emit before it."""
@@ -65,14 +68,17 @@ class Mutator:
         return self.builder.get()
 
     def visit_function(self, func: Function) -> Function:
+        if func.body.struct_info_ is None:  # so that a deep expression costs no stack below
+            func = self.builder.normalize_function(func)
         params = [self.visit_definition(param) for param in func.params]
         body = self.visit_body(func.body, params)
         result = self.visit_struct_info(func.ret_struct_info)
         if body is func.body and result is func.ret_struct_info and same(params, func.params):
             return func
-        # The old result stands only if the new body agrees with it.
-        agrees = is_base_of(body.struct_info, result)
-        return func.with_body(body, params, result if agrees else ObjectStructInfo())
+        # A result that said more than the old body did is a promise. Any other follows the body.
+        is_promise = not is_base_of(func.ret_struct_info, func.body.struct_info)
+        stands = is_promise or is_base_of(body.struct_info, result)
+        return func.with_body(body, params, result if stands else ObjectStructInfo())
 
     def visit_body(self, body: SeqExpr, params: Sequence[Var] = ()) -> SeqExpr:
         self.builder.begin_scope(params)
@@ -89,6 +95,8 @@ class Mutator:
     def visit_block(self, block: BindingBlock) -> BindingBlock:
         self.builder.begin_block(isinstance(block, DataflowBlock))
         for binding in block.bindings:
+            if isinstance(binding.value, Function) and binding.var in uses(binding.value):
+                self._recursive[binding.var] = self.visit_definition(binding.var)
             self.visit_binding(binding)
         return self.builder.end_block()
 
@@ -110,7 +118,9 @@ class Mutator:
             self.builder.emit_normalized(binding.replace(var=var, value=value, struct_info=info))
             return var
         is_new = value is not binding.value or binding.var.struct_info_ is None
-        var = self.visit_definition(binding.var, value.struct_info if is_new else None)
+        var = self._recursive.pop(binding.var, None) or self.visit_definition(
+            binding.var, value.struct_info if is_new else None
+        )
         if is_new or var is not binding.var:
             binding = VarBinding(var, value, binding.span)
         self.builder.emit_normalized(binding)

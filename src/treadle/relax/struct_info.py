@@ -52,6 +52,13 @@ class StructInfo(Printable, Structural):
         """TVMScript's annotations, such as `R.Tensor(...)`, stand for struct info."""
         return value.as_struct_info() if hasattr(value, "as_struct_info") else value
 
+    @staticmethod
+    def of(value: Any) -> StructInfo:
+        """Struct info, from itself or from an annotation."""
+        if not isinstance(info := StructInfo.coerce(value), StructInfo):
+            raise BadTypeError(f"expected struct info, not {type(value).__name__}")
+        return info
+
     is_base_of = late("treadle.relax.subtyping:is_base_of")
 
 

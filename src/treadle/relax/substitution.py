@@ -17,7 +17,8 @@ from treadle.relax.conversion import const, to_expr
 from treadle.relax.expr import Binding, Expr, Function, MatchCast, SeqExpr, Var
 from treadle.relax.functor import Mutator
 from treadle.relax.normalizer import Normalizer
-from treadle.relax.struct_info import StructInfo
+from treadle.relax.struct_info import StructInfo, TupleStructInfo
+from treadle.relax.sizes import non_negative_expressions
 from treadle.relax.subtyping import FAIL_L0, base_check, is_base_of, matched_sizes
 from treadle.relax.usage import defined_sizes, free_sizes
 from treadle.runtime.tensor import Tensor
@@ -35,7 +36,7 @@ def _by_key(
         candidates.setdefault(name(var), []).append(var)
     resolved: dict[V, Any] = {}
     for key, value in given.items():
-        label = key if isinstance(key, str) else name(key)
+        label = getattr(key, "name_hint", None) or getattr(key, "name", key)
         if key not in candidates:
             names = list(map(name, known))
             raise BadKeyError(f"the function has no {what} {label!r}; it has {names}")
@@ -80,6 +81,9 @@ def bind_symbolic_vars(
     given = _by_key(binding_map, defined_sizes(func), lambda size: size.name, "symbolic size")
     mutator = Mutator()
     mutator.sizes = {size: tir.index(value, size.dtype) for size, value in given.items()}
+    for extent in non_negative_expressions(TupleStructInfo([p.struct_info for p in func.params])):
+        if isinstance(value := mutator.visit_size(extent), tir.IntImm) and value.value < 0:
+            raise BadValueError(f"{extent} is an extent, so it cannot be {value.value}")
     bound = mutator.visit_function(func)
     if undefined := free_sizes(bound):
         names = [size.name for size in undefined]

@@ -158,7 +158,9 @@ def _spread_alike(a: DTensorStructInfo, b: DTensorStructInfo) -> bool:
 
 def base_check(base: StructInfo, derived: StructInfo) -> BaseCheckResult:
     """How well `derived` is known to fit `base`."""
-    return PASS if base is derived else _BaseCheck().check(base, derived)
+    if base is derived:
+        return PASS
+    return _BaseCheck().check(StructInfo.of(base), StructInfo.of(derived))
 
 
 def is_base_of(base: StructInfo, derived: StructInfo) -> bool:
@@ -204,6 +206,7 @@ def call_result(callee: FuncStructInfo, call: Call) -> StructInfo:
 
 def lowest_common_ancestor(lhs: StructInfo, rhs: StructInfo) -> StructInfo:
     """The most exact struct info that is a base of both."""
+    lhs, rhs = StructInfo.of(lhs), StructInfo.of(rhs)
     match lhs, rhs:
         case _ if lhs is rhs:
             return lhs

@@ -109,7 +109,7 @@ class PyExprMutator(_Dispatcher, Mutator):
 
     def __getattr__(self, name: str) -> Any:
         # Subclasses that were written for TVM need not call `__init__`.
-        if name not in ("builder", "remap", "sizes", "_by_id"):
+        if name not in ("builder", "remap", "sizes", "_recursive", "_by_id"):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         PyExprMutator.__init__(self)
         return getattr(self, name)

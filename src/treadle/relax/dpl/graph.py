@@ -117,6 +117,9 @@ class PatternContext:
 
     def find(self, block: BindingBlock) -> Iterator[dict[DFPattern, Var]]:
         """Each way to give the linked patterns distinct variables of the block."""
+        linked = {pattern for link in self.links for pattern in (link.source, link.user)}
+        if not all(map(linked.issuperset, self.same_shapes)):
+            raise BadValueError("same_shape_as takes patterns that are linked to others")
         if self.links:
             yield from filter(self._has_same_shapes, _Search(self.links, block).extend({}))
 
