@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from enum import IntEnum
+from importlib import import_module
 from typing import Any, ClassVar
 
-import ml_dtypes
 import numpy as np
 
 from treadle.errors import BadValueError
@@ -106,12 +106,29 @@ class DataType(str):
         return self if lanes == self.lanes else DataType(self.scalar + _lanes_suffix(lanes))
 
     @property
+    def _library(self) -> Any:
+        """ml_dtypes takes longer to import than all of Treadle, so only its own types load it."""
+        return np if hasattr(np, self.scalar) else import_module("ml_dtypes")
+
+    @property
     def numpy(self) -> np.dtype[Any]:
         """NumPy's type for one lane."""
         try:
-            return np.dtype(getattr(ml_dtypes, self.scalar, self.scalar))
+            return np.dtype(getattr(self._library, self.scalar, self.scalar))
         except TypeError:
             raise BadValueError(f"an array cannot hold values of type {self!r}") from None
+
+    @property
+    def finfo(self) -> Any:
+        """The range and precision of a float type, as `numpy.finfo` gives them."""
+        return self._library.finfo(self.numpy)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type or of bool."""
+        if self.is_signed:
+            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return 0, 1 if self.is_bool else (1 << self.bits) - 1
 
     def __reduce__(self) -> tuple[type[DataType], tuple[str]]:
         return DataType, (str(self),)

@@ -9,6 +9,7 @@ from treadle.relax import op
 from treadle.relax.dead_bindings import remove_all_unused
 from treadle.relax.functor import Mutator, rewrite_bindings
 from treadle.relax.well_formed import problems
+from treadle.script import from_source
 
 
 def vector(name, extent=3):
@@ -118,3 +119,9 @@ def test_json_keeps_a_program(program, assert_same_meaning):
     assert structural_equal(loaded, program)
     assert structural_hash(loaded) == structural_hash(program)
     assert_same_meaning(loaded, program)
+
+
+def test_printing_and_parsing_keeps_a_program(program):
+    parsed = from_source(program.script())
+    assert structural_equal(parsed, program)
+    assert structural_hash(parsed) == structural_hash(program)

@@ -13,8 +13,9 @@ from treadle.relax.canonical import canonicalize_bindings
 from treadle.relax.dead_bindings import remove_all_unused
 from treadle.relax.normalizer import Normalizer
 from treadle.relax.substitution import copy_with_new_vars
-from treadle.relax.usage import UseDef, all_vars, bindings, defined_sizes
+from treadle.relax.usage import UseDef, all_vars, bindings, defined_sizes, free_vars
 from treadle.relax.well_formed import problems
+from treadle.script import from_source
 
 
 def test_a_copy_is_equal_and_shares_nothing(program):
@@ -114,3 +115,23 @@ def test_recursion_is_found_and_not_inlined():
     assert detect_recursion(mod) == [[names["b"], names["c"]]]
     with pytest.raises(Error, match="b calls c calls b"):
         mod["a"].inline_functions({"b": mod["b"], "c": mod["c"]})
+
+
+def test_a_local_function_that_calls_itself_follows_a_bound_size():
+    func = from_source("""
+@R.function
+def main(x: R.Tensor(["n"], "int64"), again: R.Tensor([], "bool")):
+    n = T.int64()
+    @R.function
+    def loop(y: R.Tensor([n], "int64")) -> R.Tensor([n], "int64"):
+        if again:
+            result = loop(y)
+        else:
+            result = x + y
+        return result
+    return loop(x)
+""")
+    assert structural_equal(copy_with_new_vars(func), func)
+    assert free_vars(func.bind_symbolic_vars({"n": 3})) == []
+    with pytest.raises(Error, match="n is an extent, so it cannot be -1"):
+        func.bind_symbolic_vars({"n": -1})

@@ -10,8 +10,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import ml_dtypes
-
 from treadle import tir
 from treadle.dtype import INT64, DataType
 from treadle.ir.expr import Op
@@ -176,7 +174,7 @@ def transfer(expr: PrimExpr, given: list[Bounds]) -> Bounds:
         return Bounds(0, INF)
     if isinstance(expr, tir.Cast):
         if dtype.is_float:
-            exact = 2 << ml_dtypes.finfo(dtype.numpy).nmant  # type: ignore[no-untyped-call]
+            exact = 2 << dtype.finfo.nmant
             exact = min(exact, int(tir.op.max_value(dtype.scalar).value))  # type: ignore[attr-defined]
             return given[0] if given[0].within(Bounds(-exact, exact)) else anything
         return given[0] if given[0].within(anything) else anything

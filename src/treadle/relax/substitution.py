@@ -17,8 +17,8 @@ from treadle.relax.conversion import const, to_expr
 from treadle.relax.expr import Binding, Expr, Function, MatchCast, SeqExpr, Var
 from treadle.relax.functor import Mutator
 from treadle.relax.normalizer import Normalizer
-from treadle.relax.struct_info import StructInfo, TupleStructInfo
 from treadle.relax.sizes import non_negative_expressions
+from treadle.relax.struct_info import StructInfo, TupleStructInfo
 from treadle.relax.subtyping import FAIL_L0, base_check, is_base_of, matched_sizes
 from treadle.relax.usage import defined_sizes, free_sizes
 from treadle.runtime.tensor import Tensor

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 from treadle.dtype import BOOL, DataType
@@ -319,7 +318,7 @@ def _limit(dtype: str, upper: bool) -> PrimExpr:
     kind = DataType(dtype)
     if not kind.is_float:
         return const(kind.limits[upper], kind)
-    limits = ml_dtypes.finfo(kind.numpy)  # type: ignore[no-untyped-call]
+    limits = kind.finfo
     return const(float(limits.max if upper else limits.min), kind)
 
 
