@@ -65,10 +65,17 @@ def test_a_tuple_pattern_matches_separate_variables(interpret):
     assert interpret(rewritten, np.array([5]), np.array([3])).tolist() == [16]
 
 
-def test_no_match_spans_an_effect():
+@pytest.mark.parametrize(
+    "effect",
+    [
+        op.print,
+        lambda x: op.call_inplace_packed("f", x, inplace_indices=0, sinfo_args=x.struct_info),
+    ],
+)
+def test_no_match_spans_an_effect(effect):
     x = relax.Var("x", relax.TensorStructInfo([2], "int64"))
     y, z = relax.Var("y"), relax.Var("z")
-    steps = [(y, -x), (relax.Var("_"), op.print(x)), (z, -y)]
+    steps = [(y, -x), (relax.Var("_"), effect(x)), (z, -y)]
     block = relax.BindingBlock([relax.VarBinding(*step) for step in steps])
     func = Normalizer().normalize(relax.Function([x], relax.SeqExpr([block], z), x.struct_info))
     assert rewriter(1, lambda x: op.negative(-x), lambda x: x)(func) is func

@@ -49,7 +49,8 @@ def const(value: Any, dtype: str | None = None) -> Constant:
         return Constant(tensor(array))
     kind = DataType(dtype)
     if is_python and kind.is_int and array.dtype.kind in "iu" and not _fits(array, kind):
-        raise BadValueError(f"{array.min()} to {array.max()} is outside the range of {kind}")
+        worst = array.max() if int(array.max()) > kind.limits[1] else array.min()
+        raise BadValueError(f"{worst} is outside the range of {kind}")
     return Constant(tensor(array.astype(kind.numpy)))
 
 

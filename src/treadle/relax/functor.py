@@ -118,9 +118,10 @@ class Mutator:
             self.builder.emit_normalized(binding.replace(var=var, value=value, struct_info=info))
             return var
         is_new = value is not binding.value or binding.var.struct_info_ is None
-        var = self._recursive.pop(binding.var, None) or self.visit_definition(
-            binding.var, value.struct_info if is_new else None
-        )
+        if binding.var in self._recursive:
+            var = self._recursive.pop(binding.var)
+        else:
+            var = self.visit_definition(binding.var, value.struct_info if is_new else None)
         if is_new or var is not binding.var:
             binding = VarBinding(var, value, binding.span)
         self.builder.emit_normalized(binding)

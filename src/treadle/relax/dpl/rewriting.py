@@ -36,6 +36,8 @@ from treadle.relax.expr import (
     VarBinding,
 )
 from treadle.relax.functor import Mutator
+from treadle.relax.op.core import CallInplacePacked, CallTIRInplace
+from treadle.relax.op.definition import operator_of
 from treadle.relax.substitution import copy_with_new_vars, instantiate, rename_globals
 from treadle.relax.usage import UseDef, bindings, parts, uses
 
@@ -52,8 +54,18 @@ def _until_settled(func: Function, one_round: Callable[[Function], Function]) ->
     raise BadValueError("the rewriting does not end: a replacement keeps matching the pattern")
 
 
+def _is_movable(value: Expr) -> bool:
+    """Whether a value may be shared, and others computed on either side of it."""
+    operator = operator_of(value)
+    if isinstance(operator, CallTIRInplace | CallInplacePacked) or (
+        operator and operator.allocates
+    ):
+        return False
+    return not contains_impure_call(value)
+
+
 class _Round(Mutator):
-    """Tries the rules on each binding. No match spans an impure call or two blocks."""
+    """Tries the rules on each binding. No match spans an effect, an overwrite or two blocks."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         super().__init__()
@@ -84,7 +96,7 @@ class _Round(Mutator):
             return
         value = self._replaced(value)
         var = self.rebind(binding, value)
-        if contains_impure_call(value):
+        if not _is_movable(value):
             self._forget()
             return
         self._values[var] = value = self.builder.lookup_binding(var) or value
@@ -139,7 +151,7 @@ class _Round(Mutator):
             return self._variables.get(part, None if is_nested else part)
 
         def bound(part: Expr) -> Expr | None:
-            if isinstance(part, Tuple) or contains_impure_call(part):
+            if isinstance(part, Tuple) or not _is_movable(part):
                 return None
             if (key := StructuralKey(part)) not in self._emitted:
                 self._emitted[key] = self.builder.emit(part)
