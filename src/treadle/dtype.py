@@ -123,13 +123,6 @@ class DataType(str):
         """The range and precision of a float type, as `numpy.finfo` gives them."""
         return self._library.finfo(self.numpy)
 
-    @property
-    def limits(self) -> tuple[int, int]:
-        """The least and the greatest value of an integer type or of bool."""
-        if self.is_signed:
-            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
-        return 0, 1 if self.is_bool else (1 << self.bits) - 1
-
     def __reduce__(self) -> tuple[type[DataType], tuple[str]]:
         return DataType, (str(self),)
 

@@ -38,7 +38,7 @@ def call_packed(func: str | Expr, /, *args: Any, sinfo_args: Any = None, **attrs
 
 
 def op_attrs(name: str, /, **attrs: Any) -> Attrs:
-    """The attributes of a call of an operator, which another operator may hold as one of its own."""
+    """The attributes of a call of an operator, which another operator may hold as its own."""
     definition = Op.get(name).get_attr("definition")
     return DictAttrs(attrs) if definition is None else definition(**attrs)
 
