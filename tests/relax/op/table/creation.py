@@ -1,0 +1,29 @@
+"""Operators that make tensors."""
+
+import numpy as np
+
+from table import bound, case, extents
+from treadle import relax
+from treadle.relax import op
+
+
+def sized(make):
+    return lambda x, *rest: make(extents(x), *rest)
+
+
+case("full", sized(op.full), np.full_like, (2, 3), ())
+case("full_like", op.full_like, np.full_like, (2, 3), ())
+case("zeros", sized(bound(op.zeros, "int8")), np.zeros_like, (2, 3))
+case("ones", sized(bound(op.ones, "bool")), np.ones_like, (2, 3))
+case("zeros_like", op.zeros_like, np.zeros_like, (2, 0))
+case("ones_like", op.ones_like, np.ones_like, ())
+case("arange", sized(lambda n: op.arange(n[0], -1, -2)), lambda _: np.arange(7, -1, -2), (7,))
+case("arange-float", lambda _: op.arange(1, 3, 0.3), lambda _: np.arange(1, 3, 0.3), ())
+case("tril", bound(op.tril, -1), bound(np.tril, -1), (2, 3, 4))
+case("triu", op.triu, np.triu, (4, 3))
+case(
+    "shape_to_tensor",
+    sized(lambda n: op.shape_to_tensor(relax.ShapeExpr(n))),
+    lambda x: np.array(x.shape),
+    (2, 3, 5),
+)

@@ -1,0 +1,32 @@
+"""Operators that move elements."""
+
+import numpy as np
+
+from table import bound, case, extents, ints
+from treadle.relax import op
+
+case("reshape", lambda x: op.reshape(x, [-1, extents(x)[0]]), bound(np.reshape, [-1, 2]), (2, 3, 4))
+case("reshape-uneven", bound(op.reshape, [4, -1]), bound(np.reshape, [4, -1]), (2, 3, 6))
+case("reshape-scalar", bound(op.reshape, []), bound(np.reshape, []), (1, 1))
+case("reshape-empty", bound(op.reshape, [3, -1]), bound(np.reshape, [3, 0]), (0, 2))
+case("flatten", op.flatten, np.ravel, (2, 3, 4))
+case("expand_dims", bound(op.expand_dims, [-1, 0]), bound(np.expand_dims, (-1, 0)), (2, 3))
+case("squeeze", bound(op.squeeze, [2, 0]), bound(np.squeeze, (2, 0)), (1, 3, 1, 1))
+case("permute_dims", bound(op.permute_dims, [1, 2, 0]), bound(np.transpose, [1, 2, 0]), (2, 3, 4))
+case("permute_dims-reverse", op.permute_dims, np.transpose, (9, 17))
+case("broadcast_to", bound(op.broadcast_to, [2, 3, 4]), bound(np.broadcast_to, [2, 3, 4]), (3, 1))
+case("flip", bound(op.flip, -2), bound(np.flip, -2), (3, 4))
+case("concat", lambda *x: op.concat(x, -1), lambda *x: np.hstack(x), (2, 3), (2, 0), (2, 1), (2, 9))
+case("split", bound(op.split, 3, 1), bound(np.split, [3, 6], 1), (2, 7))
+case("split-at", bound(op.split, [1, 4, 9]), bound(np.split, [1, 4, 9]), (5, 2))
+for begin, end, step in [(1, 2**63 - 1, 2), (-2, -99, -1), (99, -(2**63), -3), (4, 2, 1)]:
+    build = bound(op.strided_slice, [-1], [begin], [end], [step])
+    case(f"slice-{begin}", build, lambda x, s=slice(begin, end, step): x[:, s], (2, 7))
+case("take", bound(op.take, 1), bound(np.take, 1), (2, 5, 3), ints(-5, 5, 2, 4, dtype="int64"))
+case("take-primitive", bound(op.take, -1, 0), lambda x: x[-1], (2, 5))
+for mode in ["wrap", "clip"]:
+    build, reference = bound(op.take, mode=mode), bound(np.take, mode=mode)
+    case(f"take-{mode}", build, reference, (5,), ints(-12, 12, 9))
+case(
+    "take-nan", bound(op.take, mode="nan"), lambda x, _: np.r_[x[1], np.nan], (2,), np.int8([1, 2])
+)
