@@ -1,0 +1,95 @@
+import pytest
+from torch.nn import functional
+
+from treadle.autoschedule import ChannelsLast, ChooseAlgorithms
+from treadle.relax import op
+from treadle.target import Cpu, Target
+
+
+def operators(mod, target):
+    chosen = ChooseAlgorithms(Cpu.of(Target(target)))(ChannelsLast()(mod))
+    calls = (binding.value for binding in chosen["main"].body.bindings)
+    return [call.op.name.rpartition(".")[2] for call in calls if hasattr(call, "op")]
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "stride", "padding", "dilation", "groups"),
+    [
+        ((1, 3, 29, 31), (20, 3, 7, 7), 2, 3, 1, 1),
+        ((2, 17, 9, 9), (33, 17, 1, 1), 1, 0, 1, 1),
+        ((1, 16, 9, 8), (64, 16, 1, 1), 2, 0, 1, 1),
+        ((3, 5, 11, 6), (7, 5, 3, 2), 1, 2, 2, 1),
+        ((1, 3, 32, 32), (24, 3, 16, 16), 16, 0, 1, 1),
+        ((1, 8, 3, 3), (1, 8, 3, 3), 1, 0, 1, 1),
+        ((1, 48, 10, 13), (48, 1, 3, 3), 1, 1, 1, 48),
+        ((2, 21, 12, 9), (21, 1, 5, 5), 2, 2, 1, 21),
+        ((1, 6, 7, 7), (12, 1, 3, 3), 1, 1, 1, 6),
+        ((1, 12, 8, 8), (40, 3, 3, 3), 1, 1, 1, 4),
+    ],
+)
+def test_windows(case, image, kernel, stride, padding, dilation, groups):
+    layer = case(
+        lambda x, w, b: op.nn.relu(op.nn.conv2d(x, w, stride, padding, dilation, groups) + b),
+        image,
+        weights=[kernel, (kernel[0], 1, 1)],
+    )
+    layer.matches(
+        lambda x, w, b: (
+            functional.conv2d(x, w, None, stride, padding, dilation, groups) + b
+        ).relu()
+    )
+
+
+@pytest.mark.parametrize(("height", "width", "padding"), [(14, 14, 1), (23, 17, 1), (20, 27, 0)])
+def test_winograd_stays_within_the_contract(case, target, height, width, padding):
+    layer = case(
+        lambda x, w: op.nn.relu(op.nn.conv2d(x, w, padding=padding)),
+        (1, 72, height, width),
+        weights=[(72, 72, 3, 3)],
+    )
+    assert "winograd_product" in operators(layer.mod, target)
+    layer.matches(lambda x, w: functional.conv2d(x, w, padding=padding).relu())
+
+
+@pytest.mark.parametrize("kernel", [(64, 64, 3, 3), (10, 64, 2, 2), (64, 1, 3, 3)])
+def test_symbolic_images(case, kernel):
+    groups = 64 // kernel[1]
+    layer = case(
+        lambda x, w: op.nn.conv2d(x, w, padding=1, groups=groups),
+        ("n", 64, "h", "w"),
+        weights=[kernel],
+    )
+    sizes = [(1, 1, 1), (2, 5, 9), (1, 16, 16), (0, 4, 4)]
+    layer.matches(
+        lambda x, w: functional.conv2d(x, w, padding=1, groups=groups),
+        *(dict(zip("nhw", s, strict=True)) for s in sizes),
+    )
+
+
+def test_a_kernel_that_is_an_input(case):
+    case(op.nn.conv2d, ("n", 5, 9, 9), (19, 5, 3, 3)).matches(functional.conv2d, {"n": 2})
+
+
+@pytest.mark.parametrize(
+    ("rank", "image", "kernel"),
+    [(1, (2, 9, 50), (20, 9, 3)), (3, (1, 4, 5, 6, 7), (18, 4, 3, 2, 3))],
+)
+def test_other_ranks(case, rank, image, kernel):
+    name = f"conv{rank}d"
+    case(getattr(op.nn, name), image, weights=[kernel]).matches(getattr(functional, name))
+
+
+def test_a_residual_network_changes_layout_only_at_its_ends(case, target):
+    def network(conv, relu, pool, mean):
+        def run(x, first, second):
+            y = pool(relu(conv(x, first)), (2, 2), (2, 2))
+            return mean(relu(conv(y, second) + y), (2, 3))
+
+        return run
+
+    ours = network(op.nn.conv2d, op.nn.relu, op.nn.max_pool2d, op.mean)
+    net = case(ours, (2, 3, 14, 15), weights=[(24, 3, 3, 3), (24, 24, 1, 1)])
+    assert operators(net.mod, target).count("permute_dims") == 1
+    net.matches(
+        network(functional.conv2d, functional.relu, functional.max_pool2d, lambda x, a: x.mean(a))
+    )

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from treadle import relax
+from treadle.relax import op
+
+SIZES = [{"m": m, "n": n} for m, n in [(1, 1), (0, 5), (3, 7), (2, 64), (37, 131), (300, 70)]]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax(case, axis):
+    case(lambda x: op.nn.softmax(x, axis), ("m", "n")).matches(lambda x: x.softmax(axis), *SIZES)
+
+
+@pytest.mark.parametrize("width", [1, 5, 64, 390])
+def test_layer_norm_of_a_sum(case, width):
+    norm = case(
+        lambda x, y, gamma, beta: op.nn.layer_norm(x + y, gamma, beta, axes=[-1]),
+        ("m", width),
+        ("m", width),
+        weights=[(width,), (width,)],
+    )
+    norm.matches(lambda x, y, *w: functional.layer_norm(x + y, [width], *w), *SIZES)
+
+
+def test_layer_norm_far_from_zero(case):
+    ones, zeros = (relax.const(np.full(4, n, "float32")) for n in (1, 0))
+    norm = case(lambda x: op.nn.layer_norm(x, ones, zeros, axes=[-1]), (1, 4))
+    got = norm.model(np.arange(80000, 80004, dtype="float32")[None])
+    np.testing.assert_allclose(got[0], [-1.3416, -0.4472, 0.4472, 1.3416], atol=1e-4)
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 2), (0, 1, 2)])
+@pytest.mark.parametrize(("ours", "theirs"), [(op.sum, torch.sum), (op.max, torch.amax)])
+def test_reductions(case, axes, ours, theirs):
+    nonempty = [size for size in SIZES if size["m"]]
+    case(lambda x: ours(x, axes), ("m", 5, "n")).matches(lambda x: theirs(x, axes), *nonempty)
+
+
+@pytest.mark.parametrize("other", [("m", "n"), ("n",), ("m", 1), ()])
+def test_elementwise_with_broadcasting(case, other):
+    chain = case(lambda x, y: op.tanh(x * y) + op.exp(x), ("m", "n"), other)
+    chain.matches(lambda x, y: (x * y).tanh() + x.exp(), *SIZES)
+
+
+@pytest.mark.parametrize("axes", [(0, 2, 1), (2, 1, 0), (1, 0, 2)])
+def test_transposes(case, axes):
+    moved = case(lambda x: op.permute_dims(x, axes), ("m", 3, "n"))
+    moved.matches(lambda x: x.permute(axes), *SIZES, tolerance=0)
+
+
+def attention(q, k, v, bias=None):
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    mixed = functional.scaled_dot_product_attention(*heads_first, bias, enable_gqa=True)
+    return mixed.transpose(1, 2)
+
+
+LENGTHS = [
+    {"b": b, "q": q, "k": k} for b, q, k in [(1, 1, 1), (2, 17, 5), (1, 64, 64), (2, 70, 131)]
+]
+
+
+@pytest.mark.parametrize("bias", [None, ("b", 1, 1, "k"), ("b", 4, "q", "k"), (1, 1, "q", "k")])
+@pytest.mark.parametrize(("shared", "depth", "features"), [(4, 32, 32), (2, 10, 7)])
+def test_attention(case, bias, shared, depth, features):
+    shapes = [("b", "q", 4, depth), ("b", "k", shared, depth), ("b", "k", shared, features)]
+    case(op.nn.attention, *shapes, *[bias] * bool(bias)).matches(attention, *LENGTHS)
+
+
+def test_attention_gives_a_masked_key_no_weight(case):
+    layer = case(op.nn.attention, *[(1, 40, 2, 8)] * 3, (1, 1, 1, 40))
+    q, k, v = (layer.draw((1, 40, 2, 8)) for _ in range(3))
+    bias = np.where(np.arange(40) < 9, 0, -np.inf).astype("float32").reshape(1, 1, 1, 40)
+    expected = attention(*(torch.from_numpy(x).double() for x in (q, k[:, :9], v[:, :9])))
+    np.testing.assert_allclose(layer.model(q, k, v, bias), expected, atol=1e-5)
