@@ -17,3 +17,8 @@ def late(name: str) -> Callable[..., Any]:
 
     forward.__doc__ = f"See `{name}`."
     return forward
+
+
+def load(module: str) -> None:
+    """Import a module for what it declares."""
+    resolve_name(module)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from treadle.errors import BadKeyError, BadTypeError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.instrument import PassInstrument
+from treadle.ir.late import load
 from treadle.ir.module import IRModule
 from treadle.ir.structural import structural_equal
 
@@ -47,6 +48,8 @@ class PassContext:
         self.disabled_pass = list(disabled_pass or ())
         self.instruments = list(instruments or ())
         self.config = dict(config or {})
+        if self.config.keys() - self._options.keys():
+            load("treadle.driver")  # an option is declared beside the code that reads it
         for key in self.config.keys() - self._options.keys():
             raise BadKeyError(f"there is no option {key!r}; there are {sorted(self._options)}")
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 from treadle import tir
@@ -17,6 +18,7 @@ from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import rewrite
 from treadle.lowering.accesses import Access, Span, Usage, Usages
+from treadle.lowering.checking import checked, is_checking
 from treadle.lowering.overcompute import follows_from_bounds, unguarded
 from treadle.tir import Buffer, ForKind, PrimExpr, Stmt, Var
 
@@ -39,23 +41,18 @@ def place_allocations(body: Stmt, facts: Facts) -> Stmt:
     usages = Usages(body, facts)
     homes = {buffer: _home(buffer, usages) for buffer in usages}
     roomy = {buffer for buffer, home in homes.items() if home.holds_overshoot}
-    relaxed = {
-        id(branch): unguarded(access, roomy)
-        for buffer in roomy
-        for access in usages[buffer].accesses
-        if (branch := access.place.branch) is not None and branch.then_case is access.node
-    }
     owned = defaultdict(list)
     for home in homes.values():
         owned[home.owner].append(home.buffer)
 
     racing = frozenset().union(*(home.racing for home in homes.values()))
 
-    def move(node: Node) -> Node | None:
+    def move(node: Node, check: bool = False) -> Node | None:
         if isinstance(node, tir.BufferLoad | tir.BufferStore) and node.buffer in homes:
             home = homes[node.buffer]
             indices = [i - start for i, start in zip(node.indices, home.origin, strict=True)]
-            return node.replace(buffer=home.buffer, indices=indices)
+            moved = node.replace(buffer=home.buffer, indices=indices)
+            return checked(moved, node) if check else moved
         if isinstance(node, tir.BufferRealize):
             home = homes[node.buffer]
             return node.body if home.owner is not None else _allocating([home.buffer], node.body)
@@ -64,9 +61,16 @@ def place_allocations(body: Stmt, facts: Facts) -> Stmt:
             return node.replace(body=_allocating(owned[node.loop_var], node.body), kind=kind)
         return None
 
-    if relaxed:
-        body = rewrite(body, before=lambda node: relaxed.get(id(node)))
-    return rewrite(body, move) if homes else body
+    # These go past the buffer's declared edge on purpose, so they are not checked against it.
+    relaxed = {
+        id(branch): rewrite(loose, move)
+        for buffer in roomy
+        for access in usages[buffer].accesses
+        if (branch := access.place.branch) is not None and branch.then_case is access.node
+        if (loose := unguarded(access, roomy)) is not branch
+    }
+    moving = partial(move, check=is_checking())
+    return rewrite(body, moving, before=lambda node: relaxed.get(id(node))) if homes else body
 
 
 def _allocating(buffers: list[Buffer], body: Stmt) -> Stmt:

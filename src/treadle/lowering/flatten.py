@@ -12,6 +12,7 @@ from treadle.arith import Facts
 from treadle.ir.node import Node
 from treadle.ir.traversal import Steps, rewrite, trampoline
 from treadle.lowering.blocks import flat_offset
+from treadle.lowering.checking import split_checks, with_checks
 from treadle.tir import Buffer, IntImm, Stmt, builtin
 from treadle.tir.stmt import is_no_op, no_op
 
@@ -35,15 +36,14 @@ class _Flattener:
             self._flat[buffer] = buffer.replace(
                 shape=[size], strides=(), elem_offset=tir.index(0), axis_separators=()
             )
-        indices = list(node.indices)
-        last = indices[-1] if indices else None
+        last, checks = split_checks(node.indices[-1]) if node.indices else (None, ())
         if isinstance(last, tir.Ramp):  # it stays one, so that the access is known to be dense
             step = last.stride * buffer.strides[-1] if buffer.strides else last.stride
-            base = flat_offset(buffer, [*indices[:-1], last.base])
-            return node.replace(
-                buffer=self._flat[buffer], indices=[tir.Ramp(base, step, last.lanes)]
-            )
-        return node.replace(buffer=self._flat[buffer], indices=[flat_offset(buffer, indices)])
+            base = flat_offset(buffer, [*node.indices[:-1], last.base])
+            offset: tir.PrimExpr = tir.Ramp(base, step, last.lanes)
+        else:
+            offset = flat_offset(buffer, [] if last is None else [*node.indices[:-1], last])
+        return node.replace(buffer=self._flat[buffer], indices=[with_checks(offset, checks)])
 
     def plain(self, node: Node, facts: Facts) -> Any:
         """Rewrite something that holds no statement."""

@@ -49,6 +49,8 @@ def unguarded(access: Access, roomy: Collection[tir.Buffer]) -> Stmt:
         if (tile := [v for v in tir.variables(guard) if kinds.get(v) in _TILE_KINDS])
         and follows_from_bounds(guard, access)
     }
+    if not edges:
+        return branch
     kept = [guard for guard in conditions if id(guard) not in edges]
     facts = access.place.facts[-1].copy()
     facts.assume(op.all(*(g for g in access.place.guards if id(g) not in edges)))

@@ -2,6 +2,7 @@
 
 from treadle.lowering.allocations import place_allocations
 from treadle.lowering.blocks import remove_blocks
+from treadle.lowering.checking import check_accesses, is_checking, poison_allocations
 from treadle.lowering.elementary import expand_elementary
 from treadle.lowering.flatten import flatten_buffers
 from treadle.lowering.guards import hoist_guards, separate_tails
@@ -23,6 +24,8 @@ def lower(func: PrimFunc) -> PrimFunc:
     body = hoist_guards(body)
     body = vectorize_reductions(body)
     body = separate_tails(body)
+    if is_checking():
+        body = poison_allocations(check_accesses(body))
     body = flatten_buffers(body, facts)
     body = insert_prefetches(body)
     body = vectorize_loops(body)

@@ -12,6 +12,7 @@ from treadle.dtype import BOOL, INT32
 from treadle.ir.expr import Op
 from treadle.ir.node import Node
 from treadle.ir.traversal import postorder, rewrite
+from treadle.lowering.checking import with_checks
 from treadle.tir import For, ForKind, IntImm, PrimExpr, Stmt, Var, builtin, op
 from treadle.tir.builtin import ANY_LANE
 
@@ -139,6 +140,8 @@ class _Vectorizer:
         match node:
             case tir.BufferLoad(predicate=None):
                 return tir.BufferLoad(node.buffer, operands, mask)
+            case tir.Call(op=builtin.BOUNDED):
+                return with_checks(self._wide(operands[0]), operands[1:])
             case tir.Cast():
                 return tir.Cast(dtype, operands[0])
             case tir.Call(op=Op() as intrinsic) if intrinsic.get_attr("TVectorizable"):

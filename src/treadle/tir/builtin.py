@@ -42,6 +42,7 @@ RET = intrinsic("ret", CallEffectKind.ControlJump)
 FORMATTED = intrinsic("formatted", CallEffectKind.Pure)
 ANY_LANE = intrinsic("any_lane", CallEffectKind.Pure)
 CHECKED_INDEX = intrinsic("checked_index", CallEffectKind.Pure)
+BOUNDED = intrinsic("bounded", CallEffectKind.Pure)
 
 
 def is_call(expr: object, op: Op) -> bool:

@@ -65,6 +65,14 @@ class Arithmetic(FunctionBuilder):
             return vector
         return self.pure(f"extractelement {register_type(dtype)} {vector}, i32 {position}")
 
+    def across_lanes(self, operation: str, dtype: DataType, vector: Value) -> Value:
+        """Combine the lanes with one of LLVM's integer reductions."""
+        if dtype.lanes == 1:
+            return vector
+        kind, element = register_type(dtype), register_type(dtype.scalar)
+        name = f"@llvm.vector.reduce.{operation}.{mangled(kind)}"
+        return self.call(name, element, [(kind, vector)], pure=True)
+
     def from_lanes(self, values: list[Value], dtype: DataType) -> Value:
         if dtype.lanes == 1:
             return values[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from treadle import tir
 from treadle.codegen.llvm.arithmetic import Arithmetic
@@ -20,10 +21,12 @@ from treadle.dtype import BOOL, INT64, DataType
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.traversal import Steps, trampoline
+from treadle.lowering.checking import split_checks
 from treadle.runtime.native import FAULT_VALUES
 from treadle.tir import IntImm, PrimExpr, Var, builtin
 
 _Access = tir.BufferLoad | tir.BufferStore
+A = TypeVar("A", tir.BufferLoad, tir.BufferStore)
 
 
 def kernel_symbol(name: str) -> str:
@@ -124,14 +127,14 @@ class ExpressionEmitter(Arithmetic):
     def _compound(self, node: PrimExpr, known: dict[int, Value]) -> Steps[Value]:
         match node:
             case tir.BufferLoad():
-                return self._load(node)
+                return self._load(self._after_checks(node))
             case tir.Let():
                 self.values[node.var] = yield self._operand(node.value, known)
                 return (yield self._operand(node.body, {}))  # type: ignore[no-any-return]
             case tir.Call(op=builtin.IF_THEN_ELSE):
                 return (yield from self._lazy_choice(node, known))
             case tir.Call(op=builtin.ADDRESS_OF, args=[tir.BufferLoad() as element]):
-                return self._address(element)[0]
+                return self._address(_unchecked(element))[0]
         parts = [child for child in node.children() if isinstance(child, PrimExpr)]
         operands = []
         for part in parts:
@@ -204,9 +207,7 @@ class ExpressionEmitter(Arithmetic):
             case builtin.CHECKED_INDEX:
                 return self._checked_index(operands[0], operands[1], wraps=bool(call.args[2]))
             case builtin.ANY_LANE:
-                return self.call(
-                    f"@llvm.vector.reduce.or.{mangled(typed[0][0])}", "i1", typed, True
-                )
+                return self.across_lanes("or", call.args[0].dtype, operands[0])
             case builtin.PREFETCH:
                 rest = [("i32", x) for x in operands[1:]]
                 return self.call("@llvm.prefetch.p0", "void", [typed[0], *rest])
@@ -237,6 +238,31 @@ class ExpressionEmitter(Arithmetic):
         return position
 
     # Memory
+
+    def _after_checks(self, access: A) -> A:
+        """Emit the checks that ride on an access, and give the access without them."""
+        checks = iter(split_checks(access.indices[0])[1])
+        for message, position, extent in zip(checks, checks, checks, strict=True):
+            assert isinstance(message, tir.StringImm)
+            wide, test = (kind.with_lanes(position.dtype.lanes) for kind in (INT64, BOOL))
+            at, limit = self.index(position), self.index(extent)
+            if isinstance(at, int) and isinstance(limit, int) and 0 <= at < limit:
+                continue
+            limits = limit if wide is INT64 else self.broadcast(limit, wide)
+            outside = self.plain("icmp uge", wide, at, limits)
+            if access.predicate is not None:
+                mask, lanes = self.expr(access.predicate), access.predicate.dtype
+                if lanes.lanes != test.lanes:
+                    mask = self.across_lanes("or", lanes, mask)
+                    mask = mask if test is BOOL else self.broadcast(mask, test)
+                outside = self.plain("and", test, outside, mask)
+            culprit = self.select(outside, wide, at, constant(0, wide))
+            self.require(
+                self.plain("xor", BOOL, self.across_lanes("or", test, outside), "true"),
+                message.value,
+                [self.across_lanes("umax", wide, culprit), limit],
+            )
+        return _unchecked(access)
 
     def _address(self, access: _Access) -> tuple[Value, bool]:
         """The address of a run of elements, and True; or one address for each lane, and False."""
@@ -301,6 +327,7 @@ class ExpressionEmitter(Arithmetic):
 
     def store(self, store: tir.BufferStore) -> None:
         dtype, value = store.value.dtype, self.expr(store.value)
+        store = self._after_checks(store)
         if store.buffer.dtype.lanes == 1 and (addresses := self._lane_addresses(store)):
             for lane, address in enumerate(addresses):
                 self._write(address, dtype.scalar, self.lane(value, dtype, lane))
@@ -310,6 +337,11 @@ class ExpressionEmitter(Arithmetic):
             self._write(address, dtype, value)
         else:
             self._masked(store, dtype, self.stored(value, dtype))
+
+
+def _unchecked(access: A) -> A:
+    position, checks = split_checks(access.indices[0])
+    return access.replace(indices=[position]) if checks else access
 
 
 def _is_dense(ramp: tir.Ramp) -> bool:

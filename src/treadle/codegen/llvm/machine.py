@@ -7,6 +7,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from treadle.errors import InternalError
+from treadle.ir.transform import PassContext
 from treadle.target import Cpu
 
 
@@ -41,11 +42,18 @@ def _optimised(text: str, machine: Any, level: int) -> Any:
     return module
 
 
-def compile_ir(text: str, cpu: Cpu, level: int = 2) -> bytes:
+def _level(given: int | None) -> int:
+    """`PassContext(opt_level=0)` asks for a quick compilation; any other for fast code."""
+    return given if given is not None else 2 if PassContext.current().opt_level else 0
+
+
+def compile_ir(text: str, cpu: Cpu, level: int | None = None) -> bytes:
+    level = _level(level)
     machine = _machine(cpu, level)
     return bytes(machine.emit_object(_optimised(text, machine, level)))
 
 
-def assembly(text: str, cpu: Cpu, level: int = 2) -> str:
+def assembly(text: str, cpu: Cpu, level: int | None = None) -> str:
+    level = _level(level)
     machine = _machine(cpu, level)
     return str(machine.emit_assembly(_optimised(text, machine, level)))

@@ -21,4 +21,4 @@ def pool_object(triple: str) -> bytes:
           ret void
         }}
     """
-    return compile_ir(source + files(__package__).joinpath("pool.ll").read_text("utf-8"), cpu)
+    return compile_ir(source + files(__package__).joinpath("pool.ll").read_text("utf-8"), cpu, 2)
