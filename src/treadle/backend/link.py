@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from treadle.backend.entries import graph_entry, kernel_entry
 from treadle.backend.stretch import Constants
-from treadle.codegen.llvm import compile_ir, emit_module, pool_object
+from treadle.codegen.llvm import compile_ir, emit_module, pool_object, renderer
 from treadle.errors import UnsupportedError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
@@ -47,13 +47,14 @@ def link(mod: IRModule, cpu: Cpu, report: Callable[[int, int], None] | None = No
             continue
         stretches[func.attrs.get("global_symbol", name)] = stretch
         drivers.update(functions)
-    objects = [compile_ir(emit_module(drivers, cpu), cpu, level=0)]
+    objects, texts = [compile_ir(emit_module(drivers, cpu), cpu, level=0)], []
     for done, (name, kernel) in enumerate(kernels.items(), 1):
         lowered = _LOWER(IRModule({name: kernel}))[name]
-        objects.append(compile_ir(emit_module({name: lowered}, cpu), cpu))
+        texts.append(emit_module({name: lowered}, cpu))
+        objects.append(compile_ir(texts[-1], cpu))
         if report is not None:
             report(done, len(kernels))
-    features = sorted(cpu.features)
+    features, pool = sorted(cpu.features), pool_object(cpu.triple)
     return Executable(
-        cpu.triple, features, objects, pool_object(cpu.triple), stretches, constants.arrays
+        cpu.triple, features, objects, pool, stretches, constants.arrays, renderer(texts, cpu)
     )

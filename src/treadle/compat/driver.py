@@ -3,18 +3,26 @@
 from typing import Any
 
 from treadle import driver
-from treadle.runtime.machine import VirtualMachine
+from treadle.runtime.module import Module
 
 
-class Executable(VirtualMachine):
-    """What TVM's builds return: functions by name, ready to call."""
+class Executable(Module):
+    """What `tvm.compile` returns. TVM's has to be linked by `jit`; this one is ready to call."""
 
-    def jit(self, **options: Any) -> "Executable":
-        return self
+    def __init__(self, mod: Module) -> None:
+        super().__init__(mod.executable)
+        self.mod = mod
+        self._jitted_mod: Module | None = None
+
+    def jit(self, *, force_recompile: bool = False, **linking: Any) -> Module:
+        if force_recompile or self._jitted_mod is None:
+            self._jitted_mod = Module(self.executable)
+        return self._jitted_mod
 
 
 def compile(mod: Any, target: Any = None) -> Executable:
-    return Executable(driver.build(mod, target))
+    return Executable(build(mod, target))
 
 
-build = compile
+def build(mod: Any, target: Any = None) -> Module:
+    return Module(driver.build(mod, target))

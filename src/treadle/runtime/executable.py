@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.errors import BadKeyError, UnsupportedError
 from treadle.runtime import host
+from treadle.runtime.callbacks import CALL_PYTHON, CALL_PYTHON_ADDRESS
 from treadle.runtime.native import Library
 from treadle.runtime.program import Stretch
 from treadle.runtime.stretch import NativeFunction
@@ -30,6 +31,8 @@ class Executable:
     functions: Mapping[str, Stretch]
     constants: Sequence[NDArray[Any]]
     """Each is contiguous, and is only ever read."""
+    render: Callable[[str], bytes] | None = None
+    """Gives the kernels as LLVM IR, assembly or one object file. It is not saved."""
 
     def function(self, name: str) -> NativeFunction:
         if name not in self.functions:
@@ -48,7 +51,8 @@ class Executable:
                 "lacks: compile it again here, or for a target such as 'llvm -mcpu=x86-64-v2'"
             )
         exports = [name for f in self.functions.values() for name in (f.plan, f.run)]
-        return Library(self.objects, exports, {PARALLEL_FOR: parallel_for_address(self.pool)})
+        imports = {PARALLEL_FOR: parallel_for_address(self.pool), CALL_PYTHON: CALL_PYTHON_ADDRESS}
+        return Library(self.objects, exports, imports)
 
 
 def _platform(triple: str) -> tuple[str, bool]:

@@ -14,12 +14,9 @@ from treadle.runtime.tensor import Device, Tensor
 class VirtualMachine:
     """`vm["name"]` is a function of the executable, and `vm(...)` calls its only one, or `main`."""
 
-    def __init__(
-        self, rt_mod: Executable | VirtualMachine, device: Device | Sequence[Device] = Device()
-    ) -> None:
-        self.executable: Executable = (
-            rt_mod.executable if isinstance(rt_mod, VirtualMachine) else rt_mod
-        )
+    def __init__(self, rt_mod: Any, device: Device | Sequence[Device] = Device()) -> None:
+        """`rt_mod` is an executable, or a module that holds one."""
+        self.executable: Executable = getattr(rt_mod, "executable", rt_mod)
         for one in [device] if isinstance(device, Device) else device:
             if not one.exist:
                 raise UnsupportedError(f"Treadle cannot run on {one}")

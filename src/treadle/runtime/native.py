@@ -11,11 +11,12 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from treadle.errors import BadValueError, Error
+from treadle.errors import BadValueError
 
 FAULT_VALUES = 6
 
 _serial = count()  # the name of a JIT library can never be used again
+_raised: dict[int, BaseException] = {}
 
 
 class Fault(ctypes.Structure):
@@ -27,7 +28,13 @@ class Fault(ctypes.Structure):
         ("values", ctypes.c_int64 * FAULT_VALUES),
     )
 
-    def error(self) -> Error:
+    def keep(self, error: BaseException) -> None:
+        """Record what a Python function raised when a kernel called it."""
+        _raised.setdefault(ctypes.addressof(self), error)
+
+    def error(self) -> BaseException:
+        if ctypes.addressof(self) in _raised:
+            return _raised.pop(ctypes.addressof(self))
         template = self.message.decode()
         text = template % tuple(self.values[: template.replace("%%", "").count("%d")])
         return BadValueError(f"{self.where.decode()}: {text}" if self.where else text)

@@ -36,7 +36,7 @@ class Cpu:
     @classmethod
     def of(cls, target: Target) -> Cpu:
         """A target that names no processor stands for this machine's."""
-        if target.kind.name != "llvm":
+        if target.kind.name not in ("llvm", "c"):
             raise UnsupportedError(f"Treadle cannot build for {target.kind.name}; use cpu or llvm")
         triple = target.attrs.get("mtriple", host.triple())
         name = target.attrs.get("mcpu", "native" if triple == host.triple() else "generic")

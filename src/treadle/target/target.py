@@ -20,7 +20,7 @@ _KINDS = {
     "nvptx": ("cuda", "gpu"),
     **{name: (name, "gpu") for name in ("cuda", "opencl", "rocm", "vulkan", "metal", "webgpu")},
 }
-"""Each kind that a program may name, with its default keys. Only `llvm` can be built."""
+"""Each kind that a program may name, with its default keys. `llvm` and `c` can be built."""
 
 _LIST_OPTIONS = ("keys", "mattr", "libs")
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from treadle.errors import InternalError
+from treadle.errors import BadValueError, InternalError
 from treadle.ir.transform import PassContext
 from treadle.target import Cpu
 
@@ -25,9 +27,9 @@ def _machine(cpu: Cpu, level: int) -> Any:
     )
 
 
-def _optimised(text: str, machine: Any, level: int) -> Any:
+def _optimised(text: str, machine: Any, level: int, context: Any) -> Any:
     try:
-        module = llvm.parse_assembly(text, llvm.create_context())
+        module = llvm.parse_assembly(text, context)
         module.verify()
     except RuntimeError as error:
         raise InternalError(f"Treadle generated invalid LLVM IR: {error}") from None
@@ -50,10 +52,21 @@ def _level(given: int | None) -> int:
 def compile_ir(text: str, cpu: Cpu, level: int | None = None) -> bytes:
     level = _level(level)
     machine = _machine(cpu, level)
-    return bytes(machine.emit_object(_optimised(text, machine, level)))
+    return bytes(machine.emit_object(_optimised(text, machine, level, llvm.create_context())))
 
 
-def assembly(text: str, cpu: Cpu, level: int | None = None) -> str:
-    level = _level(level)
-    machine = _machine(cpu, level)
-    return str(machine.emit_assembly(_optimised(text, machine, level)))
+def renderer(texts: Sequence[str], cpu: Cpu) -> Callable[[str], bytes]:
+    """A function that shows modules together, optimised as `compile_ir` would optimise them now."""
+    return partial(_rendered, texts, cpu, _level(None))
+
+
+def _rendered(texts: Sequence[str], cpu: Cpu, level: int, form: str) -> bytes:
+    if form not in ("ll", "s", "asm", "o"):
+        raise BadValueError(f"the forms of code are 'll', 's', 'asm' and 'o', not {form!r}")
+    machine, context = _machine(cpu, level), llvm.create_context()
+    whole, *others = (_optimised(text, machine, level, context) for text in texts or [""])
+    for module in others:
+        whole.link_in(module)
+    if form == "o":
+        return bytes(machine.emit_object(whole))
+    return str(whole if form == "ll" else machine.emit_assembly(whole)).encode()

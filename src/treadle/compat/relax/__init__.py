@@ -30,6 +30,6 @@ def _update_struct_info(expr: Expr, struct_info: StructInfo) -> None:
 __getattr__ = lazy(
     __name__,
     "expr struct_info ty block_builder",
-    build="tvm.driver:build",
+    build="tvm.driver:compile",
     VirtualMachine="treadle.runtime.machine:VirtualMachine",
 )

@@ -23,4 +23,11 @@ def convert(value: Any) -> Any:
     return freeze(value)
 
 
-__getattr__ = lazy(__name__, "container module object", Executable="tvm.driver:Executable")
+__getattr__ = lazy(
+    __name__,
+    "container module object",
+    Executable="tvm.driver:Executable",
+    Module="treadle.runtime.module:Module",
+    load_module="treadle.runtime.module:load_module",
+    BenchmarkResult="treadle.runtime.timing:BenchmarkResult",
+)

@@ -1,0 +1,109 @@
+"""`Module`: compiled functions by name, to call, time, read, save and load."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import BadKeyError, BadTypeError, Error, UnsupportedError
+from treadle.runtime import artifact
+from treadle.runtime.executable import Executable
+from treadle.runtime.machine import VirtualMachine
+from treadle.runtime.registry import get_global_func
+from treadle.runtime.tensor import Device
+from treadle.runtime.timing import Timer
+
+
+class Module:
+    """`module["name"]` is a function, and `module(...)` calls the only one, or `main`."""
+
+    kind = "llvm"
+    imports: tuple[Module, ...] = ()
+    """The modules of device code. Code for a CPU has none."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self._machine = VirtualMachine(executable)
+
+    def get_function(self, name: str, query_imports: bool = False) -> Callable[..., Any]:
+        return self._machine[name]
+
+    __getitem__ = get_function
+
+    def implements_function(self, name: str, query_imports: bool = False) -> bool:
+        return name in self.executable.functions
+
+    @property
+    def entry_name(self) -> str:
+        names = list(self.executable.functions)
+        if len(names) != 1 and "main" not in names:
+            raise BadKeyError(f"say which function to call: there are {names}")
+        return names[0] if len(names) == 1 else "main"
+
+    def __call__(self, *args: Any) -> Any:
+        return self[self.entry_name](*args)
+
+    def time_evaluator(
+        self,
+        func_name: str,
+        dev: Device,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+        *,
+        cooldown_interval_ms: float = 0,
+        repeats_to_cooldown: int = 1,
+        f_preproc: str = "",
+    ) -> Timer:
+        """A function that takes the same arguments, and gives a `BenchmarkResult`.
+
+        `f_preproc` names a registered function, which runs before each repeat.
+        """
+        prepare = get_global_func(f_preproc) if f_preproc else None
+        pauses = cooldown_interval_ms, repeats_to_cooldown
+        return Timer(self[func_name], number, repeat, min_repeat_ms, *pauses, prepare)
+
+    def inspect_source(self, fmt: str = "") -> str:
+        """The kernels as optimised LLVM IR ("ll", the default) or as assembly ("s" or "asm")."""
+        if fmt == "o":
+            raise UnsupportedError("an object file is not text: use write_to_file")
+        return self._rendered(fmt or "ll").decode()
+
+    get_source = inspect_source
+
+    def write_to_file(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
+        """Write the kernels as "ll", "s" or an object file, "o": by default, as the suffix says."""
+        content = self._rendered(fmt or Path(file_name).suffix.removeprefix("."))
+        try:
+            Path(file_name).write_bytes(content)
+        except OSError as error:
+            raise Error(f"cannot write {file_name}: {error.strerror}") from None
+
+    def _rendered(self, form: str) -> bytes:
+        if self.executable.render is None:
+            raise UnsupportedError("a module that was loaded from a file has no source")
+        return self.executable.render(form)
+
+    def export_library(
+        self,
+        file_name: str | os.PathLike[str],
+        *,
+        workspace_dir: str | None = None,
+        **linking: Any,
+    ) -> None:
+        """Write one file for `load_module`. It is Treadle's own format, whatever its suffix."""
+        if asked := sorted(name for name, value in linking.items() if value):
+            raise UnsupportedError(f"export_library runs no linker, so it takes no {asked[0]}")
+        artifact.save(self.executable, file_name)
+
+    def __repr__(self) -> str:
+        return f"<Module with {', '.join(self.executable.functions) or 'no function'}>"
+
+
+def load_module(path: str | os.PathLike[str]) -> Module:
+    """Open what `export_library` wrote. It holds native code: trust it as a shared library."""
+    if not isinstance(path, str | os.PathLike):
+        raise BadTypeError(f"load_module takes a path, not {type(path).__name__}")
+    return Module(artifact.read(path))
