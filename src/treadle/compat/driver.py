@@ -20,8 +20,8 @@ class Executable(Module):
         return self._jitted_mod
 
 
-def compile(mod: Any, target: Any = None) -> Executable:
-    return Executable(build(mod, target))
+def compile(mod: Any, target: Any = None, *, relax_pipeline: Any = "default") -> Executable:
+    return Executable(Module(driver.build(mod, target, relax_pipeline)))
 
 
 def build(mod: Any, target: Any = None) -> Module:

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from treadle.backend import link
-from treadle.driver.pipeline import default_passes
+from treadle.driver.pipeline import build_passes
 from treadle.driver.progress import report
 from treadle.errors import BadTypeError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.module import IRModule
-from treadle.ir.transform import Sequential
+from treadle.ir.transform import Pass, Sequential
 from treadle.runtime.executable import Executable
 from treadle.target import Cpu, Target
 
@@ -25,11 +25,15 @@ def as_module(program: IRModule | BaseFunc) -> IRModule:
     return program
 
 
-def build(program: IRModule | BaseFunc, target: Any = None) -> Executable:
+def build(
+    program: IRModule | BaseFunc, target: Any = None, pipeline: Pass | str | None = "default"
+) -> Executable:
     """Optimise and compile for `target`: by default the current one, or else this machine."""
-    cpu = Cpu.of(Target(target or Target.current() or "cpu"))
-    mod, passes = as_module(program), default_passes(cpu)
+    chosen = Target(target or Target.current() or "cpu")
+    cpu = Cpu.of(chosen)
+    mod, passes = as_module(program), build_passes(cpu, pipeline)
     for done, step in enumerate(passes):
         report("Optimising", done, len(passes))
-        mod = Sequential([step])(mod)
+        with chosen:
+            mod = Sequential([step])(mod)
     return link(mod, cpu, partial(report, "Generating code"))

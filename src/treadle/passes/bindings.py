@@ -12,7 +12,7 @@ from treadle.ir.transform import FunctionPass, ModulePass, Pass, PassContext, Pa
 from treadle.relax import Function, Var
 from treadle.relax.canonical import canonicalize_bindings
 from treadle.relax.normalizer import Normalizer
-from treadle.relax.substitution import bind_params, bind_symbolic_vars, name_public_functions
+from treadle.relax.substitution import bind_params, bind_symbolic_vars
 from treadle.relax.usage import defined_sizes
 
 
@@ -23,12 +23,6 @@ def Normalize() -> Pass:
         return Normalizer().normalize_function(func)
 
     return FunctionPass(Function, normalize, PassInfo(1, "Normalize"))
-
-
-def NormalizeGlobalVar() -> Pass:
-    """Name each public function by its `global_symbol`."""
-    info = PassInfo(0, "NormalizeGlobalVar")
-    return ModulePass(lambda mod, ctx: name_public_functions(mod), info)
 
 
 def CanonicalizeBindings() -> Pass:

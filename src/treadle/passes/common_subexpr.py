@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from treadle.ir.module import IRModule
 from treadle.ir.structural import StructuralKey
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
-from treadle.passes.kernel_calls import inplace_indices
-from treadle.relax.effects import contains_impure_call
+from treadle.passes.aliases import may_write, mutable_values
 from treadle.relax.expr import (
     Binding,
     BindingBlock,
@@ -25,25 +24,22 @@ from treadle.relax.expr import (
 )
 from treadle.relax.functor import Mutator
 from treadle.relax.op.definition import operator_of
-from treadle.relax.usage import bindings
+from treadle.relax.usage import parts
 
 
 def EliminateCommonSubexpr(call_only: bool = False) -> Pass:
     """Bind a repeated value to the first variable that holds it, and use that one from then on."""
 
     def eliminate(func: Function, mod: IRModule, ctx: PassContext) -> Function:
-        # Two equal tensors are not interchangeable if one of them is overwritten later.
-        if any(inplace_indices(binding.value) for binding in bindings(func)):
-            return func
-        return _Eliminator(call_only).visit_function(func)
+        return _Eliminator(call_only, mutable_values(func)).visit_function(func)
 
     return FunctionPass(Function, eliminate, PassInfo(1, "EliminateCommonSubexpr"))
 
 
 class _Eliminator(Mutator):
-    def __init__(self, call_only: bool) -> None:
+    def __init__(self, call_only: bool, mutable: set[Var]) -> None:
         super().__init__()
-        self.call_only = call_only
+        self.call_only, self.mutable = call_only, mutable
         self.known: ChainMap[StructuralKey, Var] = ChainMap()
         self.local: dict[StructuralKey, list[tuple[Var, Var]]] = {}
         """Each value that the block has in a dataflow variable, and the outputs that repeat it."""
@@ -75,11 +71,11 @@ class _Eliminator(Mutator):
         is_candidate = (
             isinstance(value, Call) if self.call_only else not isinstance(value, Function | If)
         )
-        if not isinstance(value, Function) and contains_impure_call(value):
+        if not isinstance(value, Function) and any(map(may_write, parts(value))):
             for scope in self.known.maps:
                 scope.clear()  # it may change what any tensor holds
             is_candidate = False
-        if not is_candidate or _allocates(value):
+        if not is_candidate or _allocates(value) or binding.var in self.mutable:
             self.rebind(binding, value)
             return
         key = StructuralKey(

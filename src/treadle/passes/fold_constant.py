@@ -13,9 +13,10 @@ from treadle import tir
 from treadle.errors import UnsupportedError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
+from treadle.passes.aliases import may_write, mutable_values
 from treadle.passes.dead_code import keep_reachable
 from treadle.passes.evaluate import evaluate
-from treadle.passes.kernel_calls import KernelCall, inplace_indices
+from treadle.passes.kernel_calls import KernelCall
 from treadle.passes.legalize_ops import LegalizeOps, uses_own_lowering
 from treadle.relax.expr import (
     Binding,
@@ -33,7 +34,7 @@ from treadle.relax.functor import Mutator
 from treadle.relax.op.definition import OpPatternKind, operator_of
 from treadle.relax.sizes import leaves, used_sizes
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
-from treadle.relax.usage import UseDef, bindings, parts, uses
+from treadle.relax.usage import UseDef, parts, uses
 from treadle.runtime.tensor import Tensor
 
 _SMALL = 4096
@@ -46,11 +47,8 @@ def FoldConstant() -> Pass:
     """Fold the `call_tir`s, and in dataflow blocks the operators, whose operands are constant."""
 
     def fold(func: Function, mod: IRModule, ctx: PassContext) -> Function:
-        # A constant is made once, so nothing may overwrite it.
-        if any(inplace_indices(binding.value) for binding in bindings(func)):
-            return func
         while True:
-            finder = _Finder(mod)
+            finder = _Finder(mod, mutable_values(func))
             func = finder.visit_function(func)
             if not finder.deferred:
                 return func
@@ -67,16 +65,16 @@ def FoldConstant() -> Pass:
 class _Finder(Mutator):
     """Folds what needs no kernel, and lists the other bindings that can be folded."""
 
-    def __init__(self, mod: IRModule) -> None:
+    def __init__(self, mod: IRModule, mutable: set[Var]) -> None:
         super().__init__()
-        self.mod = mod
+        self.mod, self.mutable = mod, mutable
         self.deferred: dict[Var, Expr] = {}
         self.information: dict[Expr, int] = {}
         """For each deferred value, how many elements it takes to recompute it cheaply."""
         self.awaits_shape = False
 
     def visit_binding(self, binding: Binding) -> None:
-        if isinstance(binding, MatchCast):
+        if isinstance(binding, MatchCast) or binding.var in self.mutable:
             return super().visit_binding(binding)
         value = self.builder.normalize(self.visit_expr(binding.value))
         if (literal := self._literal(value)) is not None:
@@ -117,7 +115,7 @@ class _Finder(Mutator):
         return None
 
     def _is_foldable(self, value: Expr) -> bool:
-        if not isinstance(value, Call | Tuple | TupleGetItem | Var):
+        if not isinstance(value, Call | Tuple | TupleGetItem | Var) or may_write(value):
             return False
         if any(operand not in self.deferred for operand in uses(value)):
             return False

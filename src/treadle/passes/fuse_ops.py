@@ -127,7 +127,9 @@ def _steps(bindings: Sequence[Binding], calls: dict[Var, KernelCall]) -> list[St
     for position, binding in enumerate(bindings):
         value, kind = binding.value, OpPatternKind.OPAQUE
         if binding.var in calls:
-            kind = OpPatternKind(int(calls[binding.var].kernel.attrs.get(OP_PATTERN, kind)))
+            attrs = calls[binding.var].kernel.attrs
+            if not attrs.get("tir.is_scheduled"):
+                kind = OpPatternKind(int(attrs.get(OP_PATTERN, kind)))
         elif isinstance(value, TupleGetItem) and not isinstance(binding, MatchCast):
             kind = OpPatternKind.INJECTIVE
         for operand in uses(binding):

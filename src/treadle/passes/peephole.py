@@ -18,6 +18,7 @@ from treadle.ir.expr import Op
 from treadle.ir.module import IRModule
 from treadle.ir.span import Span, joined
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
+from treadle.passes.aliases import mutable_values
 from treadle.passes.kernel_calls import inplace_indices
 from treadle.relax.dead_bindings import remove_all_unused
 from treadle.relax.expr import (
@@ -100,6 +101,7 @@ class Graph(Mutator):
     def __init__(self, func: Function, rules: defaultdict[str, list[Rule]]) -> None:
         super().__init__()
         self._rules = rules
+        self._mutable = mutable_values(func)
         self._uses = Counter(var.vid for var in uses(func))
         self._values: dict[Id, Expr] | None = None
         """The bindings of the current block that rules may look into; None where none applies."""
@@ -157,7 +159,7 @@ class Graph(Mutator):
         return block
 
     def visit_binding(self, binding: Binding) -> None:
-        if self._values is None or isinstance(binding, MatchCast):
+        if self._values is None or isinstance(binding, MatchCast) or binding.var in self._mutable:
             return super().visit_binding(binding)
         old, self._span = binding.var, binding.value.span
         value = self._improved(self.builder.normalize(self.visit_expr(binding.value)))

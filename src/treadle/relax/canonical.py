@@ -31,10 +31,20 @@ def canonicalize_bindings(func: Function) -> Function:
 
     Afterwards, the outputs of a dataflow block are exactly the variables that are used outside it.
     """
+    constant = _constant_result(func.body)
     remover = _AliasRemover()
     func = remover.visit_function(func)
-    misplaced = _misplaced_variables(func)
-    return _Rescoper(misplaced, remover.output_names).visit_function(func) if misplaced else func
+    if misplaced := _misplaced_variables(func):
+        func = _Rescoper(misplaced, remover.output_names).visit_function(func)
+    if constant is None:
+        return func
+    return func.with_body(func.body.replace(body=constant).set_struct_info(constant.struct_info))
+
+
+def _constant_result(body: SeqExpr) -> Constant | None:
+    """The constant that the result is bound to directly, if it is."""
+    values = (b.value for b in body.bindings if b.var is body.body and isinstance(b, VarBinding))
+    return value if isinstance(value := next(values, None), Constant) else None
 
 
 class _AliasRemover(Mutator):

@@ -173,7 +173,8 @@ def name_public_functions(mod: IRModule) -> IRModule:
     public = [symbol for symbol in symbols.values() if symbol is not None]
     if len(taken := set(public)) < len(public):
         raise BadValueError(f"two functions have the same global_symbol, among {sorted(public)}")
-    names = NameSupply([*public, *mod.global_var_map], separator="")
+    private = (var.name_hint for var, symbol in symbols.items() if symbol is None)
+    names = NameSupply([*public, *private], separator="")
     changes: dict[str | GlobalVar, str] = {
         var: symbol or names.fresh_name(var.name_hint)
         for var, symbol in symbols.items()

@@ -31,5 +31,8 @@ __getattr__ = lazy(
     __name__,
     "expr struct_info ty block_builder",
     build="tvm.driver:compile",
+    get_pipeline="treadle.driver.pipeline:get_pipeline",
+    get_default_pipeline="treadle.driver.pipeline:get_default_pipeline",
+    register_pipeline="treadle.driver.pipeline:register_pipeline",
     VirtualMachine="treadle.runtime.machine:VirtualMachine",
 )

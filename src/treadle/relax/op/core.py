@@ -169,6 +169,9 @@ def _normalize_inputs(builder: Normalizer, call: Call) -> Call:
     assert isinstance(inputs, TupleStructInfo)
     if isinstance(operator := call.attrs, CallTIRInplace):
         _check_in_place(operator.inplace_indices, inputs.fields, call.struct_info)
+        for i in operator.inplace_indices:
+            if i != -1 and isinstance(inputs.fields[i], ObjectStructInfo):
+                raise BadTypeError(f"input {i} must be a tensor to be overwritten, not an object")
     if isinstance(packed, Tuple):
         return call
     found: Expr | None = packed
