@@ -69,7 +69,7 @@ REFUSALS = {
     "`indices` must hold integers": lambda: op.take(x(4), x(2)),
     "conv2d: the channels .* are 3 and 4": lambda: op.nn.conv2d(x(1, 3, 8, 8), x(4, 4, 1, 1)),
     "a window of 9 does not fit an axis of 8": lambda: op.nn.max_pool2d(x(1, 3, 8, 8), 9),
-    "`strides` takes one positive size": lambda: op.nn.avg_pool2d(x(1, 3, 8, 8), strides=0),
+    "`strides` takes one size": lambda: op.nn.avg_pool2d(x(1, 3, 8, 8), strides=0),
     "'NCHH' is not a layout": lambda: op.nn.max_pool2d(x(1, 3, 8, 8), layout="NCHH"),
     "`gamma` must have the extent 3, not 2": lambda: op.nn.layer_norm(x(2, 3), x(2), x(3), -1),
 }

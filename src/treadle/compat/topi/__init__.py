@@ -4,5 +4,5 @@ from treadle.te.topi import *
 
 from .._modules import ALIASES, lazy
 
-ALIASES.update({f"{__name__}.nn": "treadle.te.topi.nn"})
+ALIASES.update({f"{__name__}.{part}": f"treadle.te.topi.{part}" for part in ("image", "nn")})
 __getattr__ = lazy(__name__, "broadcast math reduction tensor transform")

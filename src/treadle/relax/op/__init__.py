@@ -1,6 +1,6 @@
 """Relax's operators, each defined in one place. The classes are in the modules."""
 
-from treadle.relax.op import builtin, memory, nn, vm
+from treadle.relax.op import builtin, image, memory, nn, vm
 from treadle.relax.op.binary import (
     add,
     bitwise_and,
@@ -158,6 +158,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "hint_on_device",
+    "image",
     "invoke_closure",
     "invoke_pure_closure",
     "isfinite",

@@ -1,6 +1,6 @@
 """TOPI: tensor operations written as tensor expressions. Relax's operators lower to these."""
 
-from treadle.te.topi import nn
+from treadle.te.topi import image, nn
 from treadle.te.topi.creation import arange, full, full_like, trilu
 from treadle.te.topi.elementwise import (
     abs,
@@ -115,6 +115,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "identity",
+    "image",
     "isfinite",
     "isinf",
     "isnan",

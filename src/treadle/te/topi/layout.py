@@ -36,12 +36,11 @@ class Layout:
         return {name: n * self.blocks.get(name, 1) for name, n in pairs if name.isupper()}
 
     def shape(self, extents: Mapping[str, PrimExpr]) -> list[PrimExpr]:
-        return [
-            shapes.simplified(extents[name] // self.blocks.get(name, 1))
-            if name.isupper()
-            else tir.index(self.blocks[name.upper()])
-            for name in self.axes
-        ]
+        sizes = dict(extents)
+        for name, block in self.blocks.items():
+            sizes[name] = shapes.simplified(extents[name] // block)
+            sizes[name.lower()] = tir.index(block)
+        return [sizes[name] for name in self.axes]
 
     def require_blocks(self, shape: Shape, extents: Mapping[str, PrimExpr]) -> Checks:
         """That a tensor of this shape holds exactly these extents, in whole blocks."""

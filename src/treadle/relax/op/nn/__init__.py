@@ -11,7 +11,15 @@ from treadle.relax.op.nn.activation import (
     silu,
     softplus,
 )
-from treadle.relax.op.nn.convolution import conv1d, conv2d, conv3d, pad
+from treadle.relax.op.nn.convolution import (
+    conv1d,
+    conv1d_transpose,
+    conv2d,
+    conv2d_transpose,
+    conv3d,
+    conv3d_transpose,
+    pad,
+)
 from treadle.relax.op.nn.normalization import (
     attention,
     batch_norm,
@@ -42,8 +50,11 @@ __all__ = [
     "avg_pool3d",
     "batch_norm",
     "conv1d",
+    "conv1d_transpose",
     "conv2d",
+    "conv2d_transpose",
     "conv3d",
+    "conv3d_transpose",
     "gelu",
     "gelu_tanh",
     "layer_norm",

@@ -1,4 +1,4 @@
-"""Convolution, and padding."""
+"""Convolution, its transpose, and padding."""
 
 from __future__ import annotations
 
@@ -8,24 +8,63 @@ from typing import ClassVar
 from treadle import te
 from treadle.dtype import VOID, DataType
 from treadle.errors import BadValueError
-from treadle.ir.containers import Array
 from treadle.ir.node import node
 from treadle.relax.op.definition import Operator, OpPatternKind, define
 from treadle.relax.op.inference import common_dtype, extents, require_rank, tensor
+from treadle.relax.op.nn.sizes import sizes
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te import topi
 from treadle.te.topi.nn.convolution import Convolution
 from treadle.te.topi.nn.padding import EDGE_MODES, edge_pad, padded_shape
+from treadle.te.topi.nn.transposed import TransposedConvolution
 from treadle.te.topi.nn.window import SPATIAL, per_axis, per_side
+from treadle.te.topi.options import require_option
 
 
 @node()
-class Conv(Operator):
-    """A convolution. Once built, the attributes are complete.
+class Convolving(Operator):
+    """What a convolution shares with its transpose. Once built, the attributes are complete.
 
     `strides` and `dilation` have an entry for each spatial axis; `padding` has the width before
     each, then the width after each. The result takes the layout of the data by default.
     """
+
+    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    rank: ClassVar[int]
+    geometry: ClassVar[type[Convolution]]
+    channels: ClassVar[str]
+    """The first two dimensions of a weight, by default."""
+
+    def _finish(self) -> None:
+        if self["groups"] < 1:
+            raise BadValueError(f"{self.op.name}: `groups` must be positive, not {self['groups']}")
+        for name in ("strides", "dilation"):
+            self._set(name, sizes(per_axis(self[name], self.rank, name)))
+        self._set("padding", sizes(per_side(self["padding"], self.rank)))
+        self._set("data_layout", self["data_layout"] or f"NC{SPATIAL[self.rank]}")
+        self._set("kernel_layout", self["kernel_layout"] or self.channels + SPATIAL[self.rank])
+        self._set("out_layout", self["out_layout"] or self["data_layout"])
+
+    def convolution(self) -> Convolution:
+        return self.geometry(self.rank, **{k: v for k, v in self.items() if k != "out_dtype"})
+
+    def infer(self, data: TensorStructInfo, weight: TensorStructInfo) -> StructInfo:
+        convolution, image, kernel = self.convolution(), extents(data), extents(weight)
+        source, taps, target = convolution.layouts
+        require_rank(data, len(source.axes), "data")
+        require_rank(weight, len(taps.axes), "weight")
+        dtype = self["out_dtype"] or common_dtype(data=data, weight=weight)
+        if image is None or kernel is None:
+            return tensor(len(target.axes), dtype, data, weight)
+        return tensor(convolution.shape(image, kernel)[0], dtype, data, weight)
+
+    def lower(self, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
+        return self.convolution()(data, weight, self["out_dtype"])
+
+
+@node()
+class Conv(Convolving):
+    """A weight has all the output channels, and the input channels of one group."""
 
     strides: Sequence[int] = (1,)
     padding: Sequence[int] = (0,)
@@ -36,34 +75,32 @@ class Conv(Operator):
     out_layout: str | None = None
     out_dtype: DataType = VOID
 
-    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
-    rank: ClassVar[int]
+    geometry, channels = Convolution, "OI"
+
+
+@node()
+class ConvTranspose(Convolving):
+    """A weight has all the input channels, and the output channels of one group.
+
+    `padding` is cut from the result, and `output_padding` is added at the end of each axis.
+    """
+
+    strides: Sequence[int] = (1,)
+    padding: Sequence[int] = (0,)
+    output_padding: Sequence[int] = (0,)
+    dilation: Sequence[int] = (1,)
+    groups: int = 1
+    data_layout: str = ""
+    kernel_layout: str = ""
+    out_layout: str | None = None
+    out_dtype: DataType = VOID
+
+    geometry, channels = TransposedConvolution, "IO"
 
     def _finish(self) -> None:
-        if self.groups < 1:
-            raise BadValueError(f"{self.op.name}: `groups` must be positive, not {self.groups}")
-        for name in ("strides", "dilation"):
-            self._set(name, Array(per_axis(getattr(self, name), self.rank, name)))
-        self._set("padding", Array(per_side(self.padding, self.rank)))
-        self._set("data_layout", self.data_layout or f"NC{SPATIAL[self.rank]}")
-        self._set("kernel_layout", self.kernel_layout or f"OI{SPATIAL[self.rank]}")
-        self._set("out_layout", self.out_layout or self.data_layout)
-
-    def convolution(self) -> Convolution:
-        return Convolution(self.rank, **{k: v for k, v in self.items() if k != "out_dtype"})
-
-    def infer(self, data: TensorStructInfo, weight: TensorStructInfo) -> StructInfo:
-        convolution, image, kernel = self.convolution(), extents(data), extents(weight)
-        source, taps, target = convolution.layouts
-        require_rank(data, len(source.axes), "data")
-        require_rank(weight, len(taps.axes), "weight")
-        dtype = self.out_dtype or common_dtype(data=data, weight=weight)
-        if image is None or kernel is None:
-            return tensor(len(target.axes), dtype, data, weight)
-        return tensor(convolution.shape(image, kernel)[0], dtype, data, weight)
-
-    def lower(self, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
-        return self.convolution()(data, weight, self.out_dtype)
+        super()._finish()
+        extra = per_axis(self.output_padding, self.rank, "output_padding", least=0)
+        self._set("output_padding", sizes(extra))
 
 
 @node("relax.nn.conv1d")
@@ -81,6 +118,21 @@ class Conv3d(Conv):
     rank = 3
 
 
+@node("relax.nn.conv1d_transpose")
+class Conv1dTranspose(ConvTranspose):
+    rank = 1
+
+
+@node("relax.nn.conv2d_transpose")
+class Conv2dTranspose(ConvTranspose):
+    rank = 2
+
+
+@node("relax.nn.conv3d_transpose")
+class Conv3dTranspose(ConvTranspose):
+    rank = 3
+
+
 @node("relax.nn.pad")
 class Pad(Operator):
     """`pad_width` has the widths before and after the first axis, then the second, and so on."""
@@ -92,8 +144,7 @@ class Pad(Operator):
     fusion = OpPatternKind.INJECTIVE
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
-        if self.pad_mode not in (modes := ("constant", *EDGE_MODES)):
-            raise BadValueError(f"`pad_mode` is one of {modes}, not {self.pad_mode!r}")
+        require_option("pad_mode", self.pad_mode, ["constant", *EDGE_MODES])
         if (shape := extents(data)) is None:
             return tensor(data.ndim, data.dtype, data)
         return tensor(
@@ -110,4 +161,7 @@ class Pad(Operator):
 conv1d = define(Conv1d)
 conv2d = define(Conv2d)
 conv3d = define(Conv3d)
+conv1d_transpose = define(Conv1dTranspose)
+conv2d_transpose = define(Conv2dTranspose)
+conv3d_transpose = define(Conv3dTranspose)
 pad = define(Pad)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from treadle import te
-from treadle.ir.containers import Array
 from treadle.ir.node import node
 from treadle.relax.op.definition import Operator, OpPatternKind, define
 from treadle.relax.op.inference import extents, require_rank, tensor
+from treadle.relax.op.nn.sizes import sizes
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te.topi.layout import Layout
 from treadle.te.topi.nn.pooling import AdaptivePooling, Pooling, SlidingPooling
@@ -61,8 +61,8 @@ class SlidingPool(Pool):
     def _finish(self) -> None:
         super()._finish()
         for name in ("pool_size", "strides", "dilation"):
-            self._set(name, Array(per_axis(self[name], self.rank, name)))
-        self._set("padding", Array(per_side(self.padding, self.rank)))
+            self._set(name, sizes(per_axis(self[name], self.rank, name)))
+        self._set("padding", sizes(per_side(self.padding, self.rank)))
 
     def pooling(self) -> Pooling:
         along = windows(self.pool_size, self.strides, self.dilation, self.padding, self.ceil_mode)
@@ -82,16 +82,16 @@ class AdaptivePool(Pool):
     def _finish(self) -> None:
         super()._finish()
         if self.output_size is not None:
-            self._set("output_size", Array(per_axis(self.output_size, self.rank, "output_size")))
+            self._set("output_size", sizes(per_axis(self.output_size, self.rank, "output_size")))
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         result = super().infer(data)
         keeps_shape = self.output_size is None and self.layout == self.out_layout
-        return data if keeps_shape and data.ndim >= 0 else result
+        return data if keeps_shape and data.shape is not None else result
 
     def pooling(self) -> Pooling:
-        sizes = zip(SPATIAL[self.rank], self.output_size or (), strict=False)
-        return AdaptivePooling(*self.layouts(), dict(sizes))
+        counts = zip(SPATIAL[self.rank], self.output_size or (), strict=False)
+        return AdaptivePooling(*self.layouts(), dict(counts))
 
 
 @node("relax.nn.max_pool1d")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from treadle.te import reduction
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
+from treadle.te.topi.elementwise import cast, precise
 from treadle.te.topi.layout import Layout
 from treadle.te.topi.nn.window import SPATIAL, Sizes, Window, padded, windows
 from treadle.te.topi.shapes import Checks, Index, Shape
@@ -28,6 +30,10 @@ class Convolution:
     kernel_layout: str
     out_layout: str
 
+    def __post_init__(self) -> None:
+        if self.groups < 1:
+            raise BadValueError(f"`groups` must be positive, not {self.groups}")
+
     @cached_property
     def layouts(self) -> tuple[Layout, Layout, Layout]:
         """Those of the data, the weight and the result."""
@@ -44,8 +50,6 @@ class Convolution:
         return windows(sizes, self.strides, self.dilation, self.padding, ceil_mode=False)
 
     def shape(self, data: Shape, weight: Shape) -> tuple[list[PrimExpr], Checks]:
-        if self.groups < 1:
-            raise BadValueError(f"`groups` must be positive, not {self.groups}")
         source, taps, target = self.layouts
         given, kernel = source.extents(data), taps.extents(weight)
         result = {name: w.count(given[name]) for name, w in self._windows(weight).items()}
@@ -78,10 +82,41 @@ class Convolution:
             read = {name: window.source(at[name], tap[name]) for name, window in along.items()}
             value = image(*source.index(read | {"N": at["N"], "C": first + tap["I"]}))
             factor = weight(*taps.index(tap | {"O": at["C"]}))
-            term = value.astype(dtype) * factor.astype(dtype)
+            term = precise(value.astype(dtype)) * precise(factor.astype(dtype))
             return reduction.sum(term, list(over.values()))  # type: ignore[no-any-return]
 
-        return tabulate(shape, element, f"conv{self.rank}d", checks)
+        total = tabulate(shape, element, f"conv{self.rank}d", checks)
+        return total if total.dtype == dtype else cast(total, dtype)
+
+
+def _convolve(
+    rank: int,
+    operands: tuple[Tensor, Tensor],
+    window: tuple[Sizes, Sizes, Sizes],
+    groups: int,
+    data_layout: str,
+    kernel_layout: str,
+    out_dtype: str | None,
+) -> Tensor:
+    """Where its layout is not given, a weight has its channels at the end that the data has."""
+    spatial = SPATIAL[rank]
+    taps = kernel_layout or (f"OI{spatial}" if data_layout.startswith("NC") else f"{spatial}IO")
+    return Convolution(rank, *window, groups, data_layout, taps, data_layout)(*operands, out_dtype)
+
+
+def conv1d(
+    data: Tensor,
+    kernel: Tensor,
+    strides: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    data_layout: str = "NCW",
+    kernel_layout: str = "",
+    out_dtype: str | None = None,
+) -> Tensor:
+    window = strides, padding, dilation
+    return _convolve(1, (data, kernel), window, groups, data_layout, kernel_layout, out_dtype)
 
 
 def conv2d(
@@ -94,6 +129,46 @@ def conv2d(
     kernel_layout: str = "",
     out_dtype: str | None = None,
 ) -> Tensor:
-    taps = kernel_layout or ("OIHW" if data_layout.startswith("NC") else "HWIO")
-    convolve = Convolution(2, strides, padding, dilation, 1, data_layout, taps, data_layout)
-    return convolve(input, filter, out_dtype)
+    window = strides, padding, dilation
+    return _convolve(2, (input, filter), window, 1, data_layout, kernel_layout, out_dtype)
+
+
+def _grouped(name: str, layout: str) -> Callable[..., Tensor]:
+    def convolve(
+        Input: Tensor,
+        Filter: Tensor,
+        stride: Sizes,
+        padding: Sizes,
+        dilation: Sizes,
+        groups: int,
+        out_dtype: str | None = None,
+    ) -> Tensor:
+        window = stride, padding, dilation
+        return _convolve(len(layout) - 2, (Input, Filter), window, groups, layout, "", out_dtype)
+
+    convolve.__name__ = convolve.__qualname__ = name
+    return convolve
+
+
+def _ungrouped(name: str, layout: str) -> Callable[..., Tensor]:
+    def convolve(
+        Input: Tensor,
+        Filter: Tensor,
+        stride: Sizes,
+        padding: Sizes,
+        dilation: Sizes,
+        out_dtype: str | None = None,
+    ) -> Tensor:
+        window = stride, padding, dilation
+        return _convolve(len(layout) - 2, (Input, Filter), window, 1, layout, "", out_dtype)
+
+    convolve.__name__ = convolve.__qualname__ = name
+    return convolve
+
+
+conv2d_nchw = _ungrouped("conv2d_nchw", "NCHW")
+conv2d_nhwc = _ungrouped("conv2d_nhwc", "NHWC")
+group_conv2d_nchw = _grouped("group_conv2d_nchw", "NCHW")
+group_conv2d_nhwc = _grouped("group_conv2d_nhwc", "NHWC")
+conv3d_ncdhw = _grouped("conv3d_ncdhw", "NCDHW")
+conv3d_ndhwc = _grouped("conv3d_ndhwc", "NDHWC")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from treadle import tir
@@ -141,28 +141,44 @@ class AdaptivePooling(Pooling):
         return axis, start + axis.var
 
 
-def pool2d(
-    data: Tensor,
-    kernel: Sizes,
-    stride: Sizes,
-    dilation: Sizes,
-    padding: Sizes,
-    pool_type: str,
-    ceil_mode: bool = False,
-    layout: str = "NCHW",
-    count_include_pad: bool = True,
-) -> Tensor:
-    along = windows(per_axis(kernel, 2, "kernel"), stride, dilation, padding, ceil_mode)
-    axes = Layout(layout, "NCHW")
-    return SlidingPooling(axes, axes, along, count_include_pad)(data, pool_type)
+def _sliding(rank: int) -> Callable[..., Tensor]:
+    dimensions = f"NC{SPATIAL[rank]}"
+
+    def pool(
+        data: Tensor,
+        kernel: Sizes,
+        stride: Sizes,
+        dilation: Sizes,
+        padding: Sizes,
+        pool_type: str,
+        ceil_mode: bool = False,
+        layout: str = dimensions,
+        count_include_pad: bool = True,
+    ) -> Tensor:
+        along = windows(per_axis(kernel, rank, "kernel"), stride, dilation, padding, ceil_mode)
+        axes = Layout(layout, dimensions)
+        return SlidingPooling(axes, axes, along, count_include_pad)(data, pool_type)
+
+    pool.__name__ = pool.__qualname__ = f"pool{rank}d"
+    return pool
 
 
-def adaptive_pool(
-    data: Tensor, output_size: Sequence[int], pool_type: str, layout: str = "NCHW"
-) -> Tensor:
-    axes = Layout(layout, "NCHW")
-    sizes = dict(zip("HW", per_axis(output_size, 2, "output_size"), strict=True))
-    return AdaptivePooling(axes, axes, sizes)(data, pool_type)
+def _adaptive(rank: int, name: str) -> Callable[..., Tensor]:
+    dimensions = f"NC{SPATIAL[rank]}"
+
+    def pool(data: Tensor, output_size: Sizes, pool_type: str, layout: str = dimensions) -> Tensor:
+        axes = Layout(layout, dimensions)
+        sizes = zip(SPATIAL[rank], per_axis(output_size, rank, "output_size"), strict=True)
+        return AdaptivePooling(axes, axes, dict(sizes))(data, pool_type)
+
+    pool.__name__ = pool.__qualname__ = name
+    return pool
+
+
+pool1d, pool2d, pool3d = map(_sliding, [1, 2, 3])
+adaptive_pool1d = _adaptive(1, "adaptive_pool1d")
+adaptive_pool = _adaptive(2, "adaptive_pool")
+adaptive_pool3d = _adaptive(3, "adaptive_pool3d")
 
 
 def global_pool(data: Tensor, pool_type: str, layout: str = "NCHW") -> Tensor:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from treadle import tir
 from treadle.errors import BadValueError, UnsupportedError
+from treadle.ir.traversal import find
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
 from treadle.te.topi.layout import Layout
@@ -19,11 +20,11 @@ SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
 """The names of the spatial dimensions, by their number."""
 
 
-def per_axis(sizes: Sizes, count: int, name: str) -> list[int]:
-    """A positive size for each of `count` axes, from one for all or one for each."""
+def per_axis(sizes: Sizes, count: int, name: str, least: int = 1) -> list[int]:
+    """A size for each of `count` axes, from one for all or one for each."""
     given = list(map(int, sizes if isinstance(sizes, Sequence) else [sizes]))
-    if len(given) not in (1, count) or min(given) < 1:
-        raise BadValueError(f"`{name}` takes one positive size or {count} of them, not {sizes}")
+    if len(given) not in (1, count) or min(given) < least:
+        raise BadValueError(f"`{name}` takes one size or {count}, none below {least}, not {sizes}")
     return given * (count // len(given))
 
 
@@ -62,7 +63,18 @@ class Window:
             )
         if self.ceil_mode:  # but no window starts after the data's end
             room = op.minimum(room + (self.stride - 1), extent + (self.before - 1))
-        return shapes.simplified(room // self.stride + 1, [extent])
+        elif not isinstance(self.size, IntImm) and self.dilation % self.stride == 0:
+            reach = extent + (self.before + self.after + self.dilation - 1)
+            return self._starts(reach, extent) - self.size * (self.dilation // self.stride)
+        count = self._starts(room, extent)
+        return extent if shapes.equal(count, extent) else count
+
+    def _starts(self, room: PrimExpr, extent: PrimExpr) -> PrimExpr:
+        """`room // stride + 1`. It keeps that familiar form unless it has a plainly simpler one."""
+        count = shapes.simplified(room // self.stride + 1, [extent])
+        if any(isinstance(part.a, tir.Add | tir.Sub) for part in find(tir.FloorDiv, count)):
+            return shapes.simplified(room, [extent]) // self.stride + 1
+        return count
 
     def overhang(self, extent: PrimExpr) -> ExprLike:
         """How far windows reach beyond the data's end."""
