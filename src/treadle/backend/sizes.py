@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from treadle import tir
 from treadle.arith import Facts
 from treadle.dtype import INT64
 from treadle.errors import BadValueError
+from treadle.runtime.program import UNKNOWN_EXTENT
 from treadle.tir import IntImm, PrimExpr, Stmt, Var, builtin, op
 from treadle.tir.stmt import no_op
 
@@ -18,7 +21,8 @@ def literal(text: object) -> str:
 class Sizes:
     """The sizes of one stretch. Every check depends on them alone, so all run before any kernel."""
 
-    def __init__(self) -> None:
+    def __init__(self, inherit: Callable[[Var], None]) -> None:
+        self._ask_for = inherit
         self.facts = Facts()
         self.values: dict[Var, PrimExpr] = {}
         self.checks: list[Stmt] = []
@@ -30,11 +34,24 @@ class Sizes:
         self.values[var] = value
         return var
 
+    def inherit(self, size: Var, value: PrimExpr, earlier: Sizes) -> None:
+        """Define a size as an earlier stretch has, with what was known of it there."""
+        self.values[size] = value
+        self._sources[size] = earlier._sources.get(size, "the size")
+        if size.dtype.is_int and earlier.facts.prove(size >= 0):
+            self.facts.assume(size >= 0)
+
+    def _is_defined(self, size: Var) -> bool:
+        if size not in self.values:
+            self._ask_for(size)
+        return size in self.values
+
     def match(self, claims: list[tuple[str, PrimExpr, PrimExpr]], is_extent: bool = True) -> None:
         """Take claims that (what, declared, actual) agree. A variable that is new gets defined."""
         rest = []
         for what, declared, actual in claims:
-            if isinstance(declared, Var) and declared not in self.values:
+            self.require_defined(actual, what)
+            if isinstance(declared, Var) and not self._is_defined(declared):
                 self.values[declared] = self.fitted(actual, declared, what)
                 self._sources[declared] = what
                 if is_extent:
@@ -73,8 +90,8 @@ class Sizes:
         self.require(extent >= 0, f"{literal(what)} would have the negative extent %d", extent)
 
     def require_defined(self, expr: PrimExpr, what: str) -> None:
-        for var in tir.variables(expr):
-            if var not in self.values:
+        for var in () if isinstance(expr, IntImm) else tir.variables(expr):
+            if not self._is_defined(var):
                 raise BadValueError(f"{what} uses the size {var.name!r}, which no argument gives")
 
     def require(self, condition: PrimExpr, message: str, *values: PrimExpr) -> None:
@@ -96,6 +113,12 @@ _INFIX: dict[type, str] = {
     tir.FloorDiv: "//",
     tir.FloorMod: "%",
 }
+
+
+def described(extent: PrimExpr | None) -> int | str:
+    if extent is None:
+        return UNKNOWN_EXTENT
+    return extent.value if isinstance(extent, IntImm) else spelled(extent)
 
 
 def spelled(extent: PrimExpr) -> str:

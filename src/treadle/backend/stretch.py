@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
 from treadle import tir
+from treadle.backend.assembly import Assembly
 from treadle.backend.memory import Lifetime, plan_arena
-from treadle.backend.sizes import Sizes, spelled
+from treadle.backend.sizes import Sizes, described
 from treadle.codegen.llvm.expressions import kernel_symbol
 from treadle.codegen.llvm.statements import WHERE
 from treadle.dtype import HANDLE, INT64, DataType
@@ -19,7 +20,7 @@ from treadle.errors import BadTypeError
 from treadle.ir.expr import GlobalVar
 from treadle.lowering import size_parameters
 from treadle.runtime.program import Kind, Stretch, ValueSpec
-from treadle.tir import IntImm, PrimExpr, PrimFunc, Stmt, Var, builtin
+from treadle.tir import PrimExpr, PrimFunc, Stmt, Var, builtin
 
 
 @dataclass(eq=False)
@@ -28,7 +29,11 @@ class Storage:
 
     address: PrimExpr | None = None
     life: Lifetime | None = None
-    input_name: str | None = None
+    input: int | None = None
+    """The position of the input that this is."""
+    input_name: str = ""
+    is_constant: bool = False
+    is_written: bool = False
     pointer: Var = field(default_factory=lambda: Var("data", HANDLE))
 
 
@@ -52,27 +57,17 @@ class ShapeValue:
 Leaf = TensorValue | ShapeValue | PrimExpr
 
 
-class Constants:
-    """The weights of an executable. An array that is used twice is stored once."""
-
-    def __init__(self) -> None:
-        self.arrays: list[NDArray[Any]] = []
-        self._positions: dict[tuple[int, int], int] = {}
-
-    def position(self, array: NDArray[Any]) -> int:
-        key = array.ctypes.data, array.nbytes
-        if key not in self._positions:
-            self._positions[key] = len(self.arrays)
-            self.arrays.append(array)
-        return self._positions[key]
-
-
 class StretchBuilder:
-    """Take the inputs, then the kernel calls in order, then the outputs; and then `finish`."""
+    """Takes inputs and kernel calls in order, then the outputs; and then `finish`.
 
-    def __init__(self, name: str, constants: Constants) -> None:
-        self.sizes = Sizes()
-        self._name, self._constants = name, constants
+    `inherit` is asked for each size that is used before the stretch has defined it.
+    """
+
+    def __init__(
+        self, name: str, assembly: Assembly, inherit: Callable[[Var], None] = lambda size: None
+    ) -> None:
+        self.sizes = Sizes(inherit)
+        self._name, self._assembly = name, assembly
         self._tables = {
             table: tir.decl_buffer([tir.index(0)], dtype, table)
             for table, dtype in [
@@ -104,7 +99,7 @@ class StretchBuilder:
         self, name: str, kind: Kind, dtype: DataType, declared: Sequence[PrimExpr | None]
     ) -> Leaf:
         """The next input, with the extents that it really has. `declared` only describes it."""
-        shape = tuple("?" if extent is None else _described(extent) for extent in declared)
+        shape = tuple(map(described, declared))
         self._inputs.append(ValueSpec(name, str(dtype), shape, kind))
         if kind == "scalar":
             word, scalar = self._next("words"), Var(name, dtype)
@@ -115,19 +110,15 @@ class StretchBuilder:
         extents = [self.sizes.fresh(name, self._next("words")) for _ in declared]
         if kind == "shape":
             return ShapeValue(extents)
-        return TensorValue(
-            self._storage(address=self._next("pointers"), input_name=name), extents, dtype
+        storage = self._storage(
+            address=self._next("pointers"), input=len(self._inputs) - 1, input_name=name
         )
-
-    @property
-    def input_count(self) -> int:
-        return len(self._inputs)
+        return TensorValue(storage, extents, dtype)
 
     def constant(self, array: NDArray[Any]) -> TensorValue:
-        address = self._tables["constants"][tir.index(self._constants.position(array))]
-        return TensorValue(
-            self._storage(address=address), list(map(tir.index, array.shape)), DataType(array.dtype)
-        )
+        address = self._tables["constants"][tir.index(self._assembly.constant(array))]
+        storage = self._storage(address=address, is_constant=True)
+        return TensorValue(storage, list(map(tir.index, array.shape)), DataType(array.dtype))
 
     def allocate(self, extents: Sequence[PrimExpr], dtype: DataType, what: str) -> TensorValue:
         """A tensor for the next kernel to write."""
@@ -137,30 +128,40 @@ class StretchBuilder:
         value.storage.life = Lifetime(self.sizes.facts.poly(value.size), now, now)
         return value
 
-    def output(self, name: str, value: Leaf) -> int:
-        """Return the position of a new output. Its kernel writes straight into the result."""
+    def writable(self, tensor: TensorValue) -> TensorValue:
+        """A tensor that a kernel is about to write to: itself, or a copy if it is a constant."""
+        if tensor.storage.is_constant:
+            source, tensor = tensor, self.allocate(tensor.extents, tensor.dtype, "a copy")
+            self._copy(source, tensor.storage.pointer)
+        tensor.storage.is_written = True
+        return tensor
+
+    def _copy(self, source: TensorValue, target: PrimExpr) -> None:
+        copy = builtin.call_extern(HANDLE, "memcpy", target, source.storage.pointer, source.size)
+        self._steps.append(tir.Evaluate(copy))
+
+    def output(self, value: Leaf) -> None:
+        """The next output. The kernel that makes a tensor writes straight into the result."""
         if isinstance(value, PrimExpr):
-            self._outputs.append(ValueSpec(name, str(value.dtype), (), "scalar"))
+            self._outputs.append(ValueSpec("", str(value.dtype), (), "scalar"))
             is_float = value.dtype.is_float
             self._planned.append(
                 builtin.reinterpret(INT64, value.astype("float64"))
                 if is_float
                 else value.astype(INT64)
             )
-            return len(self._outputs) - 1
-        shape = tuple(map(_described, value.extents))
+            return
+        shape = tuple(map(described, value.extents))
         self._planned.extend(value.extents)
         if isinstance(value, ShapeValue):
-            self._outputs.append(ValueSpec(name, str(INT64), shape, "shape"))
-            return len(self._outputs) - 1
-        self._outputs.append(ValueSpec(name, str(value.dtype), shape))
+            self._outputs.append(ValueSpec("", str(INT64), shape, "shape"))
+            return
+        self._outputs.append(ValueSpec("", str(value.dtype), shape))
         result = self._next("pointers")
         if value.storage.address is None:
             value.storage.address = result
-        else:  # an input, a constant or another output: the caller gets a copy
-            copy = builtin.call_extern(HANDLE, "memcpy", result, value.storage.pointer, value.size)
-            self._steps.append(tir.Evaluate(copy))
-        return len(self._outputs) - 1
+        else:  # a view of an input, a constant or another output
+            self._copy(value, result)
 
     # Calls
 
@@ -170,6 +171,10 @@ class StretchBuilder:
         """Run a kernel, once its operands are checked against its parameters."""
         if len(operands) != len(kernel.params):
             raise BadTypeError(f"{name} takes {len(kernel.params)} arguments, not {len(operands)}")
+        operands = list(operands)
+        for position in self._assembly.written_parameters(kernel):
+            if isinstance(target := operands[position], TensorValue):
+                operands[position] = self.writable(target)
         claims: list[tuple[str, PrimExpr, PrimExpr]] = []
         for param, operand in zip(kernel.params, operands, strict=True):
             claims += _claims(name, param, kernel.buffer_map.get(param), operand)
@@ -198,10 +203,8 @@ class StretchBuilder:
             step if where is None else tir.AttrStmt(None, WHERE, tir.StringImm(where), step)
         )
 
-    def finish(
-        self, input_layout: Any, output_layout: Any, written: Sequence[int] = ()
-    ) -> tuple[Stretch, dict[str, PrimFunc]]:
-        """The description of the stretch, and its two functions by name."""
+    def finish(self, returns_number: bool = False) -> int:
+        """Add the stretch and its two functions to the assembly, and give its number."""
         tables, sizes = self._tables, self.sizes
         in_arena = [s for s in self._storages if s.address is None and s.life is not None]
         slots, homes = plan_arena([s.life for s in in_arena if s.life], sizes.facts)
@@ -218,30 +221,24 @@ class StretchBuilder:
             tir.BufferStore(tables["planned"], word, [tir.index(position)])
             for position, word in enumerate([starts[-1], *self._planned])
         ]
-        plan, run = f"{self._name}.plan", f"{self._name}.run"
-        stretch = Stretch(
-            kernel_symbol(plan),
-            kernel_symbol(run),
-            tuple(self._inputs),
-            tuple(self._outputs),
-            input_layout,
-            output_layout,
-            tuple(written),
-        )
 
-        def function(parameters: str, body: Stmt) -> PrimFunc:
-            return PrimFunc(
-                [tables[name].data for name in parameters.split()], sizes.defined_in(body)
+        def function(role: str, parameters: str, body: Stmt) -> str:
+            name = self._assembly.local_name(f"{self._name}.{role}")
+            params = [tables[table].data for table in parameters.split()]
+            self._assembly.drivers[name] = PrimFunc(params, sizes.defined_in(body))
+            return kernel_symbol(name)
+
+        self._assembly.stretches.append(
+            Stretch(
+                function("plan", "words planned", tir.sequence([*sizes.checks, *answers])),
+                function("run", "words pointers constants arena", body),
+                tuple(self._inputs),
+                tuple(self._outputs),
+                tuple(s.input for s in self._storages if s.input is not None and s.is_written),
+                returns_number,
             )
-
-        return stretch, {
-            plan: function("words planned", tir.sequence([*sizes.checks, *answers])),
-            run: function("words pointers constants arena", body),
-        }
-
-
-def _described(extent: PrimExpr) -> int | str:
-    return extent.value if isinstance(extent, IntImm) else spelled(extent)
+        )
+        return len(self._assembly.stretches) - 1
 
 
 def _claims(

@@ -16,7 +16,7 @@ import numpy as np
 
 from treadle.errors import BadValueError, Error
 from treadle.runtime.executable import Executable
-from treadle.runtime.program import Stretch
+from treadle.runtime.program import Routine, Stretch
 from treadle.runtime.tensor import ALIGNMENT
 
 MAGIC, VERSION = b"\x89TREADLE", 1
@@ -44,6 +44,7 @@ def save(executable: Executable, path: str | os.PathLike[str]) -> None:
         {
             "triple": executable.triple,
             "features": list(executable.features),
+            "stretches": list(map(asdict, executable.stretches)),
             "functions": {name: asdict(f) for name, f in executable.functions.items()},
             "objects": list(map(place, executable.objects)),
             "pool": place(executable.pool),
@@ -106,7 +107,8 @@ def read(path: str | os.PathLike[str]) -> Executable:
             manifest["features"],
             [bytes(data[start : start + size]) for start, size in manifest["objects"]],
             bytes(data[manifest["pool"][0] : sum(manifest["pool"])]),
-            {name: Stretch.from_json(f) for name, f in manifest["functions"].items()},
+            list(map(Stretch.from_json, manifest["stretches"])),
+            {name: Routine.from_json(f) for name, f in manifest["functions"].items()},
             [np.frombuffer(data[at : at + size], np.uint8) for at, size in manifest["constants"]],
         )
     except (ValueError, LookupError, TypeError):

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from treadle.errors import BadKeyError, UnsupportedError
 from treadle.runtime import host
 from treadle.runtime.callbacks import CALL_PYTHON, CALL_PYTHON_ADDRESS
+from treadle.runtime.calling import ArrayFunction, on_arrays
+from treadle.runtime.interpreter import Interpreter
 from treadle.runtime.native import Library
-from treadle.runtime.program import Stretch
-from treadle.runtime.stretch import NativeFunction
+from treadle.runtime.program import Routine, Stretch
+from treadle.runtime.stretch import NativeFunction, constant_addresses
 from treadle.runtime.threads import PARALLEL_FOR, parallel_for_address
 
 
@@ -28,19 +30,32 @@ class Executable:
     objects: Sequence[bytes]
     pool: bytes
     """The thread pool's object code."""
-    functions: Mapping[str, Stretch]
+    stretches: Sequence[Stretch]
+    functions: Mapping[str, Routine]
     constants: Sequence[NDArray[Any]]
     """Each is contiguous, and is only ever read."""
     render: Callable[[str], bytes] | None = None
     """Gives the kernels as LLVM IR, assembly or one object file. It is not saved."""
 
-    def function(self, name: str) -> NativeFunction:
+    def routine(self, name: str) -> Routine:
         if name not in self.functions:
             raise BadKeyError(f"there is no function {name!r}; there are {sorted(self.functions)}")
-        return NativeFunction(self.functions[name], self._library, self.constants)
+        return self.functions[name]
+
+    def function(self, name: str) -> ArrayFunction:
+        """It takes a list of inputs, and gives a list of outputs."""
+        return on_arrays(self.interpreter, name, self.routine(name))
 
     @cached_property
-    def _library(self) -> Library:
+    def interpreter(self) -> Interpreter:
+        library = self._load()
+        addresses = constant_addresses(self.constants)
+        natives = [
+            NativeFunction(one, library, self.constants, addresses) for one in self.stretches
+        ]
+        return Interpreter(self.functions, natives, self.constants)
+
+    def _load(self) -> Library:
         if _platform(self.triple) != _platform(host.triple()):
             raise UnsupportedError(
                 f"this was compiled for {self.triple}, and cannot run on {host.triple()}"
@@ -50,7 +65,7 @@ class Executable:
                 f"this was compiled for a processor with {', '.join(missing)}, which this one "
                 "lacks: compile it again here, or for a target such as 'llvm -mcpu=x86-64-v2'"
             )
-        exports = [name for f in self.functions.values() for name in (f.plan, f.run)]
+        exports = [name for f in self.stretches for name in (f.plan, f.run)]
         imports = {PARALLEL_FOR: parallel_for_address(self.pool), CALL_PYTHON: CALL_PYTHON_ADDRESS}
         return Library(self.objects, exports, imports)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.errors import BadKeyError, BadTypeError, UnsupportedError
+from treadle.errors import BadKeyError, UnsupportedError
+from treadle.runtime.calling import on_tensors
 from treadle.runtime.executable import Executable
-from treadle.runtime.registry import ShapeTuple
-from treadle.runtime.tensor import Device, Tensor
+from treadle.runtime.tensor import Device
 
 
 class VirtualMachine:
@@ -24,7 +24,9 @@ class VirtualMachine:
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         if name not in self._functions:
-            self._functions[name] = self._wrap(name)
+            self._functions[name] = on_tensors(
+                self.executable.interpreter, name, self.executable.routine(name)
+            )
         return self._functions[name]
 
     get_function = __getitem__
@@ -34,36 +36,3 @@ class VirtualMachine:
         if len(names) != 1 and "main" not in names:
             raise BadKeyError(f"say which function to call: there are {names}")
         return self[names[0] if len(names) == 1 else "main"](*args)
-
-    def _wrap(self, name: str) -> Callable[..., Any]:
-        native = self.executable.function(name)
-        stretch = native.stretch
-        wrappers: dict[str, Callable[[Any], Any]] = {
-            "tensor": (lambda array: array.item()) if stretch.returns_number else Tensor,
-            "shape": ShapeTuple,
-            "scalar": lambda value: value,
-        }
-
-        def call(*args: Any) -> Any:
-            results = native(_flattened(stretch.input_layout, args, name))
-            wrapped = [wrappers[s.kind](x) for s, x in zip(stretch.outputs, results, strict=True)]
-            return (
-                None if stretch.output_layout is None else _nested(stretch.output_layout, wrapped)
-            )
-
-        return call
-
-
-def _flattened(layout: Any, value: Any, function: str) -> list[Any]:
-    if isinstance(layout, int):
-        return [value]
-    if not isinstance(value, list | tuple) or len(value) != len(layout):
-        got = len(value) if isinstance(value, list | tuple) else f"a {type(value).__name__}"
-        raise BadTypeError(f"{function} takes {len(layout)} values here, but got {got}")
-    return [
-        leaf for pair in zip(layout, value, strict=True) for leaf in _flattened(*pair, function)
-    ]
-
-
-def _nested(layout: Any, leaves: Sequence[Any]) -> Any:
-    return leaves[layout] if isinstance(layout, int) else tuple(_nested(p, leaves) for p in layout)

@@ -9,9 +9,9 @@ from typing import Any
 
 from treadle.errors import BadTypeError, BadValueError
 from treadle.runtime import artifact
+from treadle.runtime.calling import ArrayFunction
 from treadle.runtime.executable import Executable
 from treadle.runtime.program import ValueSpec
-from treadle.runtime.stretch import NativeFunction
 
 ENTRY = "main"
 
@@ -28,24 +28,24 @@ class Model:
                 f"a model needs a function {ENTRY!r}, but has only {sorted(executable.functions)}"
             )
         self._executable = executable
-        self._stretch = executable.functions[ENTRY]
+        self._routine = executable.functions[ENTRY]
 
     @cached_property
-    def _function(self) -> NativeFunction:
+    def _function(self) -> ArrayFunction:
         return self._executable.function(ENTRY)
 
     @property
     def inputs(self) -> list[ValueSpec]:
         """Each has a `name`, a `dtype` and a `shape`, whose symbolic sizes are strings."""
-        return list(self._stretch.inputs)
+        return list(self._routine.inputs)
 
     @property
     def outputs(self) -> list[ValueSpec]:
-        return list(self._stretch.outputs)
+        return list(self._routine.outputs)
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on inputs in order. The result is one array, or a tuple of them."""
-        if len(inputs) != len(self._stretch.inputs):
+        if len(inputs) != len(self._routine.inputs):
             raise BadTypeError(
                 f"the model takes the inputs {self._input_names()}, but {len(inputs)} were given"
             )
@@ -63,11 +63,11 @@ class Model:
             raise BadValueError(f"{'; '.join(problems)}; the model takes {names}")
         results = self._function([inputs[name] for name in names])
         return {
-            spec.name: value for spec, value in zip(self._stretch.outputs, results, strict=True)
+            spec.name: value for spec, value in zip(self._routine.outputs, results, strict=True)
         }
 
     def _input_names(self) -> list[str]:
-        return [spec.name for spec in self._stretch.inputs]
+        return [spec.name for spec in self._routine.inputs]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the code and the weights as one file, for `treadle.load`."""

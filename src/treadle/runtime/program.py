@@ -1,16 +1,24 @@
-"""What an executable holds besides code and weights: how each of its functions is called."""
+"""What an executable holds besides code and weights: the program that calls that code."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
-Kind = Literal["tensor", "shape", "scalar"]
+Kind = Literal["tensor", "shape", "scalar", "object"]
+
+Layout: TypeAlias = "int | list[Layout]"
+"""How values nest in tuples: the position of one in a flat list, or a list of layouts."""
+
+UNKNOWN_EXTENT, UNKNOWN_RANK = "?", "..."
 
 
 @dataclass(frozen=True)
 class ValueSpec:
-    """An input or an output. A symbolic extent in `shape` is given as text."""
+    """An input or an output. A symbolic extent in `shape` is given as text.
+
+    An extent that has no name is "?", a shape of unknown rank ("...",) and an unknown dtype "".
+    """
 
     name: str
     dtype: str
@@ -32,9 +40,6 @@ class Stretch:
     run: str
     inputs: tuple[ValueSpec, ...]
     outputs: tuple[ValueSpec, ...]
-    input_layout: Any
-    """How the arguments nest: the position of an input, or a list of layouts."""
-    output_layout: Any
     written: tuple[int, ...] = ()
     """The positions of the inputs that the function writes into."""
     returns_number: bool = False
@@ -42,10 +47,73 @@ class Stretch:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Stretch:
-        specs = {
-            side: tuple(
-                ValueSpec(**{**spec, "shape": tuple(spec["shape"])}) for spec in fields[side]
-            )
-            for side in ("inputs", "outputs")
-        }
-        return cls(**{**fields, **specs, "written": tuple(fields["written"])})
+        return cls(**{**fields, **_specs(fields), "written": tuple(fields["written"])})
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Reads the registers `operands` and writes the registers `results`.
+
+    | op | details | what it does |
+    | --- | --- | --- |
+    | run | a stretch's number | one native call |
+    | constant | a constant's number, dtype and shape | gives that tensor |
+    | closure | a function's name | gives that function, with the operands as its last arguments |
+    | call | whether it is pure | calls the first operand on the others |
+    | tail_call | the same | calls, and returns the result |
+    | branch | a position | goes there unless the operand is true |
+    | jump | a position | goes there |
+    | return | | returns the operand, if there is one |
+
+    Any other `op` names a function of `primitives`, which takes the details and then the operands.
+    Jumps only go forward: a loop is a tail call.
+    """
+
+    op: str
+    operands: tuple[int, ...] = ()
+    results: tuple[int, ...] = ()
+    details: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A function of the virtual machine. Its arguments arrive in its first registers."""
+
+    parameters: tuple[str, ...]
+    registers: int
+    code: tuple[Instruction, ...]
+    inputs: tuple[ValueSpec, ...]
+    """The parameters, with tuples flattened."""
+    outputs: tuple[ValueSpec, ...]
+    input_layout: list[Layout]
+    output_layout: Layout | None
+
+    @property
+    def sole_stretch(self) -> int | None:
+        """The number of the stretch whose inputs and outputs are the function's own, if any is."""
+        match self.code:
+            case (run, Instruction("return", results)) if not isinstance(self.output_layout, list):
+                pass
+            case (run, Instruction("tuple", results, made), Instruction("return", returned)):
+                if made != returned or self.output_layout != list(range(len(results))):
+                    return None
+            case _:
+                return None
+        is_whole = run.operands == tuple(range(len(self.parameters))) and run.results == results
+        return run.details[0] if run.op == "run" and is_whole else None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Routine:
+        code = tuple(
+            Instruction(i["op"], *(tuple(i[key]) for key in ("operands", "results", "details")))
+            for i in fields["code"]
+        )
+        parameters = tuple(fields["parameters"])
+        return cls(**{**fields, **_specs(fields), "code": code, "parameters": parameters})
+
+
+def _specs(fields: dict[str, Any]) -> dict[str, tuple[ValueSpec, ...]]:
+    return {
+        side: tuple(ValueSpec(**{**spec, "shape": tuple(spec["shape"])}) for spec in fields[side])
+        for side in ("inputs", "outputs")
+    }

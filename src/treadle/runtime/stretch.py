@@ -16,7 +16,8 @@ from treadle.dtype import DataType
 from treadle.errors import BadTypeError, BadValueError, Error
 from treadle.runtime.native import Fault, Library
 from treadle.runtime.program import Stretch, ValueSpec
-from treadle.runtime.tensor import ALIGNMENT, aligned_empty, as_array
+from treadle.runtime.registry import ShapeTuple
+from treadle.runtime.tensor import ALIGNMENT, Tensor, aligned_empty, as_array
 
 _REMEMBERED_PLANS = 256
 _ALIGN_RESULTS_FROM = 1 << 14
@@ -34,7 +35,11 @@ class NativeFunction:
     """Any number of threads may call this at once: each call has an arena to itself."""
 
     def __init__(
-        self, stretch: Stretch, library: Library, constants: Sequence[NDArray[Any]]
+        self,
+        stretch: Stretch,
+        library: Library,
+        constants: Sequence[NDArray[Any]],
+        addresses: bytes,
     ) -> None:
         self.stretch = stretch
         pointer = ctypes.c_void_p
@@ -42,8 +47,7 @@ class NativeFunction:
         self._plan = lru_cache(_REMEMBERED_PLANS)(
             _Planner(stretch, library.function(stretch.plan, ctypes.c_int32, *[pointer] * 3))
         )
-        self._constants = constants
-        self._constant_addresses = _packed([constant.ctypes.data for constant in constants])
+        self._constants, self._constant_addresses = constants, addresses
         self._input_dtypes = [DataType(spec.dtype).numpy for spec in stretch.inputs]
         self._output_dtypes = [DataType(spec.dtype).numpy for spec in stretch.outputs]
         self._idle_arenas: list[tuple[NDArray[Any], int]] = []
@@ -81,6 +85,12 @@ class NativeFunction:
         if status:
             raise fault.error()
         return results
+
+    def values(self, values: Sequence[Any]) -> list[Any]:
+        """As a call, but gives `Tensor`s for arrays."""
+        if self.stretch.returns_number:
+            return [self(values)[0].item()]
+        return [Tensor(x) if type(x) is np.ndarray else x for x in self(values)]
 
     def _tensor(self, position: int, value: Any) -> NDArray[Any]:
         spec, dtype = self.stretch.inputs[position], self._input_dtypes[position]
@@ -128,6 +138,10 @@ class _Planner:
         return _Plan(packed, planned[0], [tuple(next(remaining) for _ in range(n)) for n in counts])
 
 
+def constant_addresses(constants: Sequence[NDArray[Any]]) -> bytes:
+    return _packed([constant.ctypes.data for constant in constants])
+
+
 def _packed(words: Sequence[int]) -> bytes:
     return struct.pack(f"{len(words)}q", *words)
 
@@ -158,7 +172,7 @@ def _words_of(spec: ValueSpec, value: Any) -> list[int]:
 
 def _value_of(spec: ValueSpec, words: tuple[int, ...]) -> Any:
     if spec.kind == "shape":
-        return words
+        return ShapeTuple(words)
     dtype = DataType(spec.dtype)
     [value] = struct.unpack(
         "d" if dtype.is_float else "q" if dtype.is_signed else "Q", _packed(words)

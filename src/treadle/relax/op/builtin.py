@@ -21,25 +21,27 @@ class AllocTensor(Operator):
 
 
 @node()
-class _Marker(Operator):
+class Placement(Operator):
+    """Its operand, with word of where or when that is computed."""
+
     def infer(self, data: TensorStructInfo) -> StructInfo:
         return data
 
 
 @node("relax.builtin.stop_lift_params")
-class StopLiftParams(_Marker):
+class StopLiftParams(Placement):
     """Its operand, which is to be computed at run time even if it depends only on weights."""
 
 
 @node("relax.hint_on_device")
-class HintOnDevice(_Marker):
+class HintOnDevice(Placement):
     device_type: int
     index: int
     memory_scope: str
 
 
 @node("relax.to_vdevice")
-class ToVDevice(Operator):
+class ToVDevice(Placement):
     """A copy of the tensor on another virtual device."""
 
     dst_vdevice: VDevice

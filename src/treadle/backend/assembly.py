@@ -1,0 +1,67 @@
+"""Gathers the parts of an executable, as a module's functions are read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from treadle import tir
+from treadle.errors import UnsupportedError
+from treadle.ir.expr import GlobalVar
+from treadle.ir.module import IRModule
+from treadle.ir.names import NameSupply
+from treadle.ir.traversal import find
+from treadle.lowering.jumps import with_result_parameter
+from treadle.runtime.program import Routine, Stretch
+from treadle.tir import PrimFunc
+
+
+class Assembly:
+    def __init__(self, mod: IRModule) -> None:
+        self.mod = mod
+        given = {var.name_hint: f for var, f in mod.functions_items() if isinstance(f, PrimFunc)}
+        self.kernels = {name: with_result_parameter(kernel) for name, kernel in given.items()}
+        self.returning = {name for name in given if self.kernels[name] is not given[name]}
+        """The kernels that return a value, which they store in a last parameter."""
+        for callee in find(GlobalVar, *given.values()) if self.returning else ():
+            if callee.name_hint in self.returning:
+                raise UnsupportedError(f"{callee.name_hint} returns a value: no kernel can call it")
+        self.drivers: dict[str, PrimFunc] = {}
+        """The two functions of each stretch."""
+        self.stretches: list[Stretch] = []
+        self.routines: dict[str, Routine] = {}
+        self.constants: list[NDArray[Any]] = []
+        self.wanted: list[tuple[str, GlobalVar]] = []
+        """The functions that need a routine, each with the name of that."""
+        self._routine_names: dict[str, str] = {}
+        self._positions: dict[tuple[int, int], int] = {}
+        self._written: dict[int, list[int]] = {}
+        symbols = [f.attrs.get("global_symbol", "") for f in mod.functions.values()]
+        self._names = NameSupply([*mod.global_var_map, *symbols], ".")
+
+    def refer(self, var: GlobalVar) -> str:
+        """The name of the routine for a function of the module."""
+        if var.name_hint not in self._routine_names:
+            name = str(self.mod[var].attrs.get("global_symbol", var.name_hint))
+            self._routine_names[var.name_hint] = name
+            self.wanted.append((name, var))
+        return self._routine_names[var.name_hint]
+
+    def local_name(self, hint: str) -> str:
+        return self._names.fresh_name(hint)
+
+    def constant(self, array: NDArray[Any]) -> int:
+        """The number of a weight. An array that is used twice is stored once."""
+        key = array.ctypes.data, array.nbytes
+        if key not in self._positions:
+            self._positions[key] = len(self.constants)
+            self.constants.append(array)
+        return self._positions[key]
+
+    def written_parameters(self, kernel: PrimFunc) -> list[int]:
+        if id(kernel) not in self._written:
+            stored = {store.buffer.data for store in find(tir.BufferStore, kernel.body)}
+            buffers = enumerate(map(kernel.buffer_map.get, kernel.params))
+            self._written[id(kernel)] = [i for i, b in buffers if b and b.data in stored]
+        return self._written[id(kernel)]

@@ -1,0 +1,258 @@
+"""Reads a Relax function into a routine: its bindings, branches, calls and local functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from treadle.backend import signature
+from treadle.backend.assembly import Assembly
+from treadle.backend.code import Code, Held, Value, Weight
+from treadle.backend.kernels import KernelCaller, origin
+from treadle.backend.matching import Matcher
+from treadle.backend.stretch import ShapeValue
+from treadle.errors import BadValueError, UnsupportedError
+from treadle.ir.expr import GlobalVar
+from treadle.relax import expr as rx
+from treadle.relax.effects import is_impure_call
+from treadle.relax.op import builtin, core, memory, vm
+from treadle.relax.op.definition import Operator, operator_of
+from treadle.relax.struct_info import PrimStructInfo, TupleStructInfo
+from treadle.relax.subtyping import is_base_of
+from treadle.relax.usage import defined_sizes, free_sizes, free_vars
+from treadle.runtime.primitives import PRIMITIVES
+from treadle.runtime.program import Routine
+
+
+def add_function(name: str, func: rx.Function, assembly: Assembly) -> None:
+    _Reader(name, func, assembly).read()
+
+
+class _Reader:
+    def __init__(self, name: str, func: rx.Function, assembly: Assembly) -> None:
+        self._name, self._func, self._assembly = name, func, assembly
+        self._code = Code(name, assembly)
+        self._values: dict[rx.Expr, Value] = {}
+        self._matcher = Matcher(self._code, self._evaluate)
+        self._kernels = KernelCaller(name, self._code, assembly, self._evaluate)
+
+    def read(self, captured: Sequence[rx.Var] = (), own_name: rx.Var | None = None) -> None:
+        """A local function takes what it has `captured` last, and may call itself by `own_name`."""
+        func, code = self._func, self._code
+        params = [*func.params, *captured]
+        names = [*(func.attrs.get("input_names") or (p.name_hint for p in func.params))]
+        names += (var.name_hint for var in captured)
+        held = [
+            Held(code.fresh_register(), param.struct_info, name)
+            for param, name in zip(params, names, strict=True)
+        ]
+        count = len(func.params)
+        for param, value in zip(captured, held[count:], strict=True):
+            is_size = isinstance(param.struct_info, PrimStructInfo)
+            self._values[param] = self._matcher.parameter(value) if is_size else value
+        if own_name is not None:
+            self._values[own_name] = code.emit_early("closure", held[count:], self._name)
+        for param, value in zip(func.params, held, strict=False):
+            self._values[param] = self._matcher.parameter(value)
+        self._matcher.settle()
+        self._return(func.body)
+        inputs, input_layout = signature.inputs(names, [value.info for value in held])
+        outputs, output_layout = signature.outputs(func)
+        self._assembly.routines[self._name] = Routine(
+            tuple(names),
+            code.registers,
+            code.finish(),
+            inputs,
+            outputs,
+            input_layout,
+            output_layout,
+        )
+
+    # Sequences and branches
+
+    def _bind(self, bindings: Sequence[rx.Binding]) -> None:
+        for binding in bindings:
+            var = binding.var
+            if isinstance(binding.value, rx.Function):
+                value = self._local_function(binding.value, var)
+            else:
+                value = self._evaluate(binding.value)
+            if isinstance(value, Held):
+                value = Held(value.register, var.struct_info, var.name_hint)
+            if isinstance(binding, rx.MatchCast):
+                what = origin(binding.span) or f"the match_cast to {var.name_hint!r}"
+                value = self._matcher.match(value, binding.struct_info, what)
+                self._matcher.settle()
+            self._values[var] = value
+
+    def _return(self, sequence: rx.SeqExpr) -> None:
+        """Run a sequence and return its value. If a call gives that, it is a tail call."""
+        code, declared = self._code, self._func.ret_struct_info
+        bindings, last = sequence.bindings, sequence.body
+        while bindings and isinstance(bindings[-1], rx.VarBinding) and bindings[-1].var is last:
+            if not isinstance(bindings[-1].value, rx.Var | rx.If | rx.Call):
+                break
+            last = bindings.pop().value
+        self._bind(bindings)
+        if isinstance(last, rx.If):
+            otherwise = code.leave("branch", [self._evaluate(last.cond)])
+            with code.branch():
+                self._return(last.true_branch)
+            code.land(otherwise)
+            with code.branch():
+                self._return(last.false_branch)
+            return
+        is_proved = is_base_of(declared, sequence.body.struct_info)
+        if is_proved and isinstance(last, rx.Call) and (parts := self._callee_and_arguments(last)):
+            code.leave("tail_call", parts, _only_reads(last))
+            return
+        value = self._evaluate(last)
+        if not is_proved:
+            value = self._matcher.match(value, declared, f"what {self._name} returns")
+            self._matcher.settle()
+        code.leave("return", [value])
+
+    def _choose(self, choice: rx.If) -> Held:
+        code, result = self._code, self._code.fresh_register()
+        otherwise = code.leave("branch", [self._evaluate(choice.cond)])
+        with code.branch():
+            code.emit("identity", [self._evaluate(choice.true_branch)], into=result)
+        done = code.leave("jump")
+        code.land(otherwise)
+        with code.branch():
+            code.emit("identity", [self._evaluate(choice.false_branch)], into=result)
+        code.land(done)
+        return Held(result, choice.struct_info)
+
+    def _local_function(self, func: rx.Function, own_name: rx.Var | None) -> Value:
+        mentioned = dict.fromkeys([*free_sizes(func), *defined_sizes(func)])
+        sizes = [size for size in mentioned if self._code.knows(size)]
+        free = free_vars(func)
+        outer = [var for var in free if var is not own_name]
+        name = self._assembly.local_name(self._name)
+        captured = [*(rx.Var(size.name, PrimStructInfo(value=size)) for size in sizes), *outer]
+        _Reader(name, func, self._assembly).read(captured, own_name if free != outer else None)
+        return self._code.emit_early("closure", [*sizes, *map(self._evaluate, outer)], name)
+
+    # Expressions
+
+    def _evaluate(self, expr: rx.Expr) -> Value:
+        if expr in self._values:
+            return self._values[expr]
+        code = self._code
+        match expr:
+            case rx.Constant():
+                return Weight(expr.data.array)
+            case rx.Tuple():
+                return list(map(self._evaluate, expr.fields))
+            case rx.TupleGetItem():
+                if isinstance(whole := self._evaluate(expr.tuple_value), list):
+                    return whole[expr.index]
+                return replace(code.emit_early("field", [whole], expr.index), info=expr.struct_info)
+            case rx.ShapeExpr():
+                return ShapeValue(expr.values)
+            case rx.PrimValue():
+                return expr.value
+            case rx.StringImm():
+                return code.emit_early("identity", [], str(expr.value))
+            case rx.DataTypeImm():
+                return code.emit_early("dtype", [], str(expr.value))
+            case rx.ExternFunc():
+                return code.emit_early("registered", [], expr.global_symbol)
+            case GlobalVar():
+                return self._closure(expr, [])
+            case rx.Function():
+                return self._local_function(expr, None)
+            case rx.SeqExpr():
+                self._bind(expr.bindings)
+                return self._evaluate(expr.body)
+            case rx.If():
+                return self._choose(expr)
+            case rx.Call():
+                value = self._call(expr)
+                return replace(value, info=expr.struct_info) if isinstance(value, Held) else value
+            case rx.Var():
+                raise BadValueError(f"{self._name} uses {expr.name_hint!r} before it is defined")
+        raise UnsupportedError(f"{self._name} uses a {type(expr).__name__} as a value")
+
+    def _closure(self, var: rx.Expr, captured: Sequence[Value]) -> Value:
+        if not isinstance(var, GlobalVar):
+            raise UnsupportedError(f"{self._name} makes a closure of what is no global function")
+        if isinstance(func := self._assembly.mod[var], rx.ExternFunc) and not captured:
+            return self._evaluate(func)
+        return self._code.emit_early("closure", captured, self._assembly.refer(var))
+
+    def _fields(self, packed: rx.Expr) -> list[Value]:
+        if isinstance(value := self._evaluate(packed), list):
+            return value
+        info = packed.struct_info
+        assert isinstance(info, TupleStructInfo)
+        return [self._evaluate(rx.TupleGetItem(packed, i)) for i in range(len(info.fields))]
+
+    def _callee_and_arguments(self, call: rx.Call) -> list[Value] | None:
+        """Of a call whose value is that of a function which the machine calls."""
+        match operator_of(call):
+            case None if not self._kernels.runs_natively(call.op):
+                return list(map(self._evaluate, [call.op, *call.args]))
+            case core.CallPurePacked():
+                return list(map(self._evaluate, call.args))
+            case core.InvokeClosure() | core.InvokePureClosure():
+                return [self._evaluate(call.args[0]), *self._fields(call.args[1])]
+            case core.CallPyFunc():
+                caller = self._evaluate(rx.ExternFunc("vm.builtin.call_py_func"))
+                return [caller, *map(self._evaluate, call.args)]
+            case core.CallBuiltinWithCtx():  # no builtin needs the machine, so it gets None
+                machine = self._code.emit_early("relax.null_value")
+                return [self._evaluate(call.args[0]), machine, *self._fields(call.args[1])]
+        return None
+
+    def _call(self, call: rx.Call) -> Value:
+        code, kernels, args = self._code, self._kernels, call.args
+        if parts := self._callee_and_arguments(call):
+            return code.emit("call", parts, _only_reads(call))
+        match operator := operator_of(call):
+            case None:
+                return kernels.call_directly(call.op, list(map(self._evaluate, args)), call)
+            case vm.CallTIRDyn():
+                *tensors, sizes = self._fields(args[1])
+                return kernels.call_directly(args[0], [*tensors, *kernels.extents(sizes)], call)
+            case core.CallTIR() if kernels.runs_natively(args[0]):
+                return kernels.call(call, self._fields(args[1]))
+            case core.CallDPSPacked() | core.CallTIR():
+                result, outputs = kernels.allocate(call)
+                inputs = [self._evaluate(args[0]), *self._fields(args[1])]
+                code.emit("call", [*inputs, *outputs, *map(self._evaluate, args[2:])], True)
+                return result
+            case core.MakeClosure():
+                return self._closure(args[0], self._fields(args[1]))
+            case builtin.Placement():
+                return self._evaluate(args[0])
+            case memory.Release():  # a register is emptied when it is last read
+                return []
+        return self._operator(operator, call)
+
+    def _operator(self, operator: Operator, call: rx.Call) -> Value:
+        code, kernels, name = self._code, self._kernels, operator.op.name
+        if operator.is_view:
+            return kernels.view(call)
+        if isinstance(operator, builtin.AllocTensor) and kernels.can_allocate(call.struct_info):
+            return kernels.allocate(call)[0]
+        if name not in PRIMITIVES:
+            operands = ", ".join(str(arg.struct_info) for arg in call.args)
+            reason = (
+                "it has no lowering"
+                if operator.op.get_attr("FLegalize") is None
+                else "a match_cast must first name the extents of its operands and its result"
+            )
+            raise UnsupportedError(
+                f"{origin(call.span) or self._name}: cannot build {name} of {operands}: {reason}"
+            )
+        values = list(map(self._evaluate, call.args))
+        if name == "relax.shape_of" and (extents := kernels.known_extents(values[0])) is not None:
+            return ShapeValue(extents)
+        return code.emit_early(name, values) if operator.allocates else code.emit(name, values)
+
+
+def _only_reads(call: rx.Call) -> bool:
+    """Whether the callee has promised to leave its arguments as they are."""
+    return not (is_impure_call(call) or isinstance(call.attrs, core.CallInplacePacked))

@@ -1,0 +1,52 @@
+"""Describes what a Relax function takes and gives, for those who call it from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.backend.code import declared_extents, form
+from treadle.backend.sizes import described
+from treadle.ir.names import NameSupply
+from treadle.relax.expr import Function
+from treadle.relax.struct_info import StructInfo, TupleStructInfo
+from treadle.relax.subtyping import is_base_of
+from treadle.runtime.program import UNKNOWN_EXTENT, UNKNOWN_RANK, Layout, ValueSpec
+
+
+def inputs(
+    names: Sequence[str], infos: Sequence[StructInfo]
+) -> tuple[tuple[ValueSpec, ...], list[Layout]]:
+    specs: list[ValueSpec] = []
+
+    def add(name: str, info: StructInfo) -> Layout:
+        if isinstance(info, TupleStructInfo):
+            return [add(f"{name}[{i}]", field) for i, field in enumerate(info.fields)]
+        specs.append(_spec(name, info))
+        return len(specs) - 1
+
+    layout = list(map(add, names, infos))
+    return tuple(specs), layout
+
+
+def outputs(func: Function) -> tuple[tuple[ValueSpec, ...], Layout]:
+    given, supply = iter(func.attrs.get("output_names") or ()), NameSupply()
+    specs: list[ValueSpec] = []
+
+    def add(info: StructInfo) -> Layout:
+        if isinstance(info, TupleStructInfo):
+            return list(map(add, info.fields))
+        specs.append(_spec(supply.fresh_name(next(given, "output")), info))
+        return len(specs) - 1
+
+    # The body may name sizes that the signature cannot.
+    inner = func.body.body.struct_info
+    layout = add(inner if is_base_of(func.ret_struct_info, inner) else func.ret_struct_info)
+    return tuple(specs), layout
+
+
+def _spec(name: str, info: StructInfo) -> ValueSpec:
+    kind, dtype, ndim = form(info)
+    if ndim < 0:
+        return ValueSpec(name, str(dtype), () if kind == "object" else (UNKNOWN_RANK,), kind)
+    shape = tuple(map(described, declared_extents(info) or ())) or (UNKNOWN_EXTENT,) * ndim
+    return ValueSpec(name, str(dtype), shape, kind)

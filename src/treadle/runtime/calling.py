@@ -1,0 +1,85 @@
+"""The two ways to call a routine: on flat lists of arrays, and on tensors and tuples of them.
+
+A routine that is one stretch is called natively, and never enters the interpreter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import BadTypeError, Error
+from treadle.runtime.interpreter import Interpreter, wrong_count
+from treadle.runtime.primitives import check_tuple
+from treadle.runtime.program import Layout, Routine, ValueSpec
+from treadle.runtime.tensor import Tensor, as_array
+
+ArrayFunction = Callable[[Sequence[Any]], list[Any]]
+
+
+def on_arrays(interpreter: Interpreter, name: str, routine: Routine) -> ArrayFunction:
+    """From a value for each input to one for each output. The caller owns the arrays it gets."""
+    if routine.sole_stretch is not None:
+        return interpreter.natives[routine.sole_stretch]
+
+    def call(values: Sequence[Any]) -> list[Any]:
+        inputs = list(map(_argument, routine.inputs, values))
+        result = interpreter.call(name, list(_nested(routine.input_layout, inputs)))
+        taken = [value.array for value in inputs if isinstance(value, Tensor)]
+        outputs = []
+        for value in _flat(routine.output_layout, result, "the result"):
+            if isinstance(value, Tensor):
+                # What a Python function gave, it may also have kept.
+                is_shared = calls_python or any(np.may_share_memory(value.array, x) for x in taken)
+                taken.append(value := value.numpy() if is_shared else value.array)
+            outputs.append(value)
+        return outputs
+
+    calls_python = interpreter.calls_python or any(s.kind == "object" for s in routine.inputs)
+    return call
+
+
+def on_tensors(interpreter: Interpreter, name: str, routine: Routine) -> Callable[..., Any]:
+    """The function as TVM programs call it. A result may be one of the arguments."""
+    number, layout = routine.sole_stretch, routine.output_layout
+
+    def call(*args: Any) -> Any:
+        if len(args) != len(routine.parameters):
+            raise wrong_count(name, routine, len(args))
+        if number is not None:
+            results = interpreter.natives[number].values(args)
+            return None if layout is None else _nested(layout, results)
+        return interpreter.call(name, _arguments(routine, args))
+
+    return call
+
+
+def _arguments(routine: Routine, args: Sequence[Any]) -> list[Any]:
+    triples = zip(routine.input_layout, args, routine.parameters, strict=True)
+    flat = [leaf for layout, arg, name in triples for leaf in _flat(layout, arg, f"input {name!r}")]
+    return list(_nested(routine.input_layout, list(map(_argument, routine.inputs, flat))))
+
+
+def _argument(spec: ValueSpec, value: Any) -> Any:
+    if spec.kind != "tensor" or isinstance(value, Tensor):
+        return value
+    try:
+        array = as_array(value)
+    except Error as error:
+        raise BadTypeError(f"input {spec.name!r}: {error}") from None
+    return Tensor(np.asarray(array, array.dtype.newbyteorder("=")))
+
+
+def _flat(layout: Layout | None, value: Any, what: str) -> Iterator[Any]:
+    if isinstance(layout, int):
+        yield value
+    elif layout is not None:
+        check_tuple(what, len(layout), value)
+        for part, field in zip(layout, value, strict=True):
+            yield from _flat(part, field, f"a field of {what}")
+
+
+def _nested(layout: Layout, leaves: Sequence[Any]) -> Any:
+    return leaves[layout] if isinstance(layout, int) else tuple(_nested(p, leaves) for p in layout)

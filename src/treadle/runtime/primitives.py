@@ -1,0 +1,162 @@
+"""What the virtual machine does in Python, between stretches. None of it is tensor arithmetic.
+
+A primitive whose name starts with `relax.` is how the operator of that name runs.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.dtype import DataType
+from treadle.errors import BadTypeError, BadValueError, CheckError, Error
+from treadle.runtime.program import Kind
+from treadle.runtime.registry import ShapeTuple, get_global_func
+from treadle.runtime.tensor import Tensor, aligned_empty, as_array, tensor
+
+
+def _is_tuple(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | ShapeTuple)
+
+
+def _described(value: object) -> str:
+    kind = type(value).__name__
+    return f"a {kind} of {len(value)}" if isinstance(value, tuple | list) else f"a {kind}"
+
+
+def field(position: int, whole: Any) -> Any:
+    if not _is_tuple(whole) or position >= len(whole):
+        raise BadTypeError(f"expected a tuple with a field {position}, not {_described(whole)}")
+    return whole[position]
+
+
+def check_tuple(what: str, length: int, value: Any) -> None:
+    if not _is_tuple(value) or len(value) != length:
+        error = BadValueError if _is_tuple(value) else BadTypeError
+        raise error(f"{what} must be a tuple of {length}, but is {_described(value)}")
+
+
+def check_function(what: str, value: object) -> None:
+    if not callable(value):
+        raise BadTypeError(f"{what} must be a function, but is {_described(value)}")
+
+
+def check(what: str, kind: Kind, dtype: str, ndim: int, value: Any) -> None:
+    """An empty `dtype` and a negative `ndim` stand for any."""
+    if kind == "tensor" and isinstance(value, Tensor | np.ndarray | np.generic):
+        if dtype and DataType(value.dtype) != dtype:
+            raise BadValueError(f"{what} must have dtype {dtype}, but has {value.dtype}")
+        rank = len(value.shape)
+    elif kind == "shape" and _is_shape(value):
+        rank = len(value)
+    elif kind == "scalar" and (dtype == "handle" or isinstance(value, numbers.Real | np.bool_)):
+        return
+    else:
+        raise BadTypeError(f"{what} must be a {kind}, but is {_described(value)}")
+    if ndim not in (-1, rank):
+        raise BadValueError(f"{what} must have ndim {ndim}, but has ndim {rank}")
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, tuple | list) and all(isinstance(n, numbers.Integral) for n in value)
+
+
+def check_shape(what: str, declared: Sequence[int], actual: Sequence[int]) -> None:
+    if tuple(declared) != tuple(actual):
+        raise BadValueError(f"{what} must have the shape {declared}, but has {actual}")
+
+
+def truth(condition: Any) -> bool:
+    if isinstance(condition, numbers.Real):
+        return bool(condition)
+    array = as_array(condition)
+    if array.size != 1:
+        raise BadValueError(f"a condition has one element, but this has the shape {array.shape}")
+    return bool(array)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return str(value.array)
+    return f"({', '.join(map(_shown, value))})" if _is_tuple(value) else str(value)
+
+
+def _formatted(template: str, values: Sequence[Any], separator: str) -> str:
+    texts = list(map(_shown, values))
+    try:
+        return template.format(*texts) if template else separator.join(texts)
+    except (LookupError, ValueError, AttributeError) as error:
+        raise BadValueError(f"{template!r} cannot format {len(texts)} values: {error}") from None
+
+
+def assert_op(condition: Any, template: str = "", *values: Any) -> tuple[()]:
+    if not truth(condition):
+        raise CheckError(_formatted(template, values, ", ") or "Assertion Failed")
+    return ()
+
+
+def print_values(template: str = "", *values: Any) -> tuple[()]:
+    print(_formatted(template, values, " "))
+    return ()
+
+
+def allocate(shape: Sequence[int], dtype: str) -> Tensor:
+    if min(shape, default=0) >= 0:
+        try:
+            return Tensor(aligned_empty(shape, DataType(dtype).numpy))
+        except (MemoryError, ValueError):
+            pass
+    raise Error(f"cannot allocate a tensor of {dtype} with the shape {tuple(shape)}")
+
+
+def view(
+    data: Any, shape: Sequence[int] | None = None, dtype: str | None = None, offset: int = 0
+) -> Tensor:
+    """A tensor that shares the bytes of `data`, from `offset` on."""
+    source = as_array(data)
+    shape = source.shape if shape is None else shape
+    element = source.dtype if dtype is None else DataType(dtype).numpy
+    end = offset + math.prod(shape) * element.itemsize
+    if min(offset, 0, *shape) < 0 or end > source.nbytes or offset % element.itemsize:
+        raise BadValueError(
+            f"a view of {element} with the shape {tuple(shape)} cannot start at byte {offset} of "
+            f"{source.nbytes}"
+        )
+    return Tensor(source.reshape(-1).view(np.uint8)[offset:end].view(element).reshape(shape))
+
+
+def _storage(size: Sequence[int], *placement: object) -> Tensor:
+    return allocate([math.prod(size)], "uint8")
+
+
+def _tensor_in(storage: Any, offset: int, shape: Sequence[int], dtype: str, device: int) -> Tensor:
+    return view(storage, shape, dtype, offset)
+
+
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "identity": lambda value: value,
+    "dtype": DataType,
+    "shape": lambda *extents: ShapeTuple(extents),
+    "tuple": lambda *fields: fields,
+    "field": field,
+    "registered": get_global_func,
+    "check": check,
+    "check_tuple": check_tuple,
+    "check_function": check_function,
+    "check_shape": check_shape,
+    "relax.null_value": lambda: None,
+    "relax.print": print_values,
+    "relax.assert_op": assert_op,
+    "relax.shape_of": lambda data: ShapeTuple(data.shape),
+    "relax.shape_to_tensor": lambda shape: tensor(np.array(shape, np.int64)),
+    "relax.tensor_to_shape": lambda data: ShapeTuple(as_array(data).tolist()),
+    "relax.builtin.alloc_tensor": lambda shape, dtype, *placement: allocate(shape, dtype),
+    "relax.memory.alloc_storage": _storage,
+    "relax.memory.alloc_tensor": _tensor_in,
+    "relax.vm.alloc_storage": _storage,
+    "relax.vm.alloc_tensor": _tensor_in,
+}
