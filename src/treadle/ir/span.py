@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from treadle.ir.node import Node, node
 
@@ -37,6 +38,15 @@ class SequentialSpan(Span):
         self._initialise(None, spans=[leaf for span in spans for leaf in _leaves(span)])
 
 
+@node("ir.Recomputed")
+class Recomputed(SequentialSpan):
+    """That of a call which repeats an earlier one, so that the first result need not be kept."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, spans: Sequence[Span]) -> None: ...
+
+
 def _leaves(span: Span) -> Sequence[Span]:
     return span.spans if isinstance(span, SequentialSpan) else (span,)
 
@@ -44,6 +54,8 @@ def _leaves(span: Span) -> Sequence[Span]:
 def joined(spans: Sequence[Span | None]) -> Span | None:
     """The span of a node that replaces nodes with these spans."""
     known = list(dict.fromkeys(span for span in spans if span is not None))
+    if any(isinstance(span, Recomputed) for span in known):
+        return Recomputed(known)
     return SequentialSpan(known) if len(known) > 1 else known[0] if known else None
 
 

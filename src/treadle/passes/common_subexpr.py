@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Sequence
 
 from treadle.ir.module import IRModule
+from treadle.ir.span import Recomputed
 from treadle.ir.structural import StructuralKey
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import may_write, mutable_values
@@ -75,7 +76,7 @@ class _Eliminator(Mutator):
             for scope in self.known.maps:
                 scope.clear()  # it may change what any tensor holds
             is_candidate = False
-        if not is_candidate or _allocates(value) or binding.var in self.mutable:
+        if not is_candidate or _must_repeat(value) or binding.var in self.mutable:
             self.rebind(binding, value)
             return
         key = StructuralKey(
@@ -92,6 +93,6 @@ class _Eliminator(Mutator):
             self.local[key].append((binding.var, alias))
 
 
-def _allocates(value: Expr) -> bool:
+def _must_repeat(value: Expr) -> bool:
     operator = operator_of(value)
-    return operator is not None and operator.allocates
+    return isinstance(value.span, Recomputed) or (operator is not None and operator.allocates)

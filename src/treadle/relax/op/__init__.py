@@ -1,6 +1,6 @@
 """Relax's operators, each defined in one place. The classes are in the modules."""
 
-from treadle.relax.op import builtin, image, memory, nn, vm
+from treadle.relax.op import builtin, grad, image, memory, nn, vm
 from treadle.relax.op.binary import (
     add,
     bitwise_and,
@@ -155,6 +155,7 @@ __all__ = [
     "floor_mod",
     "full",
     "full_like",
+    "grad",
     "greater",
     "greater_equal",
     "hint_on_device",

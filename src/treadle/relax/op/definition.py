@@ -17,8 +17,8 @@ operand with a default of None is optional.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from enum import IntEnum
+from collections.abc import Callable, Sequence
+from enum import Enum, IntEnum
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_type_hints
 
@@ -29,6 +29,10 @@ from treadle.ir.late import late
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr, ShapeExpr
 from treadle.relax.struct_info import StructInfo
+
+if TYPE_CHECKING:
+    from treadle.relax.op.arrangement import Rearranged
+    from treadle.relax.op.term import Partials
 
 Kind = TypeVar("Kind", bound="Operator")
 
@@ -43,6 +47,14 @@ class OpPatternKind(IntEnum):
     OUT_ELEMWISE_FUSABLE = 4
     TUPLE = 7
     OPAQUE = 8
+
+
+class Precision(Enum):
+    """The floats that `ToMixedPrecision` gives an operator."""
+
+    FULL = "those that it was written with"
+    FOLLOW = "float16, if all its operands are that already"
+    HALF = "float16"
 
 
 @node()
@@ -60,12 +72,17 @@ class Operator(Attrs):
     """Whether the result is uninitialised storage, so that equal calls cannot share it."""
     kernel_name: ClassVar[str] = ""
     """What its kernels are called, if not by the last part of its own name."""
+    precision: ClassVar[Precision] = Precision.FULL
+    layout_attributes: ClassVar[Sequence[str]] = ()
+    """Those that name the layouts of its first operands, and last that of its result."""
     legalize = staticmethod(late("treadle.passes.legalize_ops:lower_call"))
     """The `FLegalize` of every operator that has a `lower`."""
 
     if TYPE_CHECKING:
         infer: ClassVar[Callable[..., StructInfo]]
         lower: ClassVar[Callable[..., Any]]
+        gradient: ClassVar[Callable[..., Partials]]
+        rearranged: ClassVar[Callable[..., Rearranged | None]]
     else:
 
         def lower(self, *operands):
@@ -75,6 +92,17 @@ class Operator(Attrs):
             primitive value as its `PrimExpr`.
             """
             raise UnsupportedError(f"{self.op.name} has no lowering")
+
+        def gradient(self, g, y, *operands):
+            """Give the operands' gradients from `g`, that of the result `y`. All are `Term`s.
+
+            A gradient may have the shape to which its operand was broadcast, and any float dtype.
+            """
+            raise UnsupportedError(f"{self.op.name} has no gradient")
+
+        def rearranged(self, stored, *operands):
+            """Say how to do the same to data in the `Arrangement` `stored`, if that can be done."""
+            return
 
     @classmethod
     @cache
@@ -114,6 +142,8 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
     cls.op.set_attr("FInferStructInfo", _infer_by_definition)
     if cls.lower is not Operator.lower:
         cls.op.set_attr("FLegalize", Operator.legalize)
+    if cls.gradient is not Operator.gradient:
+        cls.op.set_attr("FPrimalGradient", late("treadle.relax.op.term:primal_gradient"))
     listed = {f.name for f in cls.node_fields if str(f.annotation).startswith("Sequence[int]")}
 
     @cache
@@ -144,11 +174,16 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
 
 
 def variant(
-    base: type[Kind], key: str, lower: Callable[..., Any]
+    base: type[Kind],
+    key: str,
+    lower: Callable[..., Any],
+    gradient: Callable[..., Partials] | None = None,
 ) -> tuple[type[Kind], Callable[..., Call]]:
-    """Define an operator that has only its lowering of its own. Return its class and function."""
+    """Define an operator that has only these rules of its own. Return its class and function."""
     name = key.rpartition(".")[2].title().replace("_", "")
     members = {"lower": staticmethod(lower), "__module__": base.__module__, "__doc__": base.__doc__}
+    if gradient is not None:
+        members["gradient"] = staticmethod(gradient)
     cls: type[Kind] = node(key)(type(name, (base,), members))
     return cls, define(cls)
 

@@ -6,4 +6,4 @@ from treadle.passes.decorators import DataflowBlockPass, dataflowblock_pass, fun
 
 from ..._modules import lazy
 
-__getattr__ = lazy(__name__, "transform")
+__getattr__ = lazy(__name__, "transform", Gradient="treadle.autodiff:Gradient")
