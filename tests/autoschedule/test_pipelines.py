@@ -4,7 +4,9 @@ import torch
 from torch.nn import functional
 
 from treadle import relax
+from treadle.autoschedule import ChooseAlgorithms
 from treadle.relax import op
+from treadle.target import Cpu, Target
 
 SIZES = [{"m": m, "n": n} for m, n in [(1, 1), (0, 5), (3, 7), (2, 64), (37, 131), (300, 70)]]
 
@@ -67,6 +69,24 @@ LENGTHS = [
 def test_attention(case, bias, shared, depth, features):
     shapes = [("b", "q", 4, depth), ("b", "k", shared, depth), ("b", "k", shared, features)]
     case(op.nn.attention, *shapes, *[bias] * bool(bias)).matches(attention, *LENGTHS)
+
+
+@pytest.mark.parametrize(
+    ("corner", "window"), [("TopLeft", None), ("BottomRight", None), ("BottomRight", 9)]
+)
+def test_causal_attention(case, corner, window):
+    def masked(q, k, v):
+        own = k.shape[1] - q.shape[1] if corner == "BottomRight" else 0
+        seen = torch.ones(q.shape[1], k.shape[1], dtype=bool).tril(own)
+        return attention(q, k, v, seen.triu(own + 1 - window) if window else seen)
+
+    layer = case(
+        lambda *heads: op.nn.attention(*heads, causal_mask=corner, window_size=window),
+        ("b", "q", 4, 16),
+        *[("b", "k", 2, 16)] * 2,
+    )
+    layer.matches(masked, *(sizes for sizes in LENGTHS if sizes["q"] <= sizes["k"]))
+    assert "tiled_attention" in ChooseAlgorithms(Cpu.of(Target("cpu")))(layer.mod).script()
 
 
 def test_attention_gives_a_masked_key_no_weight(case):

@@ -19,9 +19,9 @@ from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
 from treadle.relax.op.definition import operator_of
 from treadle.relax.op.nn.convolution import Conv
-from treadle.relax.op.nn.normalization import Attention
+from treadle.relax.op.nn.scaled_attention import Attention
 from treadle.target import Cpu
-from treadle.te.topi.nn.dense import attention_shape
+from treadle.te.topi.nn.scaled_attention import attention_shape
 from treadle.te.topi.nn.window import SPATIAL
 
 # What moving one element costs, in the time of one FMA of a whole vector.
@@ -117,12 +117,7 @@ class _Chooser:
         query, key, value, *bias = call.args
         queries, depth = _known(extents(query)[1]), _known(extents(query)[3])
         needs_checks = attention_shape(*map(extents, call.args))[1]
-        if (
-            attention.causal_mask
-            or needs_checks
-            or not depth
-            or {dtype_of(x) for x in call.args} != {FLOAT32}
-        ):
+        if needs_checks or not depth or {dtype_of(x) for x in call.args} != {FLOAT32}:
             return None
         if queries is not None and queries < self.cpu.lanes(FLOAT32) // 2:
             return None  # most lanes would be idle
@@ -131,4 +126,5 @@ class _Chooser:
             bias[position] = op.permute_dims(padded, [0, 1, 3, 2])
         scale = depth**-0.5 if attention.scale is None else attention.scale
         width = min(panel_width(self.cpu, FLOAT32, queries), 2 * self.cpu.lanes(FLOAT32))
-        return TiledAttention(scale, width)(query, key, value, *bias)
+        mask = attention.causal_mask, attention.window_size
+        return TiledAttention(scale, width, *mask)(query, key, value, *bias)

@@ -17,6 +17,7 @@ from treadle.relax.op.inference import tensor
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te.reduction import lowest
 from treadle.te.topi import shapes
+from treadle.te.topi.nn.scaled_attention import Mask
 from treadle.te.topi.shapes import Index
 from treadle.tir import PrimExpr, op
 
@@ -26,10 +27,12 @@ _greatest = te.comm_reducer(lambda a, b: tir.Select(b > a, b, a), lowest, "great
 
 @node("relax.treadle.tiled_attention")
 class TiledAttention(Operator):
-    """`nn.attention` with no mask but `bias`, which comes as (batch, head, key, query)."""
+    """`nn.attention` whose `bias` comes as (batch, head, key, query)."""
 
     scale: float
     width: int
+    causal_mask: str | None = None
+    window_size: int | None = None
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
 
@@ -67,12 +70,17 @@ class TiledAttention(Operator):
             return te.sum(key(i[0], i[3], i[1] // sharing, d) * columns(*i[:3], d, i[4]), d)  # type: ignore[no-any-return]
 
         def biased(i: Index) -> PrimExpr:
-            assert bias is not None
+            if bias is None:
+                return products(*i)
             where = [i[0], i[1], i[3], position(i)]
             term = bias(*shapes.broadcast_index(bias.shape, [batch, heads, keys, queries], where))
             return products(*i) + (
                 term if shapes.is_constant(bias.shape[3], 1) else at_query(i, term)
             )
+
+        def score(i: Index) -> PrimExpr:
+            mask = Mask(self.causal_mask, self.window_size)
+            return mask.applied(biased(i), position(i), i[3], queries, keys)
 
         def over_keys(reducer: Callable[..., PrimExpr], source: te.Tensor, name: str) -> te.Tensor:
             k = te.reduce_axis((0, keys), "k")
@@ -88,7 +96,8 @@ class TiledAttention(Operator):
         grid, narrow = [*tiles, keys, lanes], [*tiles, features, lanes]
         columns = te.tabulate([*tiles, depth, lanes], scaled, "queries")
         products = te.tabulate(grid, product, "products")
-        scores = products if bias is None else te.tabulate(grid, biased, "scores")
+        is_plain = bias is None and self.causal_mask is None
+        scores = products if is_plain else te.tabulate(grid, score, "scores")
         peak = over_keys(_greatest, scores, "peak")
         weights = te.tabulate(
             grid,

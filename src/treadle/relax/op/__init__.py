@@ -1,6 +1,6 @@
 """Relax's operators, each defined in one place. The classes are in the modules."""
 
-from treadle.relax.op import builtin, grad, image, memory, nn, vm
+from treadle.relax.op import builtin, ccl, grad, image, memory, nn, vm
 from treadle.relax.op.binary import (
     add,
     bitwise_and,
@@ -73,6 +73,7 @@ from treadle.relax.op.manipulate import (
     split,
     squeeze,
 )
+from treadle.relax.op.qdq import dequantize, quantize
 from treadle.relax.op.statistical import argmax, argmin, max, mean, min, prod, std, sum, variance
 from treadle.relax.op.unary import (
     abs,
@@ -138,11 +139,13 @@ __all__ = [
     "call_tir",
     "call_tir_inplace",
     "call_tir_with_grad",
+    "ccl",
     "ceil",
     "clip",
     "concat",
     "cos",
     "cosh",
+    "dequantize",
     "divide",
     "equal",
     "erf",
@@ -195,6 +198,7 @@ __all__ = [
     "power",
     "print",
     "prod",
+    "quantize",
     "reshape",
     "right_shift",
     "round",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 import numpy as np
+import torch
 
 SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1.5, 89.0, -89.0, np.inf, -np.inf, np.nan])
 WIDE = np.float32([*SPECIAL, 1e-3, -0.27, 0.89, -0.45, -0.99, 0.06, 1.34, -4.9, 17.25])
@@ -79,3 +80,8 @@ erf = np.vectorize(math.erf, otypes=["float64"])
 
 def sigmoid(x):
     return 1 / (1 + np.exp(-x))
+
+
+def in_torch(function, *args, **options):
+    """A reference made of a function of PyTorch's tensors."""
+    return lambda *arrays: function(*map(torch.tensor, arrays), *args, **options).numpy()

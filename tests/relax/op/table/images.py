@@ -3,17 +3,12 @@
 from itertools import product
 
 import numpy as np
-import torch
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from torch.nn import functional
 
-from table import bound, case, floats, ints, sweep
+from table import bound, case, floats, in_torch, ints, sweep
 from treadle.relax import op
-
-
-def in_torch(function, *args, **options):
-    return lambda *arrays: function(*map(torch.tensor, arrays), *args, **options).numpy()
 
 
 def transposed(x, w, strides=1, **options):

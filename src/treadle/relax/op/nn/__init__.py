@@ -1,6 +1,7 @@
 """The operators of neural-network layers."""
 
 from treadle.relax.op.nn.activation import (
+    dropout,
     gelu,
     gelu_tanh,
     leakyrelu,
@@ -20,9 +21,11 @@ from treadle.relax.op.nn.convolution import (
     conv3d_transpose,
     pad,
 )
+from treadle.relax.op.nn.losses import cross_entropy_with_logits, nll_loss
 from treadle.relax.op.nn.normalization import (
-    attention,
     batch_norm,
+    group_norm,
+    instance_norm,
     layer_norm,
     log_softmax,
     rms_norm,
@@ -39,15 +42,19 @@ from treadle.relax.op.nn.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from treadle.relax.op.nn.rearrangement import batch_flatten, pixel_shuffle
+from treadle.relax.op.nn.scaled_attention import attention, attention_bias
 
 __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
     "attention",
+    "attention_bias",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_flatten",
     "batch_norm",
     "conv1d",
     "conv1d_transpose",
@@ -55,15 +62,21 @@ __all__ = [
     "conv2d_transpose",
     "conv3d",
     "conv3d_transpose",
+    "cross_entropy_with_logits",
+    "dropout",
     "gelu",
     "gelu_tanh",
+    "group_norm",
+    "instance_norm",
     "layer_norm",
     "leakyrelu",
     "log_softmax",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "nll_loss",
     "pad",
+    "pixel_shuffle",
     "prelu",
     "relu",
     "relu6",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from treadle import te
+from treadle.errors import BadValueError
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import Operator, OpPatternKind, define, variant
 from treadle.relax.op.inference import common_dtype, require_axes, require_float, require_rank
 from treadle.relax.op.unary import clip
-from treadle.relax.struct_info import StructInfo, TensorStructInfo
+from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
 
 
@@ -84,6 +85,22 @@ class Prelu(Operator):
         return topi.nn.prelu(data, alpha, self.axis)
 
 
+@node("relax.nn.dropout")
+class Dropout(Operator):
+    """Gives the data and the mask that was applied. As in inference, that mask is all ones."""
+
+    rate: float = 0.5
+
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        if not 0 <= self.rate <= 1:
+            raise BadValueError(f"`rate` must lie between 0 and 1, not {self.rate}")
+        return TupleStructInfo([data, data])
+
+    def lower(self, data: te.Tensor) -> list[te.Tensor]:
+        return [topi.identity(data), topi.full_like(data, 1)]
+
+
+dropout = define(Dropout)
 relu = define(Relu)
 leakyrelu = define(LeakyRelu)
 softplus = define(Softplus)

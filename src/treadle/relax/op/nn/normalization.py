@@ -1,15 +1,14 @@
-"""Softmax, attention and the normalisations."""
+"""Softmax and the normalisations."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from treadle import te
-from treadle.errors import BadTypeError, BadValueError
+from treadle.errors import BadTypeError
 from treadle.ir.node import node
 from treadle.relax.op.definition import Operator, OpPatternKind, define
 from treadle.relax.op.inference import (
-    common_dtype,
     extents,
     require_axes,
     require_float,
@@ -19,7 +18,7 @@ from treadle.relax.op.inference import (
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
 from treadle.te.topi import shapes
-from treadle.te.topi.nn.dense import CAUSAL_MASKS, attention_shape
+from treadle.te.topi.nn.normalization import require_groups
 
 
 @node()
@@ -148,40 +147,59 @@ class BatchNorm(Operator):
         return topi.nn.batch_norm(data, gamma, beta, mean, var, **dict(self.items()))
 
 
-@node("relax.nn.attention")
-class Attention(Operator):
-    """`softmax(query · key × scale + bias) · value`, on (batch, position, head, feature).
+@node("relax.nn.group_norm")
+class GroupNorm(Operator):
+    """Standardise over `axes` and each of `num_groups` runs of channels.
 
-    `scale` defaults to one over the root of the number of features. `bias` broadcasts to (batch,
-    head, query, key). `causal_mask` is "TopLeft" or "BottomRight", and `window_size` limits it.
+    `gamma` and `beta` have an entry for each channel.
     """
 
-    scale: float | None = None
-    causal_mask: str | None = None
-    window_size: int | None = None
+    num_groups: int
+    channel_axis: int
+    axes: Sequence[int]
+    epsilon: float = 1e-5
+    center: bool = True
+    scale: bool = True
+
+    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
 
     def infer(
-        self,
-        query: TensorStructInfo,
-        key: TensorStructInfo,
-        value: TensorStructInfo,
-        bias: TensorStructInfo | None = None,
+        self, data: TensorStructInfo, gamma: TensorStructInfo, beta: TensorStructInfo
     ) -> StructInfo:
-        if self.causal_mask not in CAUSAL_MASKS:
-            raise BadValueError(f"`causal_mask` is one of {CAUSAL_MASKS}, not {self.causal_mask!r}")
-        if self.window_size is not None and (self.causal_mask is None or self.window_size < 1):
-            raise BadValueError("`window_size` must be positive, and needs a `causal_mask`")
-        require_float(query, "query")
-        dtype = common_dtype(query=query, key=key, value=value)
-        operands = [x for x in (query, key, value, bias) if x is not None]
-        known = [x.extents for x in operands if x.extents is not None]
-        shape = attention_shape(*known)[0] if len(known) == len(operands) else 4
-        return tensor(shape, dtype, *operands)
+        require_axes(data, [self.channel_axis, *self.axes])
+        fit = _parameters_fit(data, [self.channel_axis], gamma=gamma, beta=beta)
+        if (shape := extents(data)) is not None:
+            require_groups(shape[self.channel_axis], self.num_groups)
+        return data if fit else _rank_only(data)
 
-    def lower(
-        self, query: te.Tensor, key: te.Tensor, value: te.Tensor, bias: te.Tensor | None = None
-    ) -> te.Tensor:
-        return topi.nn.attention(query, key, value, bias, **dict(self.items()))
+    def lower(self, data: te.Tensor, gamma: te.Tensor, beta: te.Tensor) -> te.Tensor:
+        affine = gamma if self.scale else None, beta if self.center else None
+        axes = self.channel_axis, self.axes
+        return topi.nn.group_norm(data, *affine, self.num_groups, *axes, self.epsilon)
+
+
+@node("relax.nn.instance_norm")
+class InstanceNorm(Operator):
+    """Standardise over `axes`. `gamma` and `beta` have an entry for each channel."""
+
+    channel_axis: int
+    axes: Sequence[int]
+    epsilon: float = 1e-5
+    center: bool = True
+    scale: bool = True
+
+    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+
+    def infer(
+        self, data: TensorStructInfo, gamma: TensorStructInfo, beta: TensorStructInfo
+    ) -> StructInfo:
+        require_axes(data, [self.channel_axis, *self.axes])
+        fit = _parameters_fit(data, [self.channel_axis], gamma=gamma, beta=beta)
+        return data if fit else _rank_only(data)
+
+    def lower(self, data: te.Tensor, gamma: te.Tensor, beta: te.Tensor) -> te.Tensor:
+        affine = gamma if self.scale else None, beta if self.center else None
+        return topi.nn.instance_norm(data, *affine, self.channel_axis, self.axes, self.epsilon)
 
 
 softmax = define(Softmax)
@@ -189,4 +207,5 @@ log_softmax = define(LogSoftmax)
 layer_norm = define(LayerNorm)
 rms_norm = define(RmsNorm)
 batch_norm = define(BatchNorm)
-attention = define(Attention)
+group_norm = define(GroupNorm)
+instance_norm = define(InstanceNorm)

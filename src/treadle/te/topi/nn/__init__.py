@@ -20,9 +20,18 @@ from treadle.te.topi.nn.convolution import (
     group_conv2d_nchw,
     group_conv2d_nhwc,
 )
-from treadle.te.topi.nn.dense import attention, dense, matmul
-from treadle.te.topi.nn.normalization import batch_norm, layer_norm, log_softmax, rms_norm, softmax
-from treadle.te.topi.nn.padding import pad
+from treadle.te.topi.nn.dense import batch_matmul, dense, flatten, matmul
+from treadle.te.topi.nn.losses import cross_entropy_with_logits, nll_loss
+from treadle.te.topi.nn.normalization import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    log_softmax,
+    rms_norm,
+    softmax,
+)
+from treadle.te.topi.nn.padding import circular_pad, pad, reflect_pad, replicate_pad
 from treadle.te.topi.nn.pooling import (
     adaptive_pool,
     adaptive_pool1d,
@@ -32,6 +41,8 @@ from treadle.te.topi.nn.pooling import (
     pool2d,
     pool3d,
 )
+from treadle.te.topi.nn.quantization import dequantize, quantize
+from treadle.te.topi.nn.scaled_attention import attention
 from treadle.te.topi.nn.transposed import (
     conv1d_transpose_ncw,
     conv2d_transpose_nchw,
@@ -46,7 +57,9 @@ __all__ = [
     "adaptive_pool1d",
     "adaptive_pool3d",
     "attention",
+    "batch_matmul",
     "batch_norm",
+    "circular_pad",
     "conv1d",
     "conv1d_transpose_ncw",
     "conv2d",
@@ -56,7 +69,10 @@ __all__ = [
     "conv3d_ncdhw",
     "conv3d_ndhwc",
     "conv3d_transpose_ncdhw",
+    "cross_entropy_with_logits",
     "dense",
+    "dequantize",
+    "flatten",
     "gelu",
     "gelu_tanh",
     "global_pool",
@@ -64,17 +80,23 @@ __all__ = [
     "group_conv2d_nchw",
     "group_conv2d_nhwc",
     "group_conv2d_transpose_nchw",
+    "group_norm",
+    "instance_norm",
     "layer_norm",
     "leaky_relu",
     "log_softmax",
     "matmul",
+    "nll_loss",
     "pad",
     "pixel_shuffle",
     "pool1d",
     "pool2d",
     "pool3d",
     "prelu",
+    "quantize",
+    "reflect_pad",
     "relu",
+    "replicate_pad",
     "rms_norm",
     "selu",
     "silu",

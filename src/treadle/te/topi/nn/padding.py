@@ -81,3 +81,16 @@ def edge_pad(data: Tensor, before: Sequence[int], after: Sequence[int], mode: st
         return data(*source)
 
     return tabulate(shape, element, f"{mode}_pad", checks)
+
+
+def _in_mode(mode: str) -> Callable[..., Tensor]:
+    def apply(
+        data: Tensor, pad_before: Sequence[int], pad_after: Sequence[int] | None = None
+    ) -> Tensor:
+        return edge_pad(data, pad_before, pad_before if pad_after is None else pad_after, mode)
+
+    apply.__name__ = apply.__qualname__ = f"{mode}_pad"
+    return apply
+
+
+reflect_pad, replicate_pad, circular_pad = map(_in_mode, ["reflect", "replicate", "circular"])
