@@ -100,9 +100,12 @@ class _Legalizer(Mutator):
             return value
 
         # What the rule emits may hold operators too, so it is collected and then visited.
+        self.builder.begin_scope()
         self.builder.begin_block(self.builder.current_block_is_dataflow())
         result = self.builder.normalize(rule(self.builder, value))
-        for binding in self.builder.end_block().bindings:
+        emitted = self.builder.end_block()
+        self.builder.end_scope()
+        for binding in emitted.bindings:
             self.visit_binding(binding)
         result = self.builder.normalize(self.visit_expr(result))
         if not isinstance(result, Call) or result.op is op:

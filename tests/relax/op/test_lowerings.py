@@ -7,6 +7,7 @@ import table
 from treadle import compile, relax, te, tir
 from treadle.ir.expr import Op
 from treadle.ir.transform import PassContext
+from treadle.passes.kernel_calls import has_extents
 from treadle.relax import op
 from treadle.relax.op.definition import Operator, operator_of
 
@@ -37,9 +38,7 @@ def build_function(builder, name, rows, mode):
         shape = array.shape
         if mode == "symbolic":
             shape = [
-                n
-                if n == 1 and not row.ones_are_symbolic
-                else sizes.setdefault(n, tir.SizeVar(f"n{n}", "int64"))
+                n if n in row.fixed else sizes.setdefault(n, tir.SizeVar(f"n{n}", "int64"))
                 for n in shape
             ]
         params.append(relax.Var(f"x{len(params)}", relax.TensorStructInfo(shape, array.dtype)))
@@ -85,6 +84,8 @@ def as_operand(info):
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_the_rule_and_the_lowering_agree(row, mode):
     for call in calls_of(row, mode):
+        if type(operator_of(call)).lower is Operator.lower or not has_extents(call.struct_info):
+            return  # only running it tells the extents
         result = operator_of(call).lower(*(as_operand(arg.struct_info) for arg in call.args))
         tensors = result if isinstance(result, list) else [result]
         infos = [relax.TensorStructInfo(x.shape, x.dtype) for x in tensors]

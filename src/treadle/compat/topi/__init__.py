@@ -5,4 +5,4 @@ from treadle.te.topi import *
 from .._modules import ALIASES, lazy
 
 ALIASES.update({f"{__name__}.{part}": f"treadle.te.topi.{part}" for part in ("image", "nn")})
-__getattr__ = lazy(__name__, "broadcast math reduction tensor transform")
+__getattr__ = lazy(__name__, "broadcast math reduction scan scatter tensor transform")

@@ -6,10 +6,20 @@ from treadle import te
 from treadle.dtype import BOOL, DataType
 from treadle.errors import BadTypeError
 from treadle.ir.node import node
+from treadle.relax.expr import Call, Expr
+from treadle.relax.op.create import full_like
 from treadle.relax.op.definition import Operator, OpPatternKind, define, variant
-from treadle.relax.op.inference import Operand, broadcast, common_dtype, require_float
+from treadle.relax.op.inference import (
+    Operand,
+    broadcast,
+    common_dtype,
+    require_float,
+    require_rank,
+    tensor,
+)
 from treadle.relax.struct_info import PrimStructInfo, StructInfo, TensorStructInfo
 from treadle.te import topi
+from treadle.te.topi import shapes
 
 
 @node()
@@ -109,4 +119,32 @@ class Where(Operator):
         return topi.where(condition, x1, x2)  # type: ignore[no-any-return]
 
 
+@node("relax.ewise_fma")
+class EwiseFma(Operator):
+    """`x1 * x2 + x3`, for tensors of one shape."""
+
+    fusion = OpPatternKind.ELEMWISE
+
+    def infer(self, x1: TensorStructInfo, x2: TensorStructInfo, x3: TensorStructInfo) -> StructInfo:
+        dtype, rank = common_dtype(x1=x1, x2=x2, x3=x3), max(x1.ndim, x2.ndim, x3.ndim)
+        for name, x in {"x1": x1, "x2": x2, "x3": x3}.items():
+            require_rank(x, rank, name)
+            if x.extents is not None and x1.extents is not None:
+                shapes.require_shape(x.extents, x1.extents, name)
+        agree = all(
+            x.shape is x1.shape or (x.extents is not None and x1.extents is not None)
+            for x in (x2, x3)
+        )
+        return tensor(x1.shape if agree and x1.shape is not None else rank, dtype, x1, x2, x3)
+
+    def lower(self, x1: te.Tensor, x2: te.Tensor, x3: te.Tensor) -> te.Tensor:
+        return topi.ewise_fma(x1, x2, x3)
+
+
 where = define(Where)
+ewise_fma = define(EwiseFma)
+
+
+def masked_fill(x: Expr, mask: Expr, value: Expr | float) -> Call:
+    """`x`, with a scalar in place of the elements where `mask` holds."""
+    return where(mask, full_like(x, value), x)

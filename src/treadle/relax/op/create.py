@@ -142,6 +142,98 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: str | None = None)
     return _arange(*bounds, dtype or (FLOAT32 if is_float else INT64))
 
 
+def _lengths(**given: PrimStructInfo) -> list[tir.PrimExpr] | int:
+    """The shape that has these extents, or its rank if one is unknown."""
+    for name, length in given.items():
+        require_integer(length, name)
+        if isinstance(length.value, tir.IntImm) and length.value.value < 0:
+            raise BadValueError(f"`{name}` cannot be negative, but is {length.value.value}")
+    known = shapes.wide(x.value for x in given.values() if x.value is not None)
+    return known if len(known) == len(given) else len(given)
+
+
+@node("relax.eye")
+class Eye(Operator):
+    dtype: DataType = FLOAT32
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, n: PrimStructInfo, m: PrimStructInfo, k: PrimStructInfo) -> StructInfo:
+        require_integer(k, "k")
+        return tensor(_lengths(n=n, m=m), self.dtype)
+
+    def lower(self, n: tir.PrimExpr, m: tir.PrimExpr, k: tir.PrimExpr) -> te.Tensor:
+        return topi.eye(n, m, k, self.dtype)
+
+
+@node("relax.eye_like")
+class EyeLike(Operator):
+    dtype: DataType = VOID
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, x: TensorStructInfo, k: PrimStructInfo) -> StructInfo:
+        require_rank(x, 2, "x")
+        require_integer(k, "k")
+        return x.replace(dtype=self.dtype or x.dtype)
+
+    def lower(self, x: te.Tensor, k: tir.PrimExpr) -> te.Tensor:
+        return topi.eye(x.shape[0], x.shape[1], k, self.dtype or x.dtype)
+
+
+_eye, _eye_like = define(Eye), define(EyeLike)
+
+
+def eye(n: Any, m: Any = None, k: Any = 0, dtype: str = "float32") -> Call:
+    """An `n` by `m` matrix, by default square, with ones on its `k`th diagonal."""
+    return _eye(n, n if m is None else m, k, dtype)
+
+
+def eye_like(x: Expr, k: Any = 0, dtype: str | None = None) -> Call:
+    """`eye` with the shape of `x`, and by default its dtype."""
+    return _eye_like(x, k, dtype)
+
+
+@node("relax.hamming_window")
+class HammingWindow(Operator):
+    """`alpha - beta * cos(2πi / n)`, where `n` is the size if periodic, and else one less."""
+
+    dtype: DataType
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(
+        self,
+        window_size: PrimStructInfo,
+        periodic: PrimStructInfo,
+        alpha: PrimStructInfo,
+        beta: PrimStructInfo,
+    ) -> StructInfo:
+        if not self.dtype.is_float:
+            raise BadValueError(f"`dtype` must be a float type, not {self.dtype!r}")
+        return tensor(_lengths(window_size=window_size), self.dtype)
+
+    def lower(self, size: Any, periodic: Any, alpha: Any, beta: Any) -> te.Tensor:
+        return topi.hamming_window(size, periodic, alpha, beta, self.dtype)
+
+
+@node("relax.size")
+class Size(Operator):
+    """The number of elements, as a scalar of int64."""
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, expr: TensorStructInfo) -> StructInfo:
+        return tensor([], INT64, expr)
+
+    def lower(self, expr: te.Tensor) -> te.Tensor:
+        return topi.full([], INT64, shapes.size(expr.shape))
+
+
+hamming_window = define(HammingWindow)
+size = define(Size)
+
+
 @node()
 class Triangle(Operator):
     """Keep one side of the `k`th diagonal of the last two axes, with it, and zero the other."""

@@ -12,6 +12,8 @@
 The parameters of `infer` name the operands. One that is annotated with a class of struct info
 receives its operand's, checked; one that is annotated `Expr` receives the operand itself. An
 operand with a default of None is optional.
+
+An operator that is not one kernel has `expand` in place of `lower`.
 """
 
 from __future__ import annotations
@@ -27,10 +29,11 @@ from treadle.ir.attrs import Attrs
 from treadle.ir.expr import Op
 from treadle.ir.late import late
 from treadle.ir.node import node
-from treadle.relax.expr import Call, Expr, ShapeExpr
+from treadle.relax.expr import Call, Expr, PrimValue, ShapeExpr
 from treadle.relax.struct_info import StructInfo
 
 if TYPE_CHECKING:
+    from treadle.relax.block_builder import BlockBuilder
     from treadle.relax.op.arrangement import Rearranged
     from treadle.relax.op.term import Partials
 
@@ -83,6 +86,7 @@ class Operator(Attrs):
         lower: ClassVar[Callable[..., Any]]
         gradient: ClassVar[Callable[..., Partials]]
         rearranged: ClassVar[Callable[..., Rearranged | None]]
+        expand: ClassVar[Callable[..., Expr]]
     else:
 
         def lower(self, *operands):
@@ -103,6 +107,10 @@ class Operator(Attrs):
         def rearranged(self, stored, *operands):
             """Say how to do the same to data in the `Arrangement` `stored`, if that can be done."""
             return
+
+        def expand(self, builder, *operands):
+            """Give the result by other operators and kernels, from the operands themselves."""
+            raise UnsupportedError(f"{self.op.name} has no expansion")
 
     @classmethod
     @cache
@@ -135,15 +143,20 @@ class Operator(Attrs):
 def define(cls: type[Operator]) -> Callable[..., Call]:
     """Register an operator. Return the function, of its operands then attributes, that calls it.
 
-    That function takes a sequence of extents for an operand named `shape`, and one integer for an
-    attribute that is a sequence of them.
+    That function takes a sequence of extents for an operand named `shape`, one integer for an
+    attribute that is a sequence of them, and None for a default.
     """
     cls.op = Op.register(cls.type_key, definition=cls, FPurity=cls.is_pure)
     cls.op.set_attr("FInferStructInfo", _infer_by_definition)
     if cls.lower is not Operator.lower:
         cls.op.set_attr("FLegalize", Operator.legalize)
+    elif cls.expand is not Operator.expand:
+        cls.op.set_attr("FLegalize", _expand_by_definition)
     if cls.gradient is not Operator.gradient:
         cls.op.set_attr("FPrimalGradient", late("treadle.relax.op.term:primal_gradient"))
+    defaulted = {
+        f.name for f in cls.node_fields if not f.required and "None" not in str(f.annotation)
+    }
     listed = {f.name for f in cls.node_fields if str(f.annotation).startswith("Sequence[int]")}
 
     @cache
@@ -160,10 +173,14 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
             given = signature().bind(*args, **kwargs).arguments
         except TypeError as error:
             raise BadTypeError(f"{cls.type_key}{signature()}: {error}") from None
-        for name in listed.intersection(given):
-            if hasattr(given[name], "__index__") and not hasattr(given[name], "__len__"):
-                given[name] = [given[name]]
         operands = {name: given.pop(name, None) for name, _, _ in cls.operands()}
+        for name, value in list(given.items()):
+            if isinstance(value, PrimValue):
+                given[name] = value.value
+            elif name in listed and hasattr(value, "__index__") and not hasattr(value, "__len__"):
+                given[name] = [value]
+            elif value is None and name in defaulted:
+                del given[name]
         if "shape" in operands:
             operands["shape"] = shape_operand(operands["shape"])
         return cls(**given)(*(x for x in operands.values() if x is not None))
@@ -209,6 +226,11 @@ def _infer_by_definition(call: Call, builder: object) -> StructInfo:
     if operator is None:
         raise BadTypeError("this rule is for the call of an operator")
     return infer_struct_info(operator, call)
+
+
+def _expand_by_definition(builder: BlockBuilder, call: Call) -> Expr:
+    operator = operator_of(call)
+    return call if operator is None else operator.expand(builder, *call.args)
 
 
 def infer_struct_info(operator: Operator, call: Call) -> StructInfo:

@@ -1,4 +1,4 @@
-"""Operators that pick elements out of a tensor."""
+"""Operators that pick entries or slices out of a tensor, or put a slice back."""
 
 from __future__ import annotations
 
@@ -10,7 +10,16 @@ from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import Operator, OpPatternKind, define
-from treadle.relax.op.inference import Operand, extents, rank, require_integer, tensor
+from treadle.relax.op.inference import (
+    Operand,
+    common_dtype,
+    extents,
+    rank,
+    require_axes,
+    require_integer,
+    require_rank,
+    tensor,
+)
 from treadle.relax.struct_info import (
     UNKNOWN_NDIM,
     PrimStructInfo,
@@ -101,7 +110,38 @@ class StridedSlice(Operator):
         return topi.strided_slice(x, begin, end, strides, named, assume_inbound=self.assume_inbound)
 
 
+@node("relax.slice_scatter")
+class SliceScatter(Operator):
+    """A copy of a tensor, with `src` in place of the slice `start:end:step` of one axis."""
+
+    axis: int = 0
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(
+        self,
+        input_tensor: TensorStructInfo,
+        src: TensorStructInfo,
+        start: PrimStructInfo,
+        end: PrimStructInfo,
+        step: PrimStructInfo,
+    ) -> StructInfo:
+        x, bounds = input_tensor, _integers(TupleStructInfo([start, end, step]))
+        common_dtype(input_tensor=x, src=src)
+        require_axes(x, self.axis)
+        if x.ndim != UNKNOWN_NDIM:
+            require_rank(src, x.ndim, "src")
+        if x.extents is not None and src.extents is not None and bounds is not None:
+            cut = indexing.Slice(x.extents, [self.axis], bounds[:1], bounds[1:2], bounds[2:], False)
+            shapes.require_shape(src.extents, cut.shape, "src")
+        return x
+
+    def lower(self, x: te.Tensor, src: te.Tensor, start: Any, end: Any, step: Any) -> te.Tensor:
+        return topi.slice_scatter(x, src, start, end, step, self.axis)
+
+
 take = define(Take)
+slice_scatter = define(SliceScatter)
 _strided_slice = define(StridedSlice)
 
 

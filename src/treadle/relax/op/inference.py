@@ -13,6 +13,7 @@ from treadle.relax.struct_info import (
     PrimStructInfo,
     ShapeStructInfo,
     TensorStructInfo,
+    TupleStructInfo,
 )
 from treadle.te.topi import shapes
 from treadle.tir import PrimExpr
@@ -44,6 +45,26 @@ def tensor(
     if isinstance(shape, int):
         return TensorStructInfo(None, dtype, device, shape)
     return TensorStructInfo(shape, dtype, device)
+
+
+def tensors_in(group: TupleStructInfo, name: str) -> list[TensorStructInfo]:
+    parts = [x for x in group.fields if isinstance(x, TensorStructInfo)]
+    if not parts or len(parts) != len(group.fields):
+        raise BadTypeError(f"`{name}` must hold one tensor or more, but has {group}")
+    return parts
+
+
+def named(parts: Sequence[TensorStructInfo], name: str) -> dict[str, TensorStructInfo]:
+    """The fields of a tuple, as an error calls them."""
+    return {f"{name}[{position}]": part for position, part in enumerate(parts)}
+
+
+def along(x: TensorStructInfo, axis: int | None) -> tuple[TensorStructInfo, int]:
+    """The tensor and the position of an axis; for None, the flattened tensor and its one axis."""
+    if axis is not None:
+        return x, axis if x.ndim == UNKNOWN_NDIM else shapes.normalize_axis(axis, x.ndim)
+    shape = extents(x) if x.ndim else ()
+    return x if x.ndim == 1 else tensor(1 if shape is None else [shapes.size(shape)], x.dtype, x), 0
 
 
 def common_dtype(**operands: Operand) -> DataType:

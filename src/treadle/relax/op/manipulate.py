@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any
 
 from treadle import te, tir
-from treadle.dtype import VOID
+from treadle.dtype import INT64
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr, ShapeExpr
 from treadle.relax.op.definition import Operator, OpPatternKind, define, shape_operand
 from treadle.relax.op.inference import (
+    along,
     common_dtype,
     extents,
+    named,
     require_axes,
     require_rank,
     shape_info,
     tensor,
+    tensors_in,
 )
 from treadle.relax.struct_info import UNKNOWN_NDIM, StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
@@ -72,10 +75,7 @@ def reshape(x: Expr, shape: Expr | Sequence[tir.ExprLike]) -> Call:
 @node("relax.flatten")
 class Flatten(View):
     def infer(self, x: TensorStructInfo) -> StructInfo:
-        shape = extents(x) if x.ndim else ()
-        if x.ndim == 1:
-            return x
-        return tensor(1 if shape is None else [shapes.size(shape)], x.dtype, x)
+        return along(x, None)[0]
 
     def lower(self, x: te.Tensor) -> te.Tensor:
         return topi.reshape(x, [shapes.size(x.shape)])
@@ -153,6 +153,51 @@ class PermuteDims(Operator):
         return topi.transpose(x, self.axes)
 
 
+@node("relax.layout_transform")
+class LayoutTransform(Operator):
+    """Move each element to where a one-to-one map sends its index. Gaps hold `pad_value`, or 0.
+
+    The separators group axes for memories of several dimensions, which a CPU does not have.
+    """
+
+    index_map: tir.IndexMap
+    pad_value: int | float | None = None
+    axis_separators: Sequence[int] = ()
+    input_axis_separators: Sequence[int] = ()
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, x: TensorStructInfo) -> StructInfo:
+        require_rank(x, len(self.index_map.initial_indices), "x")
+        if isinstance(self.pad_value, float) and x.dtype and not x.dtype.is_float:
+            raise BadTypeError(f"`pad_value` must fit {x.dtype}, but is {self.pad_value}")
+        if x.extents is None:
+            return tensor(len(self.index_map.final_indices), x.dtype, x)
+        return tensor(self.index_map.map_shape(x.extents), x.dtype, x)
+
+    def lower(self, x: te.Tensor) -> te.Tensor:
+        return transform.relayout(x, self.index_map, self.pad_value or 0)
+
+
+_layout_transform = define(LayoutTransform)
+
+
+def layout_transform(
+    x: Expr,
+    index_map: tir.IndexMap | Callable[..., Any],
+    pad_value: float | Expr | None = None,
+    axis_separators: Sequence[int] | None = None,
+    input_axis_separators: Sequence[int] | None = None,
+) -> Call:
+    """See `LayoutTransform`. The map may be a function, such as `lambda i: (i // 4, i % 4)`."""
+    if not isinstance(index_map, tir.IndexMap):
+        if not callable(index_map):
+            raise BadTypeError(f"`index_map` must be a function, not {type(index_map).__name__}")
+        index_map = tir.IndexMap.from_func(index_map)
+    wide = index_map.with_dtype(INT64)
+    return _layout_transform(x, wide, pad_value, axis_separators, input_axis_separators)
+
+
 @node("relax.broadcast_to")
 class BroadcastTo(Operator):
     fusion = OpPatternKind.BROADCAST
@@ -194,15 +239,10 @@ class Concat(Operator):
     fusion = OpPatternKind.INJECTIVE
 
     def infer(self, tensors: TupleStructInfo) -> StructInfo:
-        parts = [x for x in tensors.fields if isinstance(x, TensorStructInfo)]
-        if not parts or len(parts) != len(tensors.fields):
-            raise BadTypeError(f"`tensors` must hold one tensor or more, but has {tensors}")
-        typed = {f"tensors[{n}]": x for n, x in enumerate(parts) if not x.dtype.is_void}
-        dtype = common_dtype(**typed) if typed else VOID
-        dtype = dtype if len(typed) == len(parts) else VOID
-        rank = max(x.ndim for x in parts)
-        for position, part in enumerate(parts):
-            require_rank(part, 1 if self.axis is None else rank, f"tensors[{position}]")
+        parts = tensors_in(tensors, "tensors")
+        dtype, rank = common_dtype(**named(parts, "tensors")), max(x.ndim for x in parts)
+        for name, part in named(parts, "tensors").items():
+            require_rank(part, 1 if self.axis is None else rank, name)
             require_axes(part, self.axis or 0)
         known = [x.extents for x in parts if x.extents is not None]
         if len(parts) == 1 or not known:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle import te, tir
-from treadle.dtype import BOOL, DataType
+from treadle.dtype import BOOL, FLOAT32, DataType
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.node import node
 from treadle.relax.op.definition import Operator, OpPatternKind, define, variant
@@ -100,6 +100,21 @@ class Astype(Unary):
         return topi.cast(x, self.dtype)
 
 
+@node("relax.wrap_param")
+class WrapParam(Operator):
+    """A parameter that is stored in one dtype and used in another."""
+
+    dtype: DataType = FLOAT32
+
+    fusion = OpPatternKind.ELEMWISE
+
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        return data.replace(dtype=self.dtype)
+
+    def lower(self, data: te.Tensor) -> te.Tensor:
+        return topi.cast(data, self.dtype)
+
+
 @node("relax.clip")
 class Clip(Operator):
     """Limit each element to the range from `min` to `max`."""
@@ -114,4 +129,5 @@ class Clip(Operator):
 
 
 astype = define(Astype)
+wrap_param = define(WrapParam)
 clip = define(Clip)

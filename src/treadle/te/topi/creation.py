@@ -11,9 +11,12 @@ from treadle.errors import BadValueError
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
+from treadle.te.topi.elementwise import truth
 from treadle.te.topi.shapes import Index
 from treadle.te.topi.transform import choose
 from treadle.tir import ExprLike, FloatImm, IntImm, PrimExpr, op
+
+_FLOAT64 = DataType("float64")
 
 
 def full(shape: Sequence[ExprLike], dtype: str, fill_value: Tensor | ExprLike) -> Tensor:
@@ -64,7 +67,7 @@ def arange(
 ) -> Tensor:
     first, last, stride = map(tir.index, (0, start, step) if stop is None else (start, stop, step))
     exact = first.dtype.is_int and stride.dtype.is_int
-    working = INT64 if exact else DataType("float64")
+    working = INT64 if exact else _FLOAT64
 
     def element(i: Index) -> PrimExpr:
         return (first.astype(working) + stride.astype(working) * i[0]).astype(dtype)
@@ -83,3 +86,28 @@ def trilu(data: Tensor, k: ExprLike, upper: bool) -> Tensor:
         return tir.Select(kept, data(*i), tir.const(0, data.dtype))
 
     return tabulate(data.shape, element, "T_trilu")
+
+
+def eye(n: ExprLike, m: ExprLike | None = None, k: ExprLike = 0, dtype: str = "float32") -> Tensor:
+    shape = shapes.wide([n, n if m is None else m])
+    return tabulate(shape, lambda i: op.equal(i[1] - i[0], k).astype(dtype), "T_eye")
+
+
+def hamming_window(
+    window_size: ExprLike, periodic: ExprLike, alpha: ExprLike, beta: ExprLike, dtype: str
+) -> Tensor:
+    """`alpha - beta * cos(2πi / period)`. A window of one element is 1."""
+    size, extra = shapes.wide([window_size, truth(tir.convert(periodic))])
+    period = op.maximum(size - 1 + extra, 1).astype(_FLOAT64)
+    offset, swing = (_exactly(value) for value in (alpha, beta))
+
+    def element(i: Index) -> PrimExpr:
+        angle = i[0].astype(_FLOAT64) * tir.const(math.tau, _FLOAT64) / period
+        value = offset - swing * tir.math.cos(angle)
+        return tir.Select(size == 1, tir.const(1, _FLOAT64), value).astype(dtype)
+
+    return tabulate([size], element, "T_hamming_window")
+
+
+def _exactly(value: ExprLike) -> PrimExpr:
+    return value.astype(_FLOAT64) if isinstance(value, PrimExpr) else tir.const(value, _FLOAT64)

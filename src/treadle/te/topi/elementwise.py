@@ -67,7 +67,7 @@ def _sign(x: PrimExpr) -> PrimExpr:
     return Select(x > zero, const(1, x.dtype), rest)
 
 
-def _truth(x: PrimExpr) -> PrimExpr:
+def truth(x: PrimExpr) -> PrimExpr:
     return x if x.dtype.is_bool else x != const(0, x.dtype)
 
 
@@ -117,6 +117,8 @@ trunc = _unary("trunc", math.trunc)
 round = _unary("round", math.nearbyint)
 exp = _unary("exp", math.exp)
 log = _unary("log", math.log)
+log2 = _unary("log2", math.log2)
+log10 = _unary("log10", math.log10)
 sqrt = _unary("sqrt", math.sqrt)
 rsqrt = _unary("rsqrt", math.rsqrt)
 erf = _unary("erf", math.erf)
@@ -137,11 +139,11 @@ isnan = _unary("isnan", math.isnan)
 isinf = _unary("isinf", math.isinf)
 isfinite = _unary("isfinite", math.isfinite)
 bitwise_not = _unary("bitwise_not", op.bitwise_not)
-logical_not = _unary("logical_not", lambda x: op.logical_not(_truth(x)).astype(x.dtype))
+logical_not = _unary("logical_not", lambda x: op.logical_not(truth(x)).astype(x.dtype))
 
 
 def _logical(name: str, connect: Callable[..., PrimExpr]) -> Callable[[Operand, Operand], Tensor]:
-    return _binary(name, lambda a, b: connect(_truth(a), _truth(b)).astype(a.dtype))
+    return _binary(name, lambda a, b: connect(truth(a), truth(b)).astype(a.dtype))
 
 
 add = _binary("add", op.add)
@@ -175,9 +177,20 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return mapped(x, lambda value: value.astype(dtype), "T_cast")
 
 
+def converted(x: Tensor, dtype: str) -> Tensor:
+    """`cast`, with no copy where the dtype is right already."""
+    return x if x.dtype is DataType(dtype) else cast(x, dtype)
+
+
+def ewise_fma(x1: Tensor, x2: Tensor, x3: Tensor) -> Tensor:
+    checks = shapes.require_shape(x2.shape, x1.shape, "x2")
+    checks += shapes.require_shape(x3.shape, x1.shape, "x3")
+    return tabulate(x1.shape, lambda i: x1(*i) * x2(*i) + x3(*i), "T_ewise_fma", checks)
+
+
 def where(condition: Operand, x: Operand, y: Operand) -> Any:
     return broadcast(
-        lambda c, a, b: Select(_truth(c), *op.promoted(a, b)), "T_where", condition, x, y
+        lambda c, a, b: Select(truth(c), *op.promoted(a, b)), "T_where", condition, x, y
     )
 
 

@@ -12,7 +12,7 @@ from treadle.te import reduction
 from treadle.te.operation import compute, tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
-from treadle.te.topi.elementwise import cast, mapped, precise
+from treadle.te.topi.elementwise import converted, mapped, precise
 from treadle.te.topi.shapes import Axes, Index, Shape
 from treadle.tir import PrimExpr, Select, op
 
@@ -63,16 +63,14 @@ class Reduced:
         return mean, self.mean(squared_deviation, "variance")
 
 
-def _like(result: Tensor, data: Tensor) -> Tensor:
-    return result if result.dtype is data.dtype else cast(result, data.dtype)
-
-
 def _reduction(name: str, reducer: Callable[..., Any], rounds: bool) -> Callable[..., Tensor]:
     def apply(data: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         def element(i: Index) -> PrimExpr:
             return precise(data(*i)) if rounds else data(*i)
 
-        return _like(Reduced(data.shape, axis, keepdims).by(reducer, element, f"T_{name}"), data)
+        return converted(
+            Reduced(data.shape, axis, keepdims).by(reducer, element, f"T_{name}"), data.dtype
+        )
 
     apply.__name__ = apply.__qualname__ = name
     return apply
@@ -88,11 +86,11 @@ def mean(data: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     def element(i: Index) -> PrimExpr:
         return precise(data(*i)) if data.dtype.is_float else data(*i).astype(INT64)
 
-    return _like(Reduced(data.shape, axis, keepdims).mean(element, "T_mean"), data)
+    return converted(Reduced(data.shape, axis, keepdims).mean(element, "T_mean"), data.dtype)
 
 
 def variance(data: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _like(Reduced(data.shape, axis, keepdims).moments(data)[1], data)
+    return converted(Reduced(data.shape, axis, keepdims).moments(data)[1], data.dtype)
 
 
 def std(data: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

@@ -58,6 +58,13 @@ def reshape(a: Tensor, newshape: Sequence[ExprLike]) -> Tensor:
     return tabulate(shape, element, "T_reshape", require_same_size(a.shape, shape))
 
 
+def along(a: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """The tensor and the position of an axis; for None, the flattened tensor and its one axis."""
+    if axis is None:
+        return a if a.ndim == 1 else reshape(a, [shapes.size(a.shape)]), 0
+    return a, shapes.normalize_axis(axis, a.ndim)
+
+
 def expand_dims(a: Tensor, axis: int | Sequence[int], num_newaxis: int = 1) -> Tensor:
     """Add `num_newaxis` axes at `axis`; or one at each of several positions in the result."""
     if isinstance(axis, Sequence):
@@ -98,6 +105,21 @@ def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     order = permutation(axes, a.ndim)
     shape = [a.shape[axis] for axis in order]
     return tabulate(shape, lambda i: a(*shapes.inserted([], order, i)), "T_transpose")
+
+
+def relayout(a: Tensor, index_map: tir.IndexMap, pad_value: float = 0) -> Tensor:
+    """Move each element to where a one-to-one map sends its index. The gaps hold `pad_value`."""
+    shape = index_map.map_shape(a.shape)
+    if any(shapes.is_constant(extent, 0) for extent in a.shape):
+        return tabulate(shape, lambda _: tir.const(pad_value, a.dtype), "T_relayout")
+    inverse, is_gap = index_map.non_surjective_inverse(a.shape)
+
+    def element(i: Index) -> PrimExpr:
+        at = {v: n.astype(v.dtype) for v, n in zip(inverse.initial_indices, i, strict=True)}
+        gap, *source = (tir.substitute(x, at) for x in (is_gap, *inverse.final_indices))
+        return op.if_then_else(gap, tir.const(pad_value, a.dtype), a(*source))
+
+    return tabulate(shape, element, "T_relayout")
 
 
 def broadcast_to(data: Tensor, shape: Sequence[ExprLike]) -> Tensor:

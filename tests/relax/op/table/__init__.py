@@ -19,7 +19,8 @@ class Row:
     build: object
     reference: object
     operands: tuple
-    ones_are_symbolic: bool = False
+    fixed: tuple
+    """The extents that stay constants where the others are symbolic."""
 
 
 _rows = []
@@ -40,18 +41,18 @@ def _arrays(operands):
     return tuple(x if isinstance(x, np.ndarray) else floats(*x) for x in operands)
 
 
-def case(name, build, reference, *operands):
+def case(name, build, reference, *operands, fixed=(1,)):
     """Add a row. An operand is an array, or a shape for random float32.
 
     `build` makes a call from Relax values, and `reference` computes it from float64 arrays.
     """
-    _rows.append(Row(name, build, reference, _arrays(operands)))
+    _rows.append(Row(name, build, reference, _arrays(operands), fixed))
 
 
-def sweep(name, build, reference, operands, sizes=(0, 1, 5)):
+def sweep(name, build, reference, operands, sizes=(0, 1, 5), fixed=()):
     """Add a row for each size, of which `operands` is a function. Here a symbolic size may be 1."""
     for n in sizes:
-        _rows.append(Row(f"{name}-n{n}", build, reference, _arrays(operands(n)), True))
+        _rows.append(Row(f"{name}-n{n}", build, reference, _arrays(operands(n)), fixed))
 
 
 def floats(*shape):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from table import bound, case, extents
+from table import bound, case, extents, sweep
 from treadle import relax
 from treadle.relax import op
 
@@ -26,4 +26,21 @@ case(
     sized(lambda n: op.shape_to_tensor(relax.ShapeExpr(n))),
     lambda x: np.array(x.shape),
     (2, 3, 5),
+)
+sweep("eye", sized(lambda n: op.eye(*n, 1)), lambda x: np.eye(*x.shape, 1), lambda n: [(n, 4)])
+sweep(
+    "eye_like", bound(op.eye_like, -1, "bool"), lambda x: np.eye(*x.shape, -1), lambda n: [(3, n)]
+)
+sweep("size", op.size, np.size, lambda n: [(3, n)])
+sweep(
+    "hamming_window",
+    sized(lambda n: op.hamming_window(n[0], False, 0.54, 0.46, "float32")),
+    lambda x: np.hamming(len(x)),
+    lambda n: [(n,)],
+)
+case(
+    "hamming_window-periodic",
+    lambda _: op.hamming_window(8, True, 0.54, 0.46, "float64"),
+    lambda _: np.hamming(9)[:8],
+    (),
 )

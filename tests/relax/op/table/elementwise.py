@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from table import SPECIAL, WIDE, bools, bound, case, erf, floats, ints, sigmoid
+from table import SPECIAL, WIDE, bools, bound, case, erf, floats, ints, sigmoid, sweep
 from treadle.relax import op
 
 UNARY = {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": erf, "sigmoid": sigmoid}
@@ -45,3 +45,6 @@ case("add-scalars", op.add, np.add, (), ())
 case("add-empty", op.add, np.add, (0, 1), (3,))
 case("add-primitive", bound(op.add, 1.5), lambda x: x + 1.5, (2, 3))
 case("where", op.where, np.where, bools(3, 1), (2, 1, 4), ())
+sweep("ewise_fma", op.ewise_fma, lambda a, b, c: a * b + c, lambda n: [(2, n)] * 3)
+sweep("wrap_param", op.wrap_param, np.copy, lambda n: [floats(n).astype("float16")])
+case("masked_fill", op.masked_fill, lambda x, m, v: np.where(m, v, x), (2, 3), bools(3), ())

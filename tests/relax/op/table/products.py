@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from table import bound, case, ints
+from table import bound, case, ints, sweep
 from treadle.relax import op
 
 for a, b in [
@@ -18,3 +18,23 @@ for a, b in [
 BYTES = ints(-128, 127, 3, 9, dtype="int8"), ints(-128, 127, 9, 4, dtype="int8")
 case("matmul-wider", bound(op.matmul, "int32"), lambda a, b: np.int64(a) @ b, *BYTES)
 case("linear", op.linear, lambda x, w, b: x @ w.T + b, (2, 3, 9), (17, 9), (17,))
+
+
+def einsum(subscripts):
+    return lambda *x: op.einsum(x, subscripts), lambda *x: np.einsum(subscripts, *x)
+
+
+sweep("einsum", *einsum("bij,bkj->bik"), lambda n: [(2, 3, n), (2, 4, n)])
+sweep("outer", op.outer, np.outer, lambda n: [(n,), (3,)])
+for subscripts, *operands in [
+    ("ii", (4, 4)),
+    ("ji", (2, 3)),
+    ("iji->ji", (3, 2, 3)),
+    ("ij, ij -> i", (1, 4), (2, 4)),
+    ("..., ...", (), (2, 3)),
+    ("ij,kl,jk", (2, 3), (4, 5), (3, 4)),
+    ("ab,cd,a->d", (2, 3), (4, 5), (2,)),
+    ("...ik,...jk,...hk->i...jh", (3, 2, 4), (1, 5, 3, 2, 4), (2, 1, 3, 6, 4)),
+]:
+    case(f"einsum-{subscripts}", *einsum(subscripts), *operands)
+case("einsum-half", *einsum("i,i"), *[np.ones(3000, "float16")] * 2)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from table import bound, case, extents, ints
+from table import bound, case, extents, ints, sweep
 from treadle.relax import op
 
 case("reshape", lambda x: op.reshape(x, [-1, extents(x)[0]]), bound(np.reshape, [-1, 2]), (2, 3, 4))
@@ -30,3 +30,40 @@ for mode in ["wrap", "clip"]:
 case(
     "take-nan", bound(op.take, mode="nan"), lambda x, _: np.r_[x[1], np.nan], (2,), np.int8([1, 2])
 )
+
+
+def slice_scatter(x, new, start, end, step):
+    x[:, start:end:step] = new
+    return x
+
+
+sweep(
+    "slice_scatter",
+    bound(op.slice_scatter, 1, -1, 3, 1),
+    bound(slice_scatter, 1, -1, 3),
+    lambda n: [(n, 9), (n, 3)],
+)
+case(
+    "slice_scatter-backward",
+    bound(op.slice_scatter, 99, -99, -2, -1),
+    bound(slice_scatter, 99, -99, -2),
+    (2, 7),
+    (2, 4),
+)
+sweep(
+    "layout_transform",
+    bound(op.layout_transform, lambda a, b: (b // 4, a, b % 4), 7),
+    lambda x: np.stack(np.split(np.pad(x, [(0, 0), (0, 2)], constant_values=7), 2, 1)),
+    lambda n: [(n, 6)],
+)
+case("layout_transform-flat", bound(op.layout_transform, lambda a, b: (b, a)), np.transpose, (2, 3))
+for sign in [1, -1]:
+    case(
+        f"slice-symbolic-stride-{sign}",
+        lambda x, by, sign=sign: op.strided_slice(
+            x, [0], [5], [sign * 99], [sign * extents(by)[0]]
+        ),
+        lambda x, by, sign=sign: x[5 : sign * 99 : sign * len(by)],
+        (11,),
+        (2,),
+    )

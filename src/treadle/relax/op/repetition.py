@@ -1,0 +1,156 @@
+"""Operators that make a tensor from copies of others, and the sums that undo a broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle import te
+from treadle.errors import BadValueError
+from treadle.ir.node import node
+from treadle.relax.expr import Expr
+from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.inference import (
+    along,
+    common_dtype,
+    extents,
+    named,
+    require_rank,
+    shape_info,
+    tensor,
+    tensors_in,
+)
+from treadle.relax.struct_info import UNKNOWN_NDIM, StructInfo, TensorStructInfo, TupleStructInfo
+from treadle.te import topi
+from treadle.te.topi import repetition, shapes
+
+
+@node("relax.repeat")
+class Repeat(Operator):
+    """Each element `repeats` times over. Without `axis`, the tensor is flattened."""
+
+    repeats: int
+    axis: int | None = None
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        repetition.require_counts([self.repeats])
+        x, axis = along(data, self.axis)
+        if self.repeats == 1:
+            return x
+        if (shape := extents(x)) is None:
+            return tensor(x.ndim, x.dtype, x)
+        grown = shapes.simplified(shape[axis] * self.repeats)
+        return tensor(shapes.replaced(shape, axis, grown), x.dtype, x)
+
+    def lower(self, data: te.Tensor) -> te.Tensor:
+        return topi.repeat(data, self.repeats, self.axis)
+
+
+@node("relax.tile")
+class Tile(Operator):
+    """The whole tensor so many times along each of the last axes, with new first axes as needed."""
+
+    repeats: Sequence[int]
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        if (shape := extents(data)) is not None:
+            return tensor(repetition.tiled_shape(shape, self.repeats), data.dtype, data)
+        repetition.require_counts(self.repeats)
+        rank = data.ndim if data.ndim == UNKNOWN_NDIM else max(data.ndim, len(self.repeats))
+        return tensor(rank, data.dtype, data)
+
+    def lower(self, data: te.Tensor) -> te.Tensor:
+        return topi.tile(data, self.repeats)
+
+
+@node("relax.stack")
+class Stack(Operator):
+    """Join a tuple of tensors of one shape along a new axis."""
+
+    axis: int = 0
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, tensors: TupleStructInfo) -> StructInfo:
+        parts = tensors_in(tensors, "tensors")
+        dtype, rank = common_dtype(**named(parts, "tensors")), max(x.ndim for x in parts)
+        if rank == UNKNOWN_NDIM:
+            return tensor(UNKNOWN_NDIM, dtype, *parts)
+        for name, part in named(parts, "tensors").items():
+            require_rank(part, rank, name)
+        known = [shape for shape in map(extents, parts) if shape is not None]
+        if len(known) < len(parts):
+            shapes.normalize_axis(self.axis, rank + 1)
+            return tensor(rank + 1, dtype, *parts)
+        return tensor(repetition.stacked_shape(known, self.axis)[0], dtype, *parts)
+
+    def lower(self, tensors: Sequence[te.Tensor]) -> te.Tensor:
+        return topi.stack(tensors, self.axis)
+
+
+@node("relax.meshgrid")
+class Meshgrid(Operator):
+    """Each vector, repeated along the axes of the others. "xy" swaps the first two axes."""
+
+    indexing: str = "ij"
+
+    fusion = OpPatternKind.INJECTIVE
+
+    def infer(self, tensors: TupleStructInfo) -> StructInfo:
+        parts = tensors_in(tensors, "tensors")
+        for name, part in named(parts, "tensors").items():
+            if part.ndim > 1:
+                raise BadValueError(f"`{name}` must be a vector, but has {part.ndim} axes")
+        given = (extents(parts[n]) for n in repetition.grid_axes(len(parts), self.indexing))
+        sides = [shapes.size(shape) for shape in given if shape is not None]
+        dtype = common_dtype(**named(parts, "tensors"))
+        grid = tensor(sides if len(sides) == len(parts) else len(parts), dtype, *parts)
+        return TupleStructInfo([grid] * len(parts))
+
+    def lower(self, tensors: Sequence[te.Tensor]) -> list[te.Tensor]:
+        return topi.meshgrid(tensors, self.indexing)
+
+
+@node("relax.collapse_sum_to")
+class CollapseSumTo(Operator):
+    """Sum over the axes along which a tensor of this shape would be broadcast to `data`."""
+
+    fusion = OpPatternKind.COMM_REDUCE
+    kernel_name = "collapse_sum"
+
+    def infer(self, data: TensorStructInfo, shape: Expr) -> StructInfo:
+        target = shape_info(shape).values
+        if data.extents is not None and target is not None:
+            repetition.collapsed_axes(data.extents, target)
+        return tensor(shape, data.dtype, data)
+
+    def lower(self, data: te.Tensor, shape: shapes.Shape) -> te.Tensor:
+        return topi.collapse_sum(data, shape)
+
+
+@node("relax.collapse_sum_like")
+class CollapseSumLike(Operator):
+    """`collapse_sum_to` the shape of another tensor."""
+
+    fusion = OpPatternKind.COMM_REDUCE
+    kernel_name = "collapse_sum"
+
+    def infer(self, data: TensorStructInfo, collapse_target: TensorStructInfo) -> StructInfo:
+        like = collapse_target
+        if data.extents is not None and like.extents is not None:
+            repetition.collapsed_axes(data.extents, like.extents)
+        return tensor(like.ndim if like.shape is None else like.shape, data.dtype, data, like)
+
+    def lower(self, data: te.Tensor, collapse_target: te.Tensor) -> te.Tensor:
+        return topi.collapse_sum(data, collapse_target.shape)
+
+
+repeat = define(Repeat)
+tile = define(Tile)
+stack = define(Stack)
+meshgrid = define(Meshgrid)
+collapse_sum_to = define(CollapseSumTo)
+collapse_sum_like = define(CollapseSumLike)

@@ -1,0 +1,81 @@
+"""Tensors that no formula gives element by element, such as a scan or a sort, written as loops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from treadle import tir
+from treadle.dtype import INT64, DataType
+from treadle.ir.node import Node
+from treadle.ir.traversal import rewrite
+from treadle.te.tensor import ExternOp, Tensor
+from treadle.tir import ExprLike, PrimExpr, op
+from treadle.tir.ir_builder import BufferVar, IRBuilder
+
+_WORTH_SHARING = 1 << 14
+"""Fewer steps than this take less time than handing them to another thread."""
+
+
+class Procedure(IRBuilder):
+    """Statements that read tensors as a formula does, `x(i, j)`, and store into `output`s."""
+
+    def __init__(self, name: str, checks: Sequence[tir.AssertStmt] = ()) -> None:
+        super().__init__()
+        self._name = name
+        self._outputs: list[tir.Buffer] = []
+        self.require(checks)
+
+    def require(self, checks: Sequence[tir.AssertStmt]) -> None:
+        for check in checks:
+            self.emit(check)
+
+    def output(self, shape: Sequence[PrimExpr], dtype: DataType) -> BufferVar:
+        self._outputs.append(tir.decl_buffer(shape, dtype, self._name))
+        return BufferVar(self, self._outputs[-1])
+
+    def cell(self, name: str, value: ExprLike) -> BufferVar:
+        """An int64 that can change: `cell[0]`."""
+        made = self.allocate(INT64, [tir.index(1)], name)
+        made[0] = tir.index(value).astype(INT64)
+        return made
+
+    @contextmanager
+    def grid(
+        self, extents: Sequence[ExprLike], independent: ExprLike | None = None
+    ) -> Iterator[list[PrimExpr]]:
+        """Loops over a box, in row-major order.
+
+        If its points are independent, give the steps that each takes: many are run in parallel.
+        """
+        sides = [tir.index(extent).astype(INT64) for extent in extents]
+        count = functools.reduce(op.multiply, sides, tir.index(1))
+        work = count * (0 if independent is None else independent)
+        is_small = isinstance(work, tir.IntImm) and work.value < _WORTH_SHARING
+        if is_small or all(isinstance(side, tir.IntImm) and side.value == 1 for side in sides):
+            with ExitStack() as loops:
+                yield [loops.enter_context(self.for_range(0, side)) for side in sides]
+            return
+        with self.for_range(0, count, "task", kind="parallel") as task:
+            point: list[PrimExpr] = [task]
+            for side in reversed(sides[1:]):
+                point[:1] = point[0] // side, point[0] % side
+            yield [self.let("i", position) for position in point]
+
+    def tensors(self) -> list[Tensor]:
+        """End the procedure, and give its outputs."""
+        inputs: dict[Tensor, tir.Buffer] = {}
+
+        def load(part: Node) -> Node | None:
+            if not (isinstance(part, tir.ProducerLoad) and isinstance(x := part.producer, Tensor)):
+                return None
+            if x not in inputs:
+                inputs[x] = tir.decl_buffer(x.shape, x.dtype, x.op.name)
+            return tir.BufferLoad(inputs[x], part.indices)
+
+        body = rewrite(self.get(), load)
+        buffers = list(inputs.values())
+        return list(
+            ExternOp(self._name, "", {}, list(inputs), buffers, self._outputs, body).outputs
+        )
