@@ -42,9 +42,11 @@ LEFT_OUT = (
     "tvm.dlight",
     "tvm.exec",
     "tvm.meta_schedule",
+    "tvm.relax.backend",
     "tvm.rpc",
     "tvm.runtime.disco",
     "tvm.tir.tensor_intrin",
+    "tvm.topi.testing",
 )
 """Modules that import, with all that is under them, and refuse to be used."""
 
@@ -83,6 +85,11 @@ class _LeftOut(ModuleType):
         raise UnsupportedError(f"{self.__name__} is a part of TVM that Treadle leaves out")
 
     __getitem__ = __mro_entries__ = __call__
+
+
+def left_out(package: str, names: str) -> dict[str, Any]:
+    """Stand-ins for these names of a package, each of which refuses to be used."""
+    return {name: _LeftOut(f"{package}.{name}") for name in names.split()}
 
 
 def _is_under(name: str, package: str) -> bool:

@@ -19,16 +19,21 @@ _DEFAULT = ("default", "default_build")
 
 def default_passes(cpu: Cpu) -> list[Pass]:
     """They take a module at any stage, even one that they have made."""
+    return [*_graph_passes(cpu), autoschedule.ApplyDefaultSchedules(cpu)]
+
+
+def _graph_passes(cpu: Cpu | None) -> list[Pass]:
+    """From operators to fused kernels. Without a processor, nothing is chosen for one."""
     return [
         ExposeEntryPoints(),
         passes.LambdaLift(),
         passes.InlinePrivateFunctions(),
         passes.ConvertToDataflow(min_size=1),
+        passes.RewriteDataflowReshape(),
         passes.DeadCodeElimination(),
         passes.FoldConstant(),
         passes.RecognizeComposites(),
-        autoschedule.ChannelsLast(),
-        autoschedule.ChooseAlgorithms(cpu),
+        *([autoschedule.ChannelsLast(), autoschedule.ChooseAlgorithms(cpu)] if cpu else []),
         passes.EliminateCommonSubexpr(),
         passes.FoldConstant(),
         passes.LegalizeOps(keep_views=True),
@@ -36,7 +41,6 @@ def default_passes(cpu: Cpu) -> list[Pass]:
         passes.FuseOps(),
         passes.FuseTIR(),
         passes.DeadCodeElimination(),
-        autoschedule.ApplyDefaultSchedules(cpu),
     ]
 
 
@@ -90,11 +94,46 @@ def zero_pipeline(*, enable_warning: bool = False) -> Pass:
 
 @register_pipeline("default")
 @register_pipeline("default_build")
-def get_default_pipeline(target: Any = None) -> Pass:
-    """What a build runs for `target`: by default the one that is current when the pass runs."""
+def default_build_pipeline() -> Pass:
+    """What a build runs, for the target that is current when the pass runs."""
 
     def run(mod: IRModule, ctx: PassContext) -> IRModule:
-        cpu = Cpu.of(Target(target or Target.current() or "cpu"))
-        return Sequential(default_passes(cpu)).run(mod, ctx)
+        return get_default_pipeline(Target.current() or "cpu").run(mod, ctx)
 
     return ModulePass(run, PassInfo(0, "default_pipeline"))
+
+
+def get_default_pipeline(target: Any) -> Pass:
+    """The four stages below, in a row. For a processor, that is what a build runs."""
+    stages = library_dispatch_passes, legalize_passes, dataflow_lower_passes, finalize_passes
+    return Sequential([step for stage in stages for step in stage(target)], name="default_pipeline")
+
+
+def _processor(target: Any) -> Cpu | None:
+    """None stands for a GPU, whose kernels are left for their user to schedule."""
+    chosen = Target(target)
+    if chosen.kind.name != "llvm" and "gpu" not in chosen.keys:
+        raise BadValueError(f"a pipeline for {chosen.kind.name} is not yet supported: use llvm")
+    return Cpu.of(chosen) if chosen.kind.name == "llvm" else None
+
+
+def library_dispatch_passes(target: Any) -> list[Pass]:
+    """None, since no operator is handed to a library."""
+    _processor(target)
+    return []
+
+
+def legalize_passes(target: Any) -> list[Pass]:
+    """Simplify, choose algorithms, lower and fuse."""
+    return _graph_passes(_processor(target))
+
+
+def dataflow_lower_passes(target: Any) -> list[Pass]:
+    """None, since the back end takes dataflow blocks as they are."""
+    _processor(target)
+    return []
+
+
+def finalize_passes(target: Any) -> list[Pass]:
+    """Schedule the kernels."""
+    return [autoschedule.ApplyDefaultSchedules(cpu)] if (cpu := _processor(target)) else []

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle import tir
 from treadle.errors import BadKeyError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, ModulePass, Pass, PassContext, PassInfo
-from treadle.relax import Function, Var
+from treadle.relax import Function, ObjectStructInfo, StructInfo, Var
 from treadle.relax.canonical import canonicalize_bindings
+from treadle.relax.functor import Mutator
 from treadle.relax.normalizer import Normalizer
 from treadle.relax.substitution import bind_params, bind_symbolic_vars
 from treadle.relax.usage import defined_sizes
@@ -60,3 +61,21 @@ def BindSymbolicVars(
         return mod
 
     return ModulePass(bind, PassInfo(0, "BindSymbolicVars"))
+
+
+def UpdateParamStructInfo(sinfo_func: Callable[[Var], StructInfo | None]) -> Pass:
+    """Give each parameter the struct info that `sinfo_func` returns, if any, and infer the rest."""
+
+    def update(func: Function, mod: IRModule, ctx: PassContext) -> Function:
+        mutator = Mutator()
+        for param in func.params:
+            if (info := sinfo_func(param)) is not None:
+                mutator.remap[param] = Var(param.name_hint, StructInfo.of(info), param.span)
+        if not mutator.remap:
+            return func
+        params = [mutator.visit_expr(param) for param in func.params]
+        return mutator.visit_function(
+            func.replace(params=params, ret_struct_info=ObjectStructInfo())
+        )
+
+    return FunctionPass(Function, update, PassInfo(0, "UpdateParamStructInfo"))

@@ -6,32 +6,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle.ir.module import IRModule
-from treadle.ir.span import joined
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.passes.annotate_op_pattern import OP_PATTERN
 from treadle.passes.fusion_groups import Step, partition
 from treadle.passes.kernel_calls import KernelCall, inplace_indices
+from treadle.passes.outlining import PRIMITIVE, call_of, is_outlined, outline
 from treadle.relax.expr import (
     Binding,
     BindingBlock,
     Call,
-    Constant,
     DataflowBlock,
     DataflowVar,
-    Expr,
     Function,
     MatchCast,
-    ShapeExpr,
     TupleGetItem,
     Var,
 )
 from treadle.relax.functor import Mutator
 from treadle.relax.op.definition import OpPatternKind
-from treadle.relax.sizes import definable_sizes, used_sizes
-from treadle.relax.usage import parts, uses
-
-PRIMITIVE = "Primitive"
-"""The attribute that marks a function as a group."""
+from treadle.relax.usage import uses
 
 _max_group_size = PassContext.declare_option("relax.FuseOps.max_depth", 256)
 
@@ -51,8 +44,7 @@ def FuseOps(fuse_opt_level: int = -1) -> Pass:
 
 class _Grouper(Mutator):
     def visit_function(self, func: Function) -> Function:
-        is_group = func.attrs.get(PRIMITIVE) or "Codegen" in func.attrs
-        return func if is_group else super().visit_function(func)
+        return func if is_outlined(func) else super().visit_function(func)
 
     def visit_block(self, block: BindingBlock) -> BindingBlock:
         if not isinstance(block, DataflowBlock):
@@ -83,43 +75,10 @@ class _Grouper(Mutator):
 
     def _outline(self, members: Sequence[Binding], calls: dict[Var, KernelCall]) -> Call:
         """Add a function that computes the last of `members`, and return its call."""
-        kernels = [calls[member.var] for member in members if member.var in calls]
-        results = [member.var for member in members]
-        inside = set(results)
-        read = (part for member in members for part in parts(member.value))
-        args: list[Expr] = [x for x in read if isinstance(x, Var | Constant) and x not in inside]
-        args = list(dict.fromkeys(args))
-
-        described = [*args, *results, *(ShapeExpr(call.sizes) for call in kernels if call.sizes)]
-        sizes = used_sizes(*(value.struct_info for value in described))
-        told = set(definable_sizes(*(arg.struct_info for arg in args)))
-        if untold := [size for size in sizes if size not in told]:
-            args.append(ShapeExpr(untold))
-
-        copier = Mutator()
-        copier.sizes = {size: size.renamed() for size in sizes}
-        params = [
-            Var(_parameter_name(arg, position), copier.visit_struct_info(arg.struct_info))
-            for position, arg in enumerate(args)
-        ]
-        copier.remap = dict(zip(args, params, strict=True))
-        builder = copier.builder
-        builder.begin_block(dataflow=True)
-        for member in members:
-            emit = builder.emit_output if member is members[-1] else builder.emit
-            result = copier.remap[member.var] = emit(copier.visit_expr(member.value))
-        body = builder.sequence([builder.end_block()], result)
-
-        func = Function(params, body, result.struct_info, attrs={PRIMITIVE: True})
-        var = self.builder.add_func(func, "_".join(["fused", *(call.name for call in kernels)]))
-        call = Call(var, args, span=joined([member.value.span for member in members]))
-        return call.set_struct_info(results[-1].struct_info)
-
-
-def _parameter_name(arg: Expr, position: int) -> str:
-    if isinstance(arg, Var):
-        return arg.name_hint
-    return "tir_vars" if isinstance(arg, ShapeExpr) else f"param_{position}"
+        names = (calls[member.var].name for member in members if member.var in calls)
+        func, args = outline(members, outputs := [members[-1].var], {PRIMITIVE: True})
+        var = self.builder.add_func(func, "_".join(["fused", *names]))
+        return call_of(var, args, members, outputs)
 
 
 def _steps(bindings: Sequence[Binding], calls: dict[Var, KernelCall]) -> list[Step]:

@@ -15,9 +15,9 @@ from treadle.ir.span import joined
 from treadle.ir.structural import StructuralKey
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.passes.dead_code import is_exposed, keep_reachable
-from treadle.passes.fuse_ops import PRIMITIVE
 from treadle.passes.fused_body import FusedBody, Storage
 from treadle.passes.kernel_calls import KernelCall, has_extents, inplace_indices
+from treadle.passes.outlining import CODEGEN, PRIMITIVE
 from treadle.relax.canonical import canonicalize_bindings
 from treadle.relax.expr import Call, Expr, Function, MatchCast, Tuple, TupleGetItem, Var
 from treadle.relax.functor import Mutator
@@ -125,7 +125,7 @@ def _plainly_called_groups(mod: IRModule) -> dict[str, Function]:
 
 
 def _is_group(func: BaseFunc) -> bool:
-    return bool(func.attrs.get(PRIMITIVE)) and "Codegen" not in func.attrs
+    return bool(func.attrs.get(PRIMITIVE)) and CODEGEN not in func.attrs
 
 
 def _merge(group: Function, mod: IRModule) -> _Merged | None:

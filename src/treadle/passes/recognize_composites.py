@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle.ir.transform import Pass
-from treadle.passes.peephole import peephole_pass
+from treadle.passes.peephole import ITEM, peephole_pass
 from treadle.passes.rules import activation, attention, batch_norm, identities, normalization
 
 
@@ -16,3 +16,8 @@ def RecognizeComposites() -> Pass:
     """Do what `SimplifyGraph` does, and put one call in place of each spelled-out composite."""
     composites = normalization.RULES, activation.RULES, attention.RULES
     return peephole_pass("RecognizeComposites", identities.RULES, batch_norm.RULES, *composites)
+
+
+def FoldBatchnormToConv2D() -> Pass:
+    """Fold constant batch norms into the convolutions before them, whatever their `training`."""
+    return peephole_pass("FoldBatchnormToConv2D", [(ITEM, batch_norm.after_convolution)])

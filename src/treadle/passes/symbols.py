@@ -8,7 +8,7 @@ from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.ir.traversal import find
 from treadle.passes.dead_code import is_exposed
-from treadle.passes.fuse_ops import PRIMITIVE
+from treadle.passes.outlining import PRIMITIVE
 from treadle.relax.expr import Function
 from treadle.relax.substitution import name_public_functions
 

@@ -33,12 +33,16 @@ def canonicalize_bindings(func: Function) -> Function:
     """
     constant = _constant_result(func.body)
     remover = _AliasRemover()
-    func = remover.visit_function(func)
-    if misplaced := _misplaced_variables(func):
-        func = _Rescoper(misplaced, remover.output_names).visit_function(func)
+    func = with_exact_outputs(remover.visit_function(func), remover.output_names)
     if constant is None:
         return func
     return func.with_body(func.body.replace(body=constant).set_struct_info(constant.struct_info))
+
+
+def with_exact_outputs(func: Function, names: dict[Var, str] | None = None) -> Function:
+    """Make outputs of just those variables of dataflow blocks that are used outside them."""
+    misplaced = _misplaced_variables(func)
+    return _Rescoper(misplaced, names or {}).visit_function(func) if misplaced else func
 
 
 def _constant_result(body: SeqExpr) -> Constant | None:

@@ -21,7 +21,19 @@ _WIDE = ("float32", "float64")
 
 def _batch_norm(graph: Graph, item: TupleGetItem) -> Expr | None:
     norm = graph.producer(item.tuple_value, "nn.batch_norm")
-    if norm is None or norm.attrs is None or item.index != 0 or norm.attrs["training"]:
+    is_inference = norm is not None and norm.attrs is not None and not norm.attrs["training"]
+    return _at_inference(graph, item) if is_inference else None
+
+
+def after_convolution(graph: Graph, item: TupleGetItem) -> Expr | None:
+    """The result of a batch norm that follows a convolution, as at inference."""
+    norm = graph.producer(item.tuple_value, "nn.batch_norm")
+    return norm and _biased_convolution(graph, norm.args[0])[1] and _at_inference(graph, item)
+
+
+def _at_inference(graph: Graph, item: TupleGetItem) -> Expr | None:
+    norm = graph.producer(item.tuple_value, "nn.batch_norm")
+    if norm is None or norm.attrs is None or item.index != 0:
         return None
     x, *statistics = norm.args
     arrays = [c.data.array.astype("float64") for c in statistics if isinstance(c, Constant)]
