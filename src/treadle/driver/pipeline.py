@@ -36,7 +36,7 @@ def _graph_passes(cpu: Cpu | None) -> list[Pass]:
         *([autoschedule.ChannelsLast(), autoschedule.ChooseAlgorithms(cpu)] if cpu else []),
         passes.EliminateCommonSubexpr(),
         passes.FoldConstant(),
-        passes.LegalizeOps(keep_views=True),
+        passes.LegalizeOps(keep_views=True, name_extents=True),
         passes.AnnotateTIROpPattern(),
         passes.FuseOps(),
         passes.FuseTIR(),
@@ -55,7 +55,7 @@ def build_passes(cpu: Cpu, pipeline: Pass | str | None = "default") -> list[Pass
         ExposeEntryPoints(),
         *([] if chosen is None else [chosen]),
         passes.LambdaLift(),
-        passes.LegalizeOps(keep_views=True),
+        passes.LegalizeOps(keep_views=True, name_extents=True),
         autoschedule.ApplyDefaultSchedules(cpu),
     ]
 

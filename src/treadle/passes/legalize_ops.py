@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from treadle import tir
 from treadle.arith import Facts
-from treadle.errors import CheckError
+from treadle.errors import CheckError, Error
 from treadle.ir.expr import GlobalVar, Op, register_op_attr
 from treadle.ir.module import IRModule
 from treadle.ir.node import Node
 from treadle.ir.structural import StructuralKey
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
-from treadle.ir.traversal import rewrite, walk
+from treadle.ir.traversal import find, rewrite, walk
+from treadle.passes.extents import ExtentNamer, spelled_out
 from treadle.passes.kernel_calls import has_extents
 from treadle.relax.block_builder import BlockBuilder
 from treadle.relax.expr import (
@@ -24,10 +26,10 @@ from treadle.relax.expr import (
     DataTypeImm,
     Expr,
     ExternFunc,
+    SeqExpr,
     ShapeExpr,
     StringImm,
     Tuple,
-    TupleGetItem,
     Var,
 )
 from treadle.relax.functor import Mutator
@@ -35,7 +37,6 @@ from treadle.relax.op.core import call_pure_packed, call_tir
 from treadle.relax.op.definition import Operator, OpPatternKind, operator_of
 from treadle.relax.sizes import leaves
 from treadle.relax.struct_info import (
-    ShapeStructInfo,
     StructInfo,
     TensorStructInfo,
     TupleStructInfo,
@@ -51,16 +52,18 @@ def LegalizeOps(
     enable_warning: bool = False,
     *,
     keep_views: bool = False,
+    name_extents: bool = False,
 ) -> Pass:
     """Lower the calls whose operands and results have known extents, and leave the others.
 
     `customize_legalize_map` overrides, by name, the rule that an operator has. With `keep_views`,
     an operator that only reinterprets its operand's storage stays, for the back end to make free.
+    With `name_extents`, a known rank is enough: a `match_cast` gives each extent a name.
     """
 
     def run(mod: IRModule, ctx: PassContext) -> IRModule:
         rules = {**(customize_legalize_map or {}), **dict.fromkeys(skip_ops or ())}
-        return _Legalizer(mod, rules, keep_views).visit_module()
+        return _Legalizer(mod, rules, keep_views, name_extents).visit_module()
 
     return ModulePass(run, PassInfo(0, "LegalizeOps"))
 
@@ -83,21 +86,33 @@ def uses_own_lowering(call: Call) -> bool:
 
 class _Legalizer(Mutator):
     def __init__(
-        self, mod: IRModule, rules: Mapping[str, Legalization | None], keep_views: bool
+        self,
+        mod: IRModule,
+        rules: Mapping[str, Legalization | None],
+        keep_views: bool,
+        name_extents: bool,
     ) -> None:
         super().__init__(mod)
         self.rules, self.keep_views = rules, keep_views
-        self.lowerer = _Lowerer(self.builder)
+        self.namer = ExtentNamer(self.builder) if name_extents else None
+        self.lowerer = _Lowerer(self.builder, derives_extents=name_extents)
+
+    def visit_body(self, body: SeqExpr, params: Sequence[Var] = ()) -> SeqExpr:
+        with nullcontext() if self.namer is None else self.namer.scope():
+            return super().visit_body(body, params)
 
     def rewrite(self, value: Expr, var: Var) -> Expr:
         if not (isinstance(value, Call) and isinstance(op := value.op, Op)):
             return value
-        if op.name not in self.rules and uses_own_lowering(value):
-            return value if self.keep_views and _is_sure_view(value) else self.lowerer.lower(value)
         rule = self.rules.get(op.name, op.get_attr("FLegalize"))
-        needs_shapes = op.get_attr("RequiresArgumentShapes") in (None, True)
-        if rule is None or (needs_shapes and not has_extents(*(x.struct_info for x in value.args))):
+        if rule is None:
             return value
+        if op.get_attr("RequiresArgumentShapes") in (None, True):
+            value = value if self.namer is None else self.namer.named(value)
+            if not has_extents(*(x.struct_info for x in value.args)):
+                return value
+        if rule is Operator.legalize:
+            return value if self.keep_views and _is_sure_view(value) else self.lowerer.lower(value)
 
         # What the rule emits may hold operators too, so it is collected and then visited.
         self.builder.begin_scope()
@@ -132,39 +147,49 @@ class _Kernel:
     passed: Sequence[int]
     """Which of the call's operands, with tuples flattened, the kernel takes."""
     sizes: ShapeExpr | None
+    result: StructInfo
 
 
 class _Lowerer:
-    """Lowers calls through their operators' definitions, equal ones once."""
+    """Lowers calls through their operators' definitions, equal ones once.
 
-    def __init__(self, builder: BlockBuilder) -> None:
-        self.builder = builder
+    With `derives_extents`, a lowering supplies those of a result whose rule left them unknown.
+    """
+
+    def __init__(self, builder: BlockBuilder, derives_extents: bool = False) -> None:
+        self.builder, self.derives_extents = builder, derives_extents
         self.kernels: dict[StructuralKey, _Kernel] = {}
 
     def lower(self, call: Call) -> Expr:
         operator = operator_of(call)
         infos = [call.struct_info, *(arg.struct_info for arg in call.args)]
-        if operator is None or not has_extents(*infos):
+        if operator is None or not has_extents(*infos[1 if self.derives_extents else 0 :]):
             return call
         if any(isinstance(leaf, TensorStructInfo) and not leaf.dtype for leaf in leaves(*infos)):
             raise CheckError(
                 f"To legalize R.{operator.op.name.removeprefix('relax.')}, each dtype must be "
                 f"known, but the operands are {infos[1:]}: use match_cast first"
             )
-        args = [_spelled_out(arg) for arg in call.args]
+        args = [spelled_out(arg) for arg in call.args]
         operands = list(_flattened(args))
         known = [x if _is_literal(x, operator) else x.struct_info for x in operands]
         key = StructuralKey([call.op, call.attrs, len(args), infos, known])
         if (kernel := self.kernels.get(key)) is None:
             kernel = self.kernels[key] = self._trace(operator, args, operands, call.struct_info)
         passed = [operands[position] for position in kernel.passed]
-        lowered = call_tir(kernel.var, passed, call.struct_info, kernel.sizes)
+        lowered = call_tir(kernel.var, passed, kernel.result, kernel.sizes)
         return lowered.replace(span=call.span)
 
     def _trace(
         self, operator: Operator, args: Sequence[Expr], operands: Sequence[Expr], result: StructInfo
     ) -> _Kernel:
-        traced = TeCall(operator.lower, args, {})
+        try:
+            traced = _traced(operator, args)
+        except Error as error:
+            raise type(error)(f"{operator.op.name}: {error}") from None
+        if not has_extents(result):
+            is_tuple = isinstance(result, TupleStructInfo)
+            result = TupleStructInfo(traced.results) if is_tuple else traced.results[0]
         taken = set(traced.operands)
         positions = [position for position, operand in enumerate(operands) if operand in taken]
         kernel, passed = traced.kernel, []
@@ -180,19 +205,18 @@ class _Lowerer:
         if device is not None and device.target is not None:
             kernel = kernel.with_attr("target", device.target)
             name += f"_{device.target.kind.name}"
-        return _Kernel(self.builder.add_func(kernel, name), passed, traced.tir_vars)
+        return _Kernel(self.builder.add_func(kernel, name), passed, traced.tir_vars, result)
 
 
-def _spelled_out(arg: Expr) -> Expr:
-    """`arg` with the fields of a tuple, and the extents of a shape, in place of a variable."""
-    info = arg.struct_info
-    if isinstance(arg, Tuple):
-        return arg.map_children(_spelled_out)
-    if isinstance(info, TupleStructInfo):
-        return Tuple([_spelled_out(TupleGetItem(arg, i)) for i in range(len(info.fields))])
-    if isinstance(arg, Var) and isinstance(info, ShapeStructInfo) and info.values is not None:
-        return ShapeExpr(info.values)
-    return arg
+def _traced(operator: Operator, args: Sequence[Expr]) -> TeCall:
+    """The operator's lowering. Sizes in its attributes become the kernel's, as the operands' do."""
+    bound = {i for index_map in find(tir.IndexMap, operator) for i in index_map.initial_indices}
+    sizes = [size for size in tir.variables(operator) if size not in bound]
+
+    def lower(own: Sequence[tir.Var], *operands: Any) -> Any:
+        return tir.substitute(operator, dict(zip(sizes, own, strict=True))).lower(*operands)
+
+    return TeCall(lower, [sizes, *args], {})
 
 
 def _flattened(args: Sequence[Expr]) -> Iterator[Expr]:

@@ -1,5 +1,7 @@
 """Runs every row of the operator table against its reference in float64. `-k` picks a family."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import table
@@ -12,13 +14,16 @@ from treadle.relax import op
 from treadle.relax.op.definition import Operator, operator_of
 
 ROWS_PER_MODULE = 20
+IS_CONSTANT = {
+    "static": lambda position: False,
+    "symbolic": lambda position: False,
+    "constant": lambda position: True,
+    "first-constant": lambda position: position == 0,
+    "rest-constant": lambda position: position > 0,
+}
+"""For each way of building a row, which of its operands are constants and not fed."""
 FAMILIES = table.families()
 ROWS = {f"{family}-{row.name}": row for family, rows in FAMILIES.items() for row in rows}
-MODULES = {
-    f"{family}-{first}": rows[first : first + ROWS_PER_MODULE]
-    for family, rows in FAMILIES.items()
-    for first in range(0, len(rows), ROWS_PER_MODULE)
-}
 
 
 def expected_of(row):
@@ -32,8 +37,8 @@ def build_function(builder, name, rows, mode):
     """A function with the results of all rows. Equal extents share one symbolic size."""
     sizes, params, fed = {}, [], []
 
-    def operand(row, array):
-        if mode == "constant":
+    def operand(row, position, array):
+        if IS_CONSTANT[mode](position):
             return relax.const(array)
         shape = array.shape
         if mode == "symbolic":
@@ -45,7 +50,7 @@ def build_function(builder, name, rows, mode):
         fed.append(array)
         return params[-1]
 
-    operands = [[operand(row, x) for x in row.operands] for row in rows]
+    operands = [[operand(row, *given) for given in enumerate(row.operands)] for row in rows]
     with builder.function(name, params):
         with builder.dataflow():
             results = []
@@ -103,8 +108,15 @@ def run(rows, mode):
     return results if isinstance(results, tuple) else (results,)
 
 
-@pytest.mark.parametrize("mode", ["static", "symbolic", "constant"])
-@pytest.mark.parametrize("rows", MODULES.values(), ids=MODULES)
+def modules():
+    for (family, rows), mode in product(FAMILIES.items(), IS_CONSTANT):
+        apt = [row for row in rows if len(row.operands) > 1 or not mode.endswith("-constant")]
+        for first in range(0, len(apt), ROWS_PER_MODULE):
+            chosen = apt[first : first + ROWS_PER_MODULE]
+            yield pytest.param(chosen, mode, id=f"{family}-{first}-{mode}")
+
+
+@pytest.mark.parametrize(("rows", "mode"), list(modules()))
 def test_values(rows, mode):
     expected = [(row.name, value) for row in rows for value in expected_of(row)]
     for actual, (name, value) in zip(run(rows, mode), expected, strict=True):
