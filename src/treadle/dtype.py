@@ -139,7 +139,7 @@ def _parse(name: str) -> tuple[str, TypeCode, int, int]:
     if match is None:
         raise BadValueError(f"{name!r} is not a data type")
     kind, layout = match["kind"], match["format"] or ""
-    bits = _FIXED_BITS.get(kind) or int(match["bits"] or 32)
+    bits = _FIXED_BITS.get(kind) or int(match["bits"] or (16 if kind == "bfloat" else 32))
     lanes = int(match["lanes"] or 1) * (-1 if match["scalable"] else 1)
     code = f"{kind.title()}{bits}{layout[1:].upper()}" if layout else kind.upper()
     if code not in TypeCode.__members__ or bits == 0:

@@ -13,6 +13,7 @@ from treadle.backend.matching import Matcher
 from treadle.backend.stretch import ShapeValue
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.expr import GlobalVar
+from treadle.ir.module import VDevice
 from treadle.relax import expr as rx
 from treadle.relax.effects import is_impure_call
 from treadle.relax.op import builtin, core, memory, vm
@@ -20,8 +21,10 @@ from treadle.relax.op.definition import Operator, operator_of
 from treadle.relax.struct_info import PrimStructInfo, TupleStructInfo
 from treadle.relax.subtyping import is_base_of
 from treadle.relax.usage import defined_sizes, free_sizes, free_vars
+from treadle.runtime.builtins import CALL_PY_FUNC
 from treadle.runtime.primitives import PRIMITIVES
 from treadle.runtime.program import Routine
+from treadle.target import Cpu, Target
 
 
 def add_function(name: str, func: rx.Function, assembly: Assembly) -> None:
@@ -199,7 +202,7 @@ class _Reader:
             case core.InvokeClosure() | core.InvokePureClosure():
                 return [self._evaluate(call.args[0]), *self._fields(call.args[1])]
             case core.CallPyFunc():
-                caller = self._evaluate(rx.ExternFunc("vm.builtin.call_py_func"))
+                caller = self._evaluate(rx.ExternFunc(CALL_PY_FUNC))
                 return [caller, *map(self._evaluate, call.args)]
             case core.CallBuiltinWithCtx():  # no builtin needs the machine, so it gets None
                 machine = self._code.emit_early("relax.null_value")
@@ -225,6 +228,9 @@ class _Reader:
                 return result
             case core.MakeClosure():
                 return self._closure(args[0], self._fields(args[1]))
+            case builtin.ToVDevice(dst_vdevice=VDevice(target=Target() as target)):
+                Cpu.of(target)  # which refuses any other device
+                return self._evaluate(args[0])
             case builtin.Placement():
                 return self._evaluate(args[0])
             case memory.Release():  # a register is emptied when it is last read
@@ -233,6 +239,8 @@ class _Reader:
 
     def _operator(self, operator: Operator, call: rx.Call) -> Value:
         code, kernels, name = self._code, self._kernels, operator.op.name
+        if isinstance(info := call.struct_info, PrimStructInfo) and info.value is not None:
+            return info.value
         if operator.is_view:
             return kernels.view(call)
         if isinstance(operator, builtin.AllocTensor) and kernels.can_allocate(call.struct_info):
@@ -250,7 +258,8 @@ class _Reader:
         values = list(map(self._evaluate, call.args))
         if name == "relax.shape_of" and (extents := kernels.known_extents(values[0])) is not None:
             return ShapeValue(extents)
-        return code.emit_early(name, values) if operator.allocates else code.emit(name, values)
+        is_early = operator.allocates or isinstance(operator, memory.View)
+        return code.emit_early(name, values) if is_early else code.emit(name, values)
 
 
 def _only_reads(call: rx.Call) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from treadle import driver
+from treadle.errors import BadValueError, UnsupportedError
 from treadle.runtime.module import Module
 
 
@@ -26,3 +27,22 @@ def compile(mod: Any, target: Any = None, *, relax_pipeline: Any = "default") ->
 
 def build(mod: Any, target: Any = None) -> Module:
     return Module(driver.build(mod, target))
+
+
+def relax_build(
+    mod: Any,
+    target: Any = None,
+    params: Any = None,
+    relax_pipeline: Any = "default",
+    *,
+    exec_mode: str = "bytecode",
+    **options: Any,
+) -> Executable:
+    """`relax.build`. There is one virtual machine, whichever `exec_mode` is asked for."""
+    if exec_mode not in ("bytecode", "compiled"):
+        raise BadValueError(f'exec_mode is "bytecode" or "compiled", not {exec_mode!r}')
+    if params:
+        raise UnsupportedError("a build takes no `params`: bind them first, with BindParams")
+    if options.pop("system_lib", None):
+        raise UnsupportedError("Treadle makes no system library: use export_library")
+    return compile(mod, target, relax_pipeline=relax_pipeline, **options)

@@ -9,6 +9,7 @@ from treadle import autoschedule, passes
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequential
+from treadle.passes.python_calls import KeepPythonCalls
 from treadle.passes.symbols import ExposeEntryPoints
 from treadle.target import Cpu, Target
 
@@ -26,6 +27,7 @@ def _graph_passes(cpu: Cpu | None) -> list[Pass]:
     """From operators to fused kernels. Without a processor, nothing is chosen for one."""
     return [
         ExposeEntryPoints(),
+        KeepPythonCalls(),
         passes.LambdaLift(),
         passes.InlinePrivateFunctions(),
         passes.ConvertToDataflow(min_size=1),

@@ -24,7 +24,10 @@ from treadle.relax.expr import (
     VarBinding,
 )
 from treadle.relax.functor import Mutator
+from treadle.relax.op.core import CallPurePacked
 from treadle.relax.op.definition import operator_of
+from treadle.relax.sizes import leaves
+from treadle.relax.struct_info import ObjectStructInfo
 from treadle.relax.usage import parts
 
 
@@ -95,4 +98,6 @@ class _Eliminator(Mutator):
 
 def _must_repeat(value: Expr) -> bool:
     operator = operator_of(value)
+    if isinstance(operator, CallPurePacked):  # an object, such as a cache, has an identity
+        return any(isinstance(leaf, ObjectStructInfo) for leaf in leaves(value.struct_info))
     return isinstance(value.span, Recomputed) or (operator is not None and operator.allocates)

@@ -158,8 +158,15 @@ def _left_to_the_back_end(name: str) -> Pass:
 
 
 def LowerRuntimeBuiltin() -> Pass:
-    """Changes nothing: the back end runs reshapes, closures and allocations as they are written."""
-    return _left_to_the_back_end("LowerRuntimeBuiltin")
+    """Spell each `R.memory.view` as a call of the runtime. The back end takes the rest as it is."""
+
+    def lower(value: Expr, mutator: Mutator) -> Expr:
+        if isinstance(value, Call) and isinstance(operator_of(value), memory.View):
+            return memory.as_runtime_call(value)
+        return value
+
+    info = PassInfo(0, "LowerRuntimeBuiltin")
+    return FunctionPass(Function, lambda func, mod, ctx: rewrite_bindings(func, lower), info)
 
 
 def VMShapeLower(*, emit_err_ctx: bool = True) -> Pass:

@@ -41,6 +41,11 @@ def _operator(name: str) -> tuple[Callable[[Any, Any], Call], Callable[[Any, Any
     return (lambda self, other: build(self, other)), (lambda self, other: build(other, self))
 
 
+def _inspection(name: str) -> Any:
+    """The property of a tensor that reads this of it when the program runs."""
+    return property(late(f"treadle.relax.op.inspect:{name}"))
+
+
 @node()
 class ExprWithOp(RelaxExpr):
     """An expression that Python's operators apply to. `==` stays identity."""
@@ -56,6 +61,9 @@ class ExprWithOp(RelaxExpr):
     __gt__, __ge__ = _operator("greater")[0], _operator("greater_equal")[0]
     __neg__ = late("treadle.relax.op:negative")
     astype = late("treadle.relax.op:astype")
+    dtype, ndim = _inspection("DtypeOf"), _inspection("tensor_ndim")
+    shape, strides = _inspection("extents_of"), _inspection("strides_of")
+    byte_offset, elem_offset = _inspection("tensor_byte_offset"), _inspection("tensor_elem_offset")
 
     def __call__(self, *args: Any, attrs: Attrs | None = None) -> Call:
         return Call(self, args, attrs)

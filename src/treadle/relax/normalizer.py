@@ -23,6 +23,7 @@ from treadle.relax.expr import (
     Call,
     DataflowBlock,
     DataflowVar,
+    DataTypeImm,
     Expr,
     Function,
     Id,
@@ -36,7 +37,7 @@ from treadle.relax.expr import (
 )
 from treadle.relax.op.definition import infer_struct_info, operator_of
 from treadle.relax.sizes import StructInfoMap, definable_sizes
-from treadle.relax.struct_info import FuncStructInfo, StructInfo, TupleStructInfo
+from treadle.relax.struct_info import FuncStructInfo, ObjectStructInfo, StructInfo, TupleStructInfo
 from treadle.relax.subtyping import FAIL_L0, base_check, call_result, lowest_common_ancestor
 from treadle.relax.usage import free_vars
 from treadle.tir.substitution import variables
@@ -209,7 +210,7 @@ class Normalizer:
     def infer(self, call: Call) -> StructInfo:
         """The struct info of a call whose operands have theirs."""
         if (operator := operator_of(call)) is not None:
-            return infer_struct_info(operator, call)
+            return infer_struct_info(operator, self._with_known_dtypes(call))
         if isinstance(call.op, Op):
             if (rule := call.op.get_attr("FInferStructInfo")) is None:
                 raise UnsupportedError(f"{call.op.name} has no rule for its struct info")
@@ -217,6 +218,17 @@ class Normalizer:
         if not isinstance(callee := call.op.struct_info, FuncStructInfo):
             raise BadTypeError(f"only a function can be called, not a value of {callee}")
         return call_result(callee, call)
+
+    def _with_known_dtypes(self, call: Call) -> Call:
+        """Struct info does not say which dtype a variable holds, so a rule is shown the literal."""
+        args = list(call.args)
+        for position, arg in enumerate(args):
+            held: Expr | None = arg
+            while isinstance(held, Var) and isinstance(held.struct_info_, ObjectStructInfo):
+                held = self.lookup_binding(held)
+            if isinstance(held, DataTypeImm):
+                args[position] = held
+        return call if same(args, call.args) else call.replace(args=args)
 
     def _normalize_item(self, item: TupleGetItem) -> Expr:
         whole = self.operand(item.tuple_value)

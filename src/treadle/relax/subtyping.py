@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 
 from treadle import tir
@@ -184,10 +184,16 @@ def tupled(infos: Sequence[StructInfo]) -> StructInfo:
     return infos[0] if len(infos) == 1 else TupleStructInfo(infos)
 
 
+DERIVATIONS: dict[str | None, Callable[[Call], StructInfo]] = {
+    INFER_BY_SINFO_ARGS: lambda call: tupled(call.sinfo_args)
+}
+"""The rules that an opaque function's `derive_func` can name."""
+
+
 def call_result(callee: FuncStructInfo, call: Call) -> StructInfo:
     """The struct info of a call of a function, with the sizes that the arguments give it."""
-    if callee.derive_func == INFER_BY_SINFO_ARGS:
-        return tupled(call.sinfo_args)
+    if callee.derive_func in DERIVATIONS:
+        return DERIVATIONS[callee.derive_func](call)
     if callee.params is None:
         return callee.ret
     name = getattr(call.op, "name_hint", "the function")

@@ -45,10 +45,14 @@ class TeCall:
                 raise CheckError(f"a kernel computes te tensors, not {type(output).__name__}")
 
         params = [*self._inputs, *outputs]
-        told = {extent for p in params if isinstance(p, te.Tensor) for extent in p.shape}
+        # `func` may also use the caller's sizes, which it has captured.
+        own = set(self._own_sizes.values())
+        extents = [extent for p in params if isinstance(p, te.Tensor) for extent in p.shape]
+        self._convert([size for size in variables(*extents) if size not in own])
+        told = {self._own_sizes.get(n, n) if isinstance(n, tir.Var) else n for n in extents}
         untold = {size: own for size, own in self._own_sizes.items() if own not in told}
         kernel = te.create_prim_func([*params, *untold.values()], "int64")
-        kernel = kernel.without_attr("global_symbol")
+        kernel = substitute(kernel, self._own_sizes).without_attr("global_symbol")
         self.kernel: tir.PrimFunc = kernel.with_attrs(attrs) if attrs else kernel
         self.tir_vars = ShapeExpr(list(untold)) if untold else None
 

@@ -100,6 +100,7 @@ class Interpreter:
 
     def call(self, name: str, args: list[Any]) -> Any:
         waiting: list[tuple[list[_Step], list[Any], int]] = []
+        given = args
         (steps, registers), position = self._frame(name, args), 0
         while True:
             op, operands, results, subject, spent = steps[position]
@@ -136,7 +137,7 @@ class Interpreter:
                 value = _call_python(callee, args[1:], is_pure=subject)
             if op in ("return", "tail_call"):
                 if not waiting:
-                    return _released(value)
+                    return _distinct(_released(value), set(), given)
                 steps, registers, position = waiting.pop()
                 results = steps[position - 1].results
             for register in results:
@@ -166,3 +167,14 @@ def _released(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_released, value))
     return tensor(value) if type(value) is _Weight else value
+
+
+def _distinct(value: Any, seen: set[int], arguments: Sequence[Any]) -> Any:
+    """A result in which no new tensor comes twice: the compiler may have merged two equal ones."""
+    if type(value) is tuple:
+        return tuple(_distinct(field, seen, arguments) for field in value)
+    if id(value) in seen and not any(value is argument for argument in arguments):
+        return tensor(value)
+    if isinstance(value, Tensor):
+        seen.add(id(value))
+    return value

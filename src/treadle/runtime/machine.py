@@ -1,38 +1,100 @@
-"""Calls an executable's functions as TVM programs do: with tensors, tuples and shapes."""
+"""`VirtualMachine`: a module whose functions can also be called with arguments that it keeps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from treadle.errors import BadKeyError, UnsupportedError
-from treadle.runtime.calling import on_tensors
+from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.runtime.executable import Executable
+from treadle.runtime.interpreter import wrong_count
+from treadle.runtime.module import Module
+from treadle.runtime.primitives import check_function
 from treadle.runtime.tensor import Device
 
+_OWN_FUNCTIONS = "set_input", "invoke_stateful", "invoke_closure"
+"""The methods that also go by name, so that `time_evaluator` can time them."""
 
-class VirtualMachine:
-    """`vm["name"]` is a function of the executable, and `vm(...)` calls its only one, or `main`."""
 
-    def __init__(self, rt_mod: Any, device: Device | Sequence[Device] = Device()) -> None:
-        """`rt_mod` is an executable, or a module that holds one."""
-        self.executable: Executable = getattr(rt_mod, "executable", rt_mod)
-        for one in [device] if isinstance(device, Device) else device:
+class VirtualMachine(Module):
+    """`vm["name"]` is a function of the executable, or one that `save_function` made."""
+
+    def __init__(
+        self,
+        rt_mod: Module | Executable,
+        device: Device | Sequence[Device] = Device(),
+        memory_cfg: object = None,
+        profile: bool = False,
+    ) -> None:
+        """`memory_cfg` changes nothing, since each stretch plans its own memory."""
+        if not isinstance(rt_mod, Module | Executable):
+            raise BadTypeError(f"expected what a build gives, not {type(rt_mod).__name__}")
+        for one in device if isinstance(device, list | tuple) else [device]:
+            if not isinstance(one, Device):
+                raise BadTypeError(f"expected a device, not {type(one).__name__}")
             if not one.exist:
                 raise UnsupportedError(f"Treadle cannot run on {one}")
-        self._functions: dict[str, Callable[..., Any]] = {}
+        if profile:
+            raise UnsupportedError("the virtual machine has no profiler: use time_evaluator")
+        super().__init__(rt_mod.executable if isinstance(rt_mod, Module) else rt_mod)
+        self._inputs: dict[str, list[Any]] = {}
+        self._outputs: dict[str, Any] = {}
 
-    def __getitem__(self, name: str) -> Callable[..., Any]:
-        if name not in self._functions:
-            self._functions[name] = on_tensors(
-                self.executable.interpreter, name, self.executable.routine(name)
-            )
-        return self._functions[name]
+    @property
+    def module(self) -> Module:
+        return self
 
-    get_function = __getitem__
+    def get_function(self, name: str, query_imports: bool = False) -> Callable[..., Any]:
+        if name in _OWN_FUNCTIONS and name not in self.executable.functions:
+            return getattr(self, name)  # type: ignore[no-any-return]
+        return super().get_function(name)
 
-    def __call__(self, *args: Any) -> Any:
-        names = list(self.executable.functions)
-        if len(names) != 1 and "main" not in names:
-            raise BadKeyError(f"say which function to call: there are {names}")
-        return self[names[0] if len(names) == 1 else "main"](*args)
+    def _arguments(self, name: str, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        routine = self.executable.routine(name)
+        if len(args) + len(named) != len(routine.parameters):
+            raise wrong_count(name, routine, len(args) + len(named))
+        # As in TVM, the positional arguments fill the places that no name has taken.
+        if unknown := [key for key in named if key not in routine.parameters]:
+            raise BadValueError(f"{name} has no parameter {unknown[0]!r}: {routine.parameters}")
+        remaining, unused = iter(args), dict(named)
+        return [unused.pop(p) if p in unused else next(remaining) for p in routine.parameters]
+
+    def set_input(self, func_name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Keep these arguments for `invoke_stateful`."""
+        self._inputs[func_name] = self._arguments(func_name, args, kwargs)
+
+    def invoke_stateful(self, func_name: str) -> None:
+        """Call a function on what `set_input` gave it, and keep its result for `get_outputs`."""
+        if func_name not in self._inputs and self.executable.routine(func_name).parameters:
+            raise BadValueError(f"{func_name} has no inputs: call set_input first")
+        self._outputs.pop(func_name, None)
+        self._outputs[func_name] = self[func_name](*self._inputs.get(func_name, ()))
+
+    def get_outputs(self, func_name: str) -> Any:
+        if func_name not in self._outputs:
+            raise BadValueError(f"{func_name} has no outputs: call invoke_stateful first")
+        return self._outputs[func_name]
+
+    def save_function(
+        self,
+        func_name: str,
+        saved_name: str,
+        /,
+        *args: Any,
+        include_return: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """Make `vm[saved_name]()` a call of the function on these arguments."""
+        if saved_name in self.executable.functions:
+            raise BadValueError(f"there is a function named {saved_name!r} already")
+        call = partial(self[func_name], *self._arguments(func_name, args, kwargs))
+
+        def for_effect() -> None:
+            call()
+
+        self._functions[saved_name] = call if include_return else for_effect
+
+    def invoke_closure(self, closure: Callable[..., Any], *args: Any) -> Any:
+        check_function("a closure", closure)
+        return closure(*args)

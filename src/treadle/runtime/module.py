@@ -9,8 +9,8 @@ from typing import Any
 
 from treadle.errors import BadKeyError, BadTypeError, Error, UnsupportedError
 from treadle.runtime import artifact
+from treadle.runtime.calling import on_tensors
 from treadle.runtime.executable import Executable
-from treadle.runtime.machine import VirtualMachine
 from treadle.runtime.registry import get_global_func
 from treadle.runtime.tensor import Device
 from treadle.runtime.timing import Timer
@@ -25,12 +25,16 @@ class Module:
 
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
-        self._machine = VirtualMachine(executable)
+        self._functions: dict[str, Callable[..., Any]] = {}
 
     def get_function(self, name: str, query_imports: bool = False) -> Callable[..., Any]:
-        return self._machine[name]
+        if name not in self._functions:
+            routine = self.executable.routine(name)
+            self._functions[name] = on_tensors(self.executable.interpreter, name, routine)
+        return self._functions[name]
 
-    __getitem__ = get_function
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return self.get_function(name)
 
     def implements_function(self, name: str, query_imports: bool = False) -> bool:
         return name in self.executable.functions

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from treadle.dtype import DataType
-from treadle.errors import BadTypeError, BadValueError, CheckError, Error
+from treadle.errors import BadIndexError, BadTypeError, BadValueError, CheckError, Error
 from treadle.runtime.program import Kind
 from treadle.runtime.registry import ShapeTuple, get_global_func
 from treadle.runtime.tensor import Tensor, aligned_empty, as_array, tensor
@@ -113,20 +113,24 @@ def allocate(shape: Sequence[int], dtype: str) -> Tensor:
     raise Error(f"cannot allocate a tensor of {dtype} with the shape {tuple(shape)}")
 
 
-def view(
-    data: Any, shape: Sequence[int] | None = None, dtype: str | None = None, offset: int = 0
-) -> Tensor:
-    """A tensor that shares the bytes of `data`, from `offset` on."""
-    source = as_array(data)
-    shape = source.shape if shape is None else shape
-    element = source.dtype if dtype is None else DataType(dtype).numpy
-    end = offset + math.prod(shape) * element.itemsize
-    if min(offset, 0, *shape) < 0 or end > source.nbytes or offset % element.itemsize:
-        raise BadValueError(
-            f"a view of {element} with the shape {tuple(shape)} cannot start at byte {offset} of "
-            f"{source.nbytes}"
-        )
-    return Tensor(source.reshape(-1).view(np.uint8)[offset:end].view(element).reshape(shape))
+def view(data: Any, shape: Any = (), dtype: Any = (), offset: Any = ()) -> Tensor:
+    """`R.memory.view`, where an empty tuple stands for what does not change."""
+    source = data if isinstance(data, Tensor) else Tensor(as_array(data))
+    extents = shape if shape or isinstance(shape, ShapeTuple) else source.shape
+    return source._create_view(extents, dtype or None, offset or 0)
+
+
+def _axis(data: Tensor, axis: int) -> int:
+    if not 0 <= axis < len(data.shape):
+        raise BadIndexError(f"a tensor of shape {data.shape} has no axis {axis}")
+    return axis
+
+
+def _shape_from(data: Any) -> ShapeTuple:
+    extents = as_array(data)
+    if extents.ndim != 1 or extents.dtype.kind not in "iu":
+        raise BadTypeError(f"a shape is a vector of integers, not {extents.dtype} {extents.shape}")
+    return ShapeTuple(extents.tolist())
 
 
 def _storage(size: Sequence[int], *placement: object) -> Tensor:
@@ -153,10 +157,20 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "relax.assert_op": assert_op,
     "relax.shape_of": lambda data: ShapeTuple(data.shape),
     "relax.shape_to_tensor": lambda shape: tensor(np.array(shape, np.int64)),
-    "relax.tensor_to_shape": lambda data: ShapeTuple(as_array(data).tolist()),
+    "relax.tensor_to_shape": _shape_from,
     "relax.builtin.alloc_tensor": lambda shape, dtype, *placement: allocate(shape, dtype),
     "relax.memory.alloc_storage": _storage,
     "relax.memory.alloc_tensor": _tensor_in,
+    "relax.memory.view": view,
+    "relax.memory.ensure_zero_offset": lambda data: tensor(data) if data.byte_offset else data,
+    "relax.inspect.tensor_dtype_code": lambda data: int(data.dtype.type_code),
+    "relax.inspect.tensor_dtype_bits": lambda data: data.dtype.bits,
+    "relax.inspect.tensor_dtype_lanes": lambda data: data.dtype.lanes,
+    "relax.inspect.tensor_ndim": lambda data: len(data.shape),
+    "relax.inspect.tensor_shape_i": lambda data, axis: data.shape[_axis(data, axis)],
+    "relax.inspect.tensor_stride_i": lambda data, i: math.prod(data.shape[_axis(data, i) + 1 :]),
+    "relax.inspect.tensor_byte_offset": lambda data: data.byte_offset,
+    "relax.inspect.tensor_elem_offset": lambda data: data.byte_offset // data.dtype.itemsize,
     "relax.vm.alloc_storage": _storage,
     "relax.vm.alloc_tensor": _tensor_in,
 }

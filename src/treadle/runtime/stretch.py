@@ -167,7 +167,9 @@ def _words_of(spec: ValueSpec, value: Any) -> list[int]:
     expected = (
         f"a shape of {len(spec.shape)} extents" if spec.kind == "shape" else f"a {spec.dtype}"
     )
-    raise BadTypeError(f"input {spec.name!r} must be {expected}, but is {value!r}")
+    is_kind = isinstance(value, tuple | list) if spec.kind == "shape" else type(value) is int
+    error = BadValueError if is_kind else BadTypeError
+    raise error(f"input {spec.name!r} must be {expected}, but is {value!r}")
 
 
 def _value_of(spec: ValueSpec, words: tuple[int, ...]) -> Any:

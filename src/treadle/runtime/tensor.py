@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,15 +78,18 @@ def as_array(value: Any) -> NDArray[Any]:
 
 
 class Tensor:
-    """Wraps a C-contiguous array, which it shares with whoever made it."""
+    """Wraps a C-contiguous array, which it shares with whoever made it.
 
-    __slots__ = ("array", "device")
+    Where the dtype has several `lanes`, they are the array's last axis.
+    """
 
-    def __init__(self, array: NDArray[Any], device: Device = Device()) -> None:
+    __slots__ = ("array", "byte_offset", "device", "lanes")
+
+    def __init__(self, array: NDArray[Any], device: Device = Device(), lanes: int = 1) -> None:
         if not device.exist:
             raise UnsupportedError(f"Treadle cannot place a tensor on {device}")
         self.array = np.asarray(array, order="C")
-        self.device = device
+        self.device, self.lanes, self.byte_offset = device, lanes, 0
 
     @classmethod
     def coerce(cls, value: Any) -> Any:
@@ -94,11 +97,11 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.array.shape
+        return self.array.shape if self.lanes == 1 else self.array.shape[:-1]
 
     @property
     def dtype(self) -> DataType:
-        return DataType(self.array.dtype)
+        return DataType(self.array.dtype).with_lanes(self.lanes)
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the contents."""
@@ -106,13 +109,29 @@ class Tensor:
 
     def copyfrom(self, source_array: Any) -> Tensor:
         source = np.asarray(source_array)
-        if source.shape != self.shape:
-            raise BadValueError(f"cannot copy shape {source.shape} into shape {self.shape}")
+        if source.shape != self.array.shape:
+            raise BadValueError(f"cannot copy shape {source.shape} into shape {self.array.shape}")
         self.array[...] = source
         return self
 
     def copyto(self, target: Tensor | Device) -> Tensor:
         return target.copyfrom(self) if isinstance(target, Tensor) else tensor(self, target)
+
+    def _create_view(
+        self, shape: Sequence[int], dtype: str | None = None, relative_byte_offset: int = 0
+    ) -> Self:
+        """A tensor that shares some of these bytes. The name is TVM's."""
+        element, start = DataType(dtype or self.dtype), relative_byte_offset
+        end = start + math.prod(shape) * element.lanes * element.numpy.itemsize
+        if min(start, 0, *shape) < 0 or end > self.array.nbytes or start % element.numpy.itemsize:
+            raise BadValueError(
+                f"a view of {element} with the shape {tuple(shape)} cannot start at byte {start} "
+                f"of {self.array.nbytes}"
+            )
+        elements = self.array.reshape(-1).view(np.uint8)[start:end].view(element.numpy)
+        view = type(self)(elements.reshape(_with_lanes(shape, element)), self.device, element.lanes)
+        view.byte_offset = self.byte_offset + start
+        return view
 
     def same_as(self, other: object) -> bool:
         return self is other
@@ -136,8 +155,13 @@ def empty(
     device: Device | None = None,
     mem_scope: str | None = None,
 ) -> Tensor:
-    extents = [int(extent) for extent in shape]
-    return Tensor(aligned_empty(extents, DataType(dtype).numpy), device or Device())
+    element = DataType(dtype)
+    array = aligned_empty(_with_lanes(shape, element), element.numpy)
+    return Tensor(array, device or Device(), element.lanes)
+
+
+def _with_lanes(shape: Sequence[int], dtype: DataType) -> list[int]:
+    return [*map(int, shape), *([dtype.lanes] if dtype.lanes > 1 else [])]
 
 
 def tensor(arr: Any, device: Device | None = None, mem_scope: str | None = None) -> Tensor:

@@ -30,7 +30,7 @@ def _update_struct_info(expr: Expr, struct_info: StructInfo) -> None:
 __getattr__ = lazy(
     __name__,
     "expr struct_info ty block_builder",
-    build="tvm.driver:compile",
+    build="tvm.driver:relax_build",
     get_pipeline="treadle.driver.pipeline:get_pipeline",
     get_default_pipeline="treadle.driver.pipeline:get_default_pipeline",
     register_pipeline="treadle.driver.pipeline:register_pipeline",

@@ -1,6 +1,6 @@
 """Relax's operators, each defined in one place. The classes are in the modules."""
 
-from treadle.relax.op import builtin, ccl, grad, image, memory, nn, vm
+from treadle.relax.op import builtin, ccl, grad, image, inspect, memory, nn, vm
 from treadle.relax.op.binary import (
     add,
     bitwise_and,
@@ -220,6 +220,7 @@ __all__ = [
     "image",
     "index_put",
     "index_tensor",
+    "inspect",
     "invoke_closure",
     "invoke_pure_closure",
     "isfinite",

@@ -1,0 +1,58 @@
+"""Registers the functions that TVM programs expect of the runtime, such as `vm.builtin.copy`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.errors import BadKeyError
+from treadle.runtime import kv_cache, sampling
+from treadle.runtime.kv_cache import KeyValueCache
+from treadle.runtime.primitives import PRIMITIVES, field, view
+from treadle.runtime.registry import register_global_func
+from treadle.runtime.tensor import Tensor, as_array, device
+
+CALL_PY_FUNC, CREATE_VIEW = "vm.builtin.call_py_func", "runtime.TVMTensorCreateView"
+
+_py_funcs: dict[str, Callable[..., Any]] = {}
+"""What `R.call_py_func` calls."""
+
+
+def _call_py_func(name: str, args: Sequence[Any]) -> Any:
+    if name not in _py_funcs:
+        raise BadKeyError(f"vm.builtin.register_py_func has not been given a function {name!r}")
+    return _py_funcs[name](*args)
+
+
+def _to_device(data: Any, device_type: int, index: int, scope: str = "global") -> Tensor:
+    return Tensor(as_array(data).copy(), device(device_type, index))
+
+
+_BUILTINS: dict[str, Callable[..., Any]] = {
+    "copy": PRIMITIVES["identity"],
+    "null_value": PRIMITIVES["relax.null_value"],
+    "make_tuple": PRIMITIVES["tuple"],
+    "tuple_getitem": lambda whole, position: field(position, whole),
+    # TVM frees a field that is no longer needed. Python's tuples cannot change.
+    "tuple_reset_item": lambda whole, position: None,
+    "shape_of": PRIMITIVES["relax.shape_of"],
+    "tensor_to_shape": PRIMITIVES["relax.tensor_to_shape"],
+    "reshape": view,
+    "to_device": _to_device,
+    "register_py_func": _py_funcs.__setitem__,
+    "clear_py_func_registry": _py_funcs.clear,
+    "attention_kv_cache_create": KeyValueCache,
+    "attention_kv_cache_append": KeyValueCache.append,
+    "attention_kv_cache_update": KeyValueCache.update,
+    "attention_kv_cache_view": KeyValueCache.view,
+    "attention_kv_cache_array_popn": kv_cache.drop_from_each,
+    "attention_kv_cache_array_clear": kv_cache.clear_each,
+    "multinomial_from_uniform": sampling.multinomial_from_uniform,
+    "sample_top_p_from_prob": sampling.sample_top_p_from_prob,
+    "sample_top_p_from_logits": sampling.sample_top_p_from_logits,
+}
+
+for _name, _function in _BUILTINS.items():
+    register_global_func(f"vm.builtin.{_name}", _function)
+register_global_func(CALL_PY_FUNC, _call_py_func)
+register_global_func(CREATE_VIEW, view)

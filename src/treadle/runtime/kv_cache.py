@@ -1,0 +1,73 @@
+"""The key-value cache of attention: rows that a model appends from one call to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from treadle.errors import BadValueError
+from treadle.runtime.primitives import allocate
+from treadle.runtime.tensor import Tensor, as_array
+
+
+class KeyValueCache:
+    """The first `length` rows of a tensor, which doubles when it is full."""
+
+    def __init__(self, rows: Any, reserved_shape: Sequence[int], length: int = -1) -> None:
+        """It starts with `rows`, of which only the first `length` count if that is not negative."""
+        if not reserved_shape:
+            raise BadValueError("a cache holds rows, so its shape has at least one axis")
+        self._rows = allocate(reserved_shape, as_array(rows).dtype.name).array
+        self._length = 0
+        self.append(rows)
+        if length > self._length:
+            raise BadValueError(f"a cache that is given {self._length} rows cannot have {length}")
+        self._length = self._length if length < 0 else length
+
+    def append(self, value: Any) -> KeyValueCache:
+        return self._write(self._length, value)
+
+    def update(self, value: Any) -> KeyValueCache:
+        """Replace all the rows."""
+        return self._write(0, value)
+
+    def _write(self, start: int, value: Any) -> KeyValueCache:
+        new, old = as_array(value), self._rows
+        if new.dtype != old.dtype or new.ndim != old.ndim or new.shape[1:] != old.shape[1:]:
+            raise BadValueError(
+                f"a cache of {old.dtype} rows of shape {old.shape[1:]} cannot take {new.dtype} of "
+                f"shape {new.shape}"
+            )
+        end = start + len(new)
+        if end > len(old):
+            self._rows = allocate([max(end, 2 * len(old)), *old.shape[1:]], old.dtype.name).array
+            self._rows[:start] = old[:start]
+        self._rows[start:end] = new
+        self._length = end
+        return self
+
+    def view(self, shape: Sequence[int] | None = None) -> Tensor:
+        """The rows so far, without a copy. They must have `shape`, if that is given."""
+        rows = self._rows[: self._length]
+        if shape is not None and tuple(shape) != rows.shape:
+            raise BadValueError(f"the cache has the shape {rows.shape}, not {tuple(shape)}")
+        return Tensor(rows)
+
+    def drop(self, count: int) -> None:
+        """Forget the last rows."""
+        if not 0 <= count <= self._length:
+            raise BadValueError(f"cannot drop {count} rows from a cache of {self._length}")
+        self._length -= count
+
+    def clear(self) -> None:
+        self._length = 0
+
+
+def drop_from_each(caches: Iterable[KeyValueCache], count: int) -> None:
+    for cache in caches:
+        cache.drop(count)
+
+
+def clear_each(caches: Iterable[KeyValueCache]) -> None:
+    for cache in caches:
+        cache.clear()
