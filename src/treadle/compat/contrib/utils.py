@@ -14,6 +14,12 @@ class TempDirectory:
         self.path = Path(self.temp_dir)
         self.remove = self._directory.cleanup
 
+    def __enter__(self) -> "TempDirectory":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
     def relpath(self, name: str) -> str:
         return os.path.join(self.temp_dir, name)
 
