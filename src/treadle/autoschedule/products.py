@@ -17,9 +17,11 @@ from treadle.autoschedule.stages import Stage, extent_of, known, share_out
 from treadle.lowering.prefetch import PREFETCH_AHEAD
 from treadle.schedule import BlockRV, LoopRV, Schedule
 from treadle.target import Cpu
-from treadle.tir import BufferLoad, PrimExpr, Var
+from treadle.tir import BufferLoad, PrimExpr, Var, op
 
-_GUESSED_DEPTH = 512
+_GUESSED_DEPTH, _GUESSED_ROWS = 512, 256
+_STREAMED_BYTES = 256
+"""Fetching this much of the weights for each row, with no prefetch, is lost in the row's work."""
 _TILES_FOR_A_PANEL = 8
 """With fewer tiles than this to share the cost, a panel arrives too slowly from main memory."""
 
@@ -80,8 +82,10 @@ class Product:
         lanes = cpu.lanes(dtype)
         width = self.panel or panel_width(cpu, dtype, self.column_count)
         height = tile_rows(cpu, math.ceil(width / lanes), self.row_count)
-        if self.row_count == 1 and (self.column_count or math.inf) >= 16 * width:
-            width *= max(1, 8 * lanes // width)  # a single row has only its columns to hide latency
+        panels = math.ceil((self.column_count or 0) / width)
+        if self.row_count == 1 and not 0 < panels < 16:
+            # A single row has only its columns to hide latency, so it takes whole panels together.
+            width *= max(n for n in range(1, max(8 * lanes // width, 1) + 1) if panels % n == 0)
         return height, width
 
 
@@ -97,18 +101,13 @@ def schedule_product(product: Product, epilogue: Stage | None, cpu: Cpu) -> None
     batch = [loops[v] for v in stage.spatial if v not in {product.column, *product.rows}]
     columns, tile_columns = sch.split(loops[product.column], [None, width])
     repacks = product.panel is None and _is_worth_packing(product, height, width)
-    blocks, tiles, tile = [], [], [tile_columns]
+    blocks: list[LoopRV] = []
+    tiles: list[LoopRV] = []
+    tile = [tile_columns]
     if product.rows:
         rows, tile_height = sch.split(loops[product.rows[0]], [None, height])
         tile.insert(0, tile_height)
-        together = None if repacks else _tiles_in_a_block(product, height, cpu)
-        if together is None or together >= (extent_of(sch, rows) or math.inf):
-            tiles = [rows]
-        elif together == 1:
-            blocks = [rows]
-        else:
-            *blocks, inner = sch.split(rows, [None, together])
-            tiles = [inner]
+        blocks, tiles = ([], [rows]) if repacks else _in_blocks(product, rows, height, cpu)
     sums = [loops[var] for var in stage.reduced]
     tasks = [*batch, *blocks, columns]
     depth = stage.arrange([*tasks, *tiles, *sums, *tile]) + len(tasks)
@@ -154,16 +153,25 @@ def _with_one_row_axis(product: Product, epilogue: Stage) -> Product:
     return Product(stage, vectors, stage.spatial[:1], column)
 
 
-def _tiles_in_a_block(product: Product, height: int, cpu: Cpu) -> int | None:
-    """How many tiles, one below the other, meet each panel before the next panel is taken."""
-    itemsize = product.vectors.dtype.itemsize
-    budget = cpu.l2_bytes // 2
-    if (product.column_count or math.inf) * product.depth * itemsize <= budget:
-        return 1  # all the panels stay in the cache, so the rows can stream by
-    return max(
-        _TILES_FOR_A_PANEL,
-        budget // (height * product.depth * itemsize),
-    )
+def _in_blocks(
+    product: Product, tiles: LoopRV, height: int, cpu: Cpu
+) -> tuple[list[LoopRV], list[LoopRV]]:
+    """The loops over rows that go outside the loop over panels, and those that go inside it.
+
+    A block of tiles meets each panel before the next is taken. Blocks are equal, and even in number
+    where there are tiles enough: threads then part the rows, and read what they themselves wrote.
+    """
+    sch, budget = product.stage.sch, cpu.l2_bytes // 2
+    line = product.depth * product.vectors.dtype.itemsize
+    weights = (product.column_count or math.inf) * line
+    if weights <= min(budget, _STREAMED_BYTES * (product.row_count or _GUESSED_ROWS)):
+        return [tiles], []  # all the panels stay in the cache, so the rows can stream by
+    count, most = sch.get(tiles).extent, max(_TILES_FOR_A_PANEL, budget // (height * line))
+    blocks = op.minimum(op.ceildiv(count, 2 * most) * 2, count // _TILES_FOR_A_PANEL)
+    if known(blocks) in (0, 1):
+        return [], [tiles]
+    outer, inner = sch.split(tiles, [op.maximum(blocks, 1), None])
+    return [outer], [inner]
 
 
 def _is_worth_packing(product: Product, height: int, width: int) -> bool:

@@ -14,7 +14,8 @@ _BUSY_ACCUMULATORS = 10
 def panel_width(cpu: Cpu, dtype: DataType, columns: int | None = None) -> int:
     """How many columns a tile has, and so a panel of a packed operand, out of `columns` in all."""
     lanes = cpu.lanes(dtype)
-    choices = (2, 3, 1) if cpu.vector_registers == 16 else (4, 3, 2, 1)
+    # Of 32 registers, three vectors leave room for eight rows, which divides the usual counts.
+    choices = (2, 3, 1) if cpu.vector_registers == 16 else (3, 4, 2, 1)
     if columns is None:
         return choices[0] * lanes
     # A single vector costs a load for every FMA, so it has to save much padding to be worth it.

@@ -1,21 +1,26 @@
 """Fetches the next panel of weights into the cache while the tiles of rows pass over this one.
 
-A schedule asks for this by annotating the loop over those tiles with `PREFETCH_AHEAD`. The tiles
-take turns at the cache lines, so that memory is read at an even, modest rate.
+A schedule asks for this by annotating the loop over those tiles with `PREFETCH_AHEAD`. Each tile
+fetches an equal, contiguous share, so that memory is read in order and at an even rate.
 """
 
 from __future__ import annotations
+
+import math
+from collections.abc import Iterable
 
 from treadle import tir
 from treadle.arith import Facts
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite
 from treadle.runtime.tensor import ALIGNMENT
-from treadle.tir import BufferLoad, For, ForKind, IntImm, Stmt, builtin
+from treadle.tir import BufferLoad, For, ForKind, IntImm, PrimExpr, Stmt, builtin, op
 
 PREFETCH_AHEAD = "treadle.prefetch_ahead"
 """How many elements lie between a vector that every tile loads and its like in the next panel."""
 
+_FEWEST_TILES = 2
+"""A lone tile waits for memory whatever it does, so it need not fetch all of the next panel."""
 _FOR_READING, _INTO_L2, _AS_DATA = 0, 2, 1
 
 
@@ -37,19 +42,29 @@ def _prefetching(loop: Node, tiles: For) -> Node | None:
     inner = find(For, loop.body)
     if any(part.kind == ForKind.SERIAL for part in inner):
         return None
-    first = {part.loop_var: tir.const(0, part.loop_var.dtype) for part in inner}
     for load in find(BufferLoad, loop.body):
         used = set(tir.variables(load))
         if tiles.loop_var in used or loop.loop_var not in used:
             continue
-        start, line = tir.substitute(load.indices[0], first), ALIGNMENT // load.dtype.itemsize
-        step = Facts().simplify(tir.substitute(start, {loop.loop_var: loop.loop_var + 1}) - start)
-        if isinstance(step, IntImm) and (lines := step.value // line) > 0:
-            turns = min(lines, tiles.extent.value) if isinstance(tiles.extent, IntImm) else lines
-            start += tiles.loop_var % turns * line + int(tiles.annotations[PREFETCH_AHEAD])
-            fetches = [_prefetch(load.buffer[start + k * line]) for k in range(0, lines, turns)]
+        here, panel = (_at_first(load.indices[0], loops) for loops in (inner, find(For, tiles)))
+        step = Facts().simplify(tir.substitute(here, {loop.loop_var: loop.loop_var + 1}) - here)
+        line, size = ALIGNMENT // load.dtype.itemsize, int(tiles.annotations[PREFETCH_AHEAD])
+        if isinstance(step, IntImm) and step.value >= line:
+            # Each step of each tile moves on by its share of what one step reads.
+            steps = tiles.loop_var * (size // step.value) + Facts().simplify((here - panel) // step)
+            start = panel + size + steps * op.ceildiv(step, tiles.extent)
+            count = tiles.extent.value if isinstance(tiles.extent, IntImm) else 0
+            offsets = range(0, math.ceil(step.value / max(count, _FEWEST_TILES)), line)
+            fetches = [_prefetch(load.buffer[start + offset]) for offset in offsets]
             return loop.replace(body=tir.sequence([*fetches, loop.body]))
     return None
+
+
+def _at_first(position: PrimExpr, loops: Iterable[For]) -> PrimExpr:
+    """An index in the first iteration of these loops."""
+    zeros = {loop.loop_var: tir.const(0, loop.loop_var.dtype) for loop in loops}
+    first: PrimExpr = Facts().simplify(tir.substitute(position, zeros))
+    return first
 
 
 def _prefetch(element: BufferLoad) -> Stmt:
