@@ -9,6 +9,7 @@ from typing import Any
 from treadle import tir
 from treadle.analysis.regions import Domains, hull, narrowed, relaxed, through_view
 from treadle.ir.node import Node
+from treadle.ir.traversal import find
 from treadle.tir import Block, Buffer, BufferRegion, PrimExpr, Var, op
 from treadle.tir.buffer import point
 from treadle.tir.builtin import IF_THEN_ELSE
@@ -57,7 +58,7 @@ class _Detector:
                 return []
             case tir.BufferLoad() | tir.BufferStore():
                 found = self.reads if isinstance(node, tir.BufferLoad) else self.writes
-                self._add(found, BufferRegion(node.buffer, list(map(point, node.indices))), context)
+                self._add(found, BufferRegion(node.buffer, _touched(node)), context)
             case tir.BlockRealize(block=inner):
                 variables = [iter_var.var for iter_var in inner.iter_vars]
                 inside = context.binding(zip(variables, node.iter_values, strict=True))
@@ -101,6 +102,18 @@ class _Detector:
         buffer = region.buffer
         if buffer.data not in self._local and (self._everything or buffer.data in self._buffers):
             found[buffer] = hull([found[buffer], region]) if buffer in found else region
+
+
+def _touched(access: tir.BufferLoad | tir.BufferStore) -> list[tir.Range]:
+    """An index that is rounded from a float can be anywhere on its axis."""
+
+    def is_rounded(index: PrimExpr) -> bool:
+        casts = () if index.is_atom else find(tir.Cast, index)
+        return any(cast.value.dtype.is_float for cast in casts)
+
+    is_load = isinstance(access, tir.BufferLoad)
+    pairs = zip(access.indices, access.buffer.shape, strict=True)
+    return [tir.Range(size) if is_load and is_rounded(i) else point(i) for i, size in pairs]
 
 
 def _branches(

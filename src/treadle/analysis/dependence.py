@@ -11,6 +11,7 @@ from treadle.analysis.images import Box, Image, substituted
 from treadle.analysis.nest import BlockSite, LoopSite, Nest, inside, is_one, touches
 from treadle.analysis.regions import Span, range_of, span_of, union
 from treadle.arith import AffineMap, Facts, Poly
+from treadle.arith.facts import reads_state
 from treadle.dtype import INT64
 from treadle.tir import Buffer, BufferRegion, IterVar, Range, Var, op
 
@@ -214,6 +215,30 @@ def has_plain_bindings(site: BlockSite) -> bool:
     return not op.conjuncts(site.stmt.predicate)
 
 
+def moves_affinely(loop: LoopSite) -> bool:
+    """Whether a loop takes the blocks under it through boxes, in steps of one size with no gaps.
+
+    That is, no binding multiplies it by a loop variable or has it alone with a stride, and no
+    predicate ties it to the loop of another variable.
+    """
+    for site in loop.blocks:
+        facts, running = site.facts(), {outer.var for outer in site.loops}
+        for value in (value for value in site.stmt.iter_values if not value.is_atom):
+            poly = facts.poly(value)
+            for term, stride in poly.terms.items():
+                if not any(atom.leaf is loop.var for atom in term):
+                    continue
+                is_product = sum(not running.isdisjoint(atom.variables) for atom in term) > 1
+                if is_product or (abs(stride) > 1 and poly.variables == {loop.var}):
+                    return False
+        axes = running.intersection(v for v in site.stmt.iter_values if isinstance(v, Var))
+        for part in op.conjuncts(site.stmt.predicate) if loop.var in axes else ():
+            tied = axes.intersection(tir.variables(part))
+            if loop.var in tied and len(tied) > 1 and not reads_state(part):
+                return False
+    return True
+
+
 def runs_whole_domain(site: BlockSite) -> bool:
     """Whether a block runs at every point of its domain."""
     if has_plain_bindings(site):
@@ -224,7 +249,7 @@ def runs_whole_domain(site: BlockSite) -> bool:
     return box is not None and box.holds([facts.poly(var) for var in site.bindings()], facts)
 
 
-def stale_reader(nest: Nest) -> BlockSite | None:
+def stale_reader(nest: Nest, ignored: Container[Buffer] = ()) -> BlockSite | None:
     """A block that shares a loop with a producer, but may read what another iteration wrote.
 
     Reading a reduction that is not finished counts too.
@@ -233,7 +258,9 @@ def stale_reader(nest: Nest) -> BlockSite | None:
         for region in site.block.reads:
             writers = [w for w in site.scope.writers(region.buffer) if w is not site]
             shared = max((site.shared_loops(w) for w in writers), key=len, default=[])
-            if shared and not _is_fresh(site, region, writers, shared[-1]):
+            if not shared or region.buffer in ignored:
+                continue
+            if not _is_fresh(site, region, writers, shared[-1]):
                 return site
     return None
 

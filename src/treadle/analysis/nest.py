@@ -8,7 +8,7 @@ block is its signature and nothing more.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from treadle import tir
@@ -59,9 +59,13 @@ class Site:
     @functools.cached_property
     def is_transparent(self) -> bool:
         """Whether the signatures of `blocks` tell of every access that it makes."""
+        return self.is_transparent_but(())
+
+    def is_transparent_but(self, sites: Container[Site]) -> bool:
+        """Whether that is so, but for loads in the bindings and predicates of some blocks."""
         scope = self if isinstance(self, BlockSite) else self.scope
         inner = [site for site in self.descendants if site.scope is scope]
-        loaded = (buffer for site in inner for buffer in _loaded_outside_blocks(site.stmt))
+        loaded = (b for s in inner if s not in sites for b in loaded_outside_blocks(s.stmt))
         is_plain = self.is_plain and all(s.is_plain for s in inner if isinstance(s, LoopSite))
         return is_plain and not any(map(self.writers, loaded))
 
@@ -225,7 +229,7 @@ def _bodies(site: Site) -> list[Stmt]:
 
 
 @functools.lru_cache(maxsize=256)
-def _loaded_outside_blocks(stmt: Stmt) -> list[Buffer]:
+def loaded_outside_blocks(stmt: Stmt) -> list[Buffer]:
     """The buffers in a loop's range, or in a block's bindings and predicate."""
     parts = (part for part in stmt.children() if isinstance(part, PrimExpr) and not part.is_atom)
     return [load.buffer for load in find(tir.BufferLoad, *parts)]

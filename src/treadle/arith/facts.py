@@ -7,6 +7,7 @@ two that are equal as polynomials simplify to the same expression.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -231,7 +232,8 @@ class Facts(Prover):
 
     def _product(self, monomial: Monomial, coefficient: int, dtype: DataType) -> PrimExpr:
         factors = []
-        for atom in sorted(monomial, key=lambda atom: (self.depth((atom,)), atom.order)):
+        # As in `i * n + j`, a size follows the variable whose stride it is.
+        for atom in sorted(monomial, key=lambda a: (self.depth((a,)) or math.inf, a.order)):
             if atom.kind is None:
                 assert atom.leaf is not None
                 factors.append(op.cast(atom.leaf, dtype))

@@ -8,7 +8,7 @@ from typing import Self
 
 from treadle.arith.polynomial import Atom, Monomial, Poly
 from treadle.tir import Call, FloorDiv, FloorMod, Max, Min, SizeVar, Var
-from treadle.tir.builtin import CHECKED_INDEX
+from treadle.tir.builtin import CHECKED_INDEX, VSCALE
 
 Interval = tuple[float, float]
 """Inclusive bounds. Each is an integer or an infinity."""
@@ -94,6 +94,8 @@ class Prover:
             if isinstance(leaf, Var) and leaf in self._ranges:
                 first, last = self._ranges[leaf]
                 low, high = self.interval(first)[0], self.interval(last)[1]
+            if isinstance(leaf, Call) and leaf.op is VSCALE:
+                return 1, high
             is_index = isinstance(leaf, Call) and leaf.op is CHECKED_INDEX
             return (max(low, 0) if is_index or isinstance(leaf, SizeVar) else low), high
         (a_low, a_high), (b_low, b_high) = map(self.interval, atom.args)
@@ -211,6 +213,13 @@ class Prover:
             return whole + periods, near
         if b.value is not None:
             whole, rest = whole + rest.offset // b.value, rest - rest.offset // b.value * b.value
+            if any(c > b.value for c in rest.terms.values()):  # what is left of each may be small
+                high = Poly.total((m, c // b.value) for m, c in rest.terms.items())
+                if (
+                    self.sign(low_part := rest - high * b) > 0
+                    and self.interval(low_part)[1] < b.value
+                ):
+                    return whole + high, low_part
         if len(b.terms) > 1:
             return _apply(FloorDiv, a, b), _apply(FloorMod, a, b)
         quotient, remainder = self._divide_remainder(rest, b)

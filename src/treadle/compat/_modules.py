@@ -45,7 +45,9 @@ LEFT_OUT = (
     "tvm.relax.backend",
     "tvm.rpc",
     "tvm.runtime.disco",
-    "tvm.tir.tensor_intrin",
+    "tvm.tir.tensor_intrin.cuda",
+    "tvm.tir.tensor_intrin.metal",
+    "tvm.tir.tensor_intrin.riscv_cpu",
     "tvm.topi.testing",
 )
 """Modules that import, with all that is under them, and refuse to be used."""

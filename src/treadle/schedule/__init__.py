@@ -5,20 +5,21 @@ A primitive is one method, marked `@primitive`, of one of the classes that `Sche
 
 from treadle.schedule.attributes import Attributes
 from treadle.schedule.base import StmtSRef
-from treadle.schedule.caches import Caches
+from treadle.schedule.borders import Borders
 from treadle.schedule.distribution import Distribution
+from treadle.schedule.epilogues import Epilogues
 from treadle.schedule.handles import BlockRV, ExprRV, LoopRV
-from treadle.schedule.inlining import Inlining
-from treadle.schedule.layouts import Layouts
 from treadle.schedule.loops import Loops
-from treadle.schedule.placement import Placement
 from treadle.schedule.queries import Queries
 from treadle.schedule.reductions import Reductions
 from treadle.schedule.reindexing import Reindexing
+from treadle.schedule.rolling import Rolling
 from treadle.schedule.sampling import Sampling
 from treadle.schedule.state import BlockScope, Dependency, DepKind, ScheduleDebugMask, ScheduleState
+from treadle.schedule.tables import Tables
 from treadle.schedule.tensorize import TensorIntrin, Tensorization
 from treadle.schedule.trace import Instruction, InstructionKind, Trace
+from treadle.schedule.transfers import Transfers
 
 __all__ = [
     "BlockRV",
@@ -42,15 +43,16 @@ class Schedule(
     Queries,
     Loops,
     Distribution,
-    Placement,
-    Inlining,
-    Caches,
+    Sampling,
+    Epilogues,
+    Transfers,
     Reindexing,
-    Layouts,
+    Tables,
+    Borders,
+    Rolling,
     Reductions,
     Tensorization,
     Attributes,
-    Sampling,
     ScheduleState,
 ):
     """A module's PrimFuncs, to be transformed step by step.

@@ -15,7 +15,16 @@ from treadle.errors import BadIndexError, BadTypeError, BadValueError, CheckErro
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.schedule.edits import Edit, edited, site_of
-from treadle.schedule.handles import BlockRV, ExprRV, Handle, Identity, LoopRV, Version
+from treadle.schedule.handles import (
+    INLINE,
+    STAY,
+    BlockRV,
+    ExprRV,
+    Handle,
+    Identity,
+    LoopRV,
+    Version,
+)
 from treadle.schedule.legality import RefusalError, require, require_no_race
 from treadle.schedule.trace import InstructionKind, Trace
 
@@ -57,8 +66,9 @@ def _step(method: Callable[..., Any], kind: InstructionKind) -> Callable[..., An
             raise
         finally:
             sch._arguments = outer
-        outputs = result if kind.returns_list else [] if result is None else [result]
-        sch.trace.append(kind.instruction(arguments, outputs), arguments.get("decision"))
+        if not outer:  # a step that another takes is a part of that one
+            outputs = result if kind.returns_list else [] if result is None else [result]
+            sch.trace.append(kind.instruction(arguments, outputs), arguments.get("decision"))
         return result
 
     return step
@@ -248,6 +258,7 @@ class ScheduleBase:
         if handle not in self._handles:
             raise BadIndexError(f"this {type(handle).__name__} does not belong to the schedule")
         identity = self._handles[handle]
+        require(identity not in (STAY, INLINE), "this sampled location is not a loop")
         site = self._versions[identity.function].sites.get(identity)
         if site is None:
             raise ScheduleError(
@@ -318,6 +329,19 @@ class ScheduleBase:
         return regions[found[0]]
 
     # Editing
+
+    def _accepts(self, steps: Callable[[], object]) -> bool:
+        """Whether some steps would be accepted. Either way, they leave no mark."""
+        versions, length, level = self._versions, len(self.trace.insts), self._render_level
+        self._render_level = "none"
+        try:
+            steps()
+        except ScheduleError:
+            return False
+        finally:
+            self._versions, self._render_level = versions, level
+            del self.trace.insts[length:]
+        return True
 
     def _commit(
         self,

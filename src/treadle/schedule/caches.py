@@ -194,7 +194,7 @@ def require_sole_definition(site: BlockSite, buffer: Buffer) -> None:
     writers = site.scope.writers(buffer)
     require(len(writers) == 1, f"{{0}} and {{1}} both write {buffer.name}", *writers)
     require(
-        overwrites(site, buffer) and starts_first(site),
+        _defines(site, buffer) and starts_first(site),
         f"{{0}} updates {buffer.name} in place",
         site,
     )
@@ -207,6 +207,19 @@ def require_sole_definition(site: BlockSite, buffer: Buffer) -> None:
     )
     is_sure = len(regions) == 1 and (site.scope.allocates(buffer) or not any(guards))
     require(is_sure, f"{{0}} may leave some of its region of {buffer.name} unwritten", site)
+
+
+def _defines(site: BlockSite, buffer: Buffer) -> bool:
+    """Whether a block reads only those elements of a buffer that it has first written."""
+    if overwrites(site, buffer):
+        return True
+    if not (site.is_transparent and site.accesses(buffer) and is_elementwise(site, buffer)):
+        return False
+    (first, written), *others = site.accesses(buffer)
+    if not overwrites(first, buffer) or (box := exact_box(None, first, written)) is None:
+        return False
+    later = (Access.of(s, region).bound() for s, region in others if s is not first)
+    return all(not first.shared_loops(a.site) and box.holds(a.indices, a.facts) for a in later)
 
 
 def innermost_shared(a: Site, b: Site) -> LoopSite | None:

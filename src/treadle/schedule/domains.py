@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from treadle import tir
 from treadle.analysis.dependence import loops_found, runs_whole_domain
 from treadle.analysis.nest import BlockSite, Site, inside, is_one
+from treadle.ir.node import Node
+from treadle.ir.traversal import rewrite
 from treadle.schedule.edits import nested
 from treadle.tir import IndexMap, IterVar, PrimExpr, Range, Stmt, Var, op
 
@@ -48,7 +50,10 @@ def applied(index_map: IndexMap, indices: Sequence[PrimExpr]) -> list[PrimExpr]:
 
 
 def over_new_axes(
-    site: BlockSite, axes: Sequence[IterVar], values: Mapping[Var, PrimExpr]
+    site: BlockSite,
+    axes: Sequence[IterVar],
+    values: Mapping[Var, PrimExpr],
+    block: tir.Block | None = None,
 ) -> tir.Block:
     """A block with other variables, given the old ones that go in terms of those."""
     facts = site.scope.inner_facts()
@@ -56,5 +61,15 @@ def over_new_axes(
         if not is_one(axis.domain.extent):
             inside(facts, axis.var, axis.domain)
     typed = {var: op.cast(value, var.dtype) for var, value in values.items()}
-    block: tir.Block = facts.simplify(tir.substitute(site.block.replace(iter_vars=()), typed))
-    return block.replace(iter_vars=axes)
+    body = (block or site.block).replace(iter_vars=())
+    new: tir.Block = facts.simplify(tir.substitute(body, typed))
+    return rewrite(new, _as_digit).replace(iter_vars=axes)  # type: ignore[no-any-return]
+
+
+def _as_digit(node: Node) -> Node | None:
+    """A middle digit is spelled as `fuse` spells it: `x % 21 // 3`, not `x // 3 % 7`."""
+    match node:
+        case tir.FloorMod(a=tir.FloorDiv(a=x, b=tir.IntImm() as unit), b=tir.IntImm() as count):
+            if unit.value > 0 < count.value and unit.value * count.value <= x.dtype.limits[1]:
+                return x % (unit * count) // unit
+    return None

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from treadle import tir
-from treadle.analysis.dependence import runs_whole_domain, stale_reader
+from treadle.analysis.dependence import moves_affinely, runs_whole_domain, stale_reader
 from treadle.analysis.nest import BlockSite, LoopSite, Nest, Site
 
 
@@ -45,6 +45,15 @@ class Identity:
         """
         return not isinstance(self._origin, BlockSite) or runs_whole_domain(self._origin)
 
+    @functools.cached_property
+    def is_affine(self) -> bool:
+        """Whether a loop, as it was given, is one that may be reordered or run concurrently."""
+        return not isinstance(self._origin, LoopSite) or moves_affinely(self._origin)
+
+
+STAY, INLINE = Identity("", None), Identity("", None)
+"""What `sample_compute_location` may name in place of a loop."""
+
 
 class Version:
     """One state of one function, with the identity of each of its sites."""
@@ -52,6 +61,8 @@ class Version:
     def __init__(self, name: str, nest: Nest, identities: list[Identity], first: Version | None):
         self.partial: frozenset[Identity] = frozenset()
         """The blocks to which a step has given a predicate that is more than a saving."""
+        self.rolled: frozenset[Identity] = frozenset()
+        """The blocks whose results `rolling_buffer` has made to outlive their iteration."""
         self.name, self.nest, self.identities = name, nest, identities
         self.sites = dict(zip(identities, nest.sites, strict=True))
         self.first = first or self
@@ -81,7 +92,7 @@ class Version:
         identities = [found.pop() if found else Identity(self.name, None) for found in waiting]
         version = Version(self.name, nest, identities, self.first)
         limited = (identities[s.order] for s in nest.blocks if s.block in partial)
-        version.partial = self.partial.union(limited)
+        version.partial, version.rolled = self.partial.union(limited), self.rolled
         return version
 
 

@@ -9,7 +9,7 @@ from treadle import tir
 from treadle.analysis import with_signature
 from treadle.analysis.dependence import Access, covers
 from treadle.analysis.images import substituted
-from treadle.analysis.nest import BlockSite, Site, touches
+from treadle.analysis.nest import BlockSite, Site, loaded_outside_blocks, touches
 from treadle.analysis.regions import span_of
 from treadle.arith import Facts
 from treadle.ir.node import Node
@@ -35,7 +35,13 @@ class Inlining(ScheduleBase):
     def compute_inline(self, block: BlockRV | str) -> None:
         """Remove a block that is one store, and compute its value wherever that is loaded."""
         site = self._block(block)
-        require_pipeline(self._version(site), site.scope)
+        guarded = [
+            consumer
+            for consumer in site.consumers()
+            if set(loaded_outside_blocks(consumer.stmt)) == set(site.outputs)
+            and not site.shared_loops(consumer)
+        ]
+        require_pipeline(self._version(site), site.scope, vetted=guarded)
         require_complete(site)
         store = only_store(site)
         buffer = store.buffer
@@ -48,7 +54,9 @@ class Inlining(ScheduleBase):
                 values = variables_at(written, store.indices, node.indices, site.nest.facts)
                 return tir.substitute(store.value, values)  # type: ignore[no-any-return]
             if isinstance(node, tir.Block) and touches(node.reads, buffer):
-                return node.replace(reads=with_signature(node).reads)
+                declared = [*node.reads, *site.block.reads]  # a constant's buffer need not be
+                reads = with_signature(node).reads
+                return node.replace(reads=[r for r in reads if touches(declared, r.buffer)])
             return None
 
         edits: dict[Site, Edit] = {site: None, site.scope: releasing(site.scope, buffer)}
@@ -62,28 +70,13 @@ class Inlining(ScheduleBase):
         """Remove a block that is one store, and let its only producer make that store."""
         self._merge_into_producer(self._block(block), into_init=False)
 
-    @primitive
-    def fuse_reduction_epilogue(
-        self, reduction_block: BlockRV | str, epilogue_block: BlockRV | str
-    ) -> None:
-        """Remove a block that adds something to a sum, and start the sum from that.
-
-        Likewise for a product, a minimum or a maximum. Any other epilogue would change the result.
-        """
-        reduction, site = self._block(reduction_block), self._block(epilogue_block)
-        require(
-            reduction in site.producers(), "{1} does not read the result of {0}", reduction, site
-        )
-        self._merge_into_producer(site, into_init=True)
-
     def _merge_into_producer(self, site: BlockSite, into_init: bool) -> None:
         require_pipeline(self._version(site), site.scope)
         require_complete(site)
         store, producers = only_store(site), site.producers()
         require(len(producers) == 1, f"{{0}} has {len(producers)} producers, not one", site)
         [producer] = producers
-        for each in site, producer:
-            require(self._is_whole(each), "{0} may not run over all of its domain", each)
+        require(self._is_whole(site), "{0} may not run over all of its domain", site)
         require(len(producer.outputs) == 1, "{0} writes several buffers", producer)
         [buffer] = producer.outputs
         require_intermediate(producer, buffer)
@@ -105,11 +98,15 @@ class Inlining(ScheduleBase):
         read = Access.of(site, BufferRegion.coerce(loads[0]))
         written = Access.of(producer, BufferRegion.coerce(BufferLoad(buffer, made.indices)))
         reason = f"{{0}} may load what {{1}} does not write to {buffer.name}"
-        require(covers(written, read), reason, site, producer)
+        if is_whole := self._is_whole(producer):
+            require(covers(written, read), reason, site, producer)
+        else:
+            box = written.bound().image(producer.loops).box()
+            require(box is not None and box.holds(read.indices, read.facts), reason, site, producer)
         reason = f"several points of {{0}} may load one element of {buffer.name}"
         require(read.variables_found().issuperset(site.bindings()), reason, site)
         values = variables_at(read, loads[0].indices, made.indices, written.facts)
-        guard = _guard(read, written, values)
+        guard = _guard(read, written, values, is_whole)
 
         def merged(node: Node) -> Node | None:
             if not (isinstance(node, BufferLoad | BufferStore) and node.buffer is buffer):
@@ -183,7 +180,7 @@ def variables_at(
     return {v: facts.simplify(tir.substitute(value, standing)) for v, value in values.items()}
 
 
-def _guard(read: Access, written: Access, values: dict[Any, PrimExpr]) -> PrimExpr:
+def _guard(read: Access, written: Access, values: dict[Any, PrimExpr], is_whole: bool) -> PrimExpr:
     """Where a producer's point is one that its consumer loads, in terms of the producer's loops."""
     facts, producer = written.facts, written.site
     point = {var: facts.poly(value) for var, value in values.items()}
@@ -196,4 +193,4 @@ def _guard(read: Access, written: Access, values: dict[Any, PrimExpr]) -> PrimEx
         slacks += [miss, -miss]
     bindings = {var: facts.poly(value) for var, value in producer.bindings().items()}
     needed = [substituted(s, bindings, facts) for s in slacks if not facts.nonnegative(s)]
-    return condition(needed, facts)
+    return condition(needed, facts if is_whole else facts.copy().assume(producer.stmt.predicate))

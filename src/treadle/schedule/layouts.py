@@ -111,7 +111,12 @@ class Layouts(ScheduleBase):
             used = {kinds[var] for var in tir.variables(index) if var in kinds} or {IterVar.DataPar}
             require(len(used) == 1, "a new variable of {0} mixes spatial and reduction ones", site)
             new_axes.append(IterVar(Range(extent), f"v{position}", used.pop()))
-        point = applied(inverse, [axis.var for axis in new_axes])
+        # A variable that is only moved stays one, even where it has a single value.
+        moved = {i: a.var for i, a in zip(mapping.final_indices, new_axes, strict=True)}
+        solved = zip(
+            mapping.initial_indices, applied(inverse, [a.var for a in new_axes]), strict=True
+        )
+        point = [moved.get(old, value) for old, value in solved]
         new = over_new_axes(site, new_axes, dict(zip(site.bindings(), point, strict=True)))
         self._commit({top: in_own_loops(new)}, heirs={site: new})
 

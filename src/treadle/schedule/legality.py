@@ -54,9 +54,14 @@ def require_transparent(site: Site) -> None:
     require(site.is_transparent, "{0} holds statements that belong to no block", site)
 
 
-def require_pipeline(version: Version, scope: BlockSite) -> None:
-    """Each block of a scope reads finished values, made in its own iteration of shared loops."""
-    require_transparent(scope)
+def require_pipeline(version: Version, scope: BlockSite, vetted: Sequence[Site] = ()) -> None:
+    """Each block of a scope reads finished values, made in its own iteration of shared loops.
+
+    The caller answers for what the `vetted` blocks load in their bindings and predicates.
+    """
+    if not (vetted and scope.is_transparent_but(vetted)):
+        require_transparent(scope)
+    require(not version.rolled, "a rolling buffer passes values between iterations in {0}", scope)
     if (reader := version.stale_reader) is not None:
         reason = "{0} may read what an earlier iteration of a loop wrote, or an unfinished sum"
         require(False, reason, reader)
@@ -114,6 +119,7 @@ def is_private(version: Version, loop: LoopSite, buffer: Buffer) -> bool:
         and overwrites(users[0], buffer)
         and all(loop.encloses(inner) for site in users for inner in site.reduction_loops)
         and version.stale_reader is None
+        and not version.rolled
     )
 
 

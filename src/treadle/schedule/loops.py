@@ -13,6 +13,7 @@ from treadle.analysis.dependence import carrying_loops, is_single_assignment, st
 from treadle.analysis.nest import LoopSite, Site, inside, is_one, touches
 from treadle.arith import Facts, Poly
 from treadle.arith.facts import reads_state
+from treadle.ir.traversal import find, rewrite
 from treadle.schedule.base import ScheduleBase, primitive
 from treadle.schedule.edits import nested, rebound, rewrapped, widest
 from treadle.schedule.handles import BlockRV, ExprRV, LoopRV
@@ -79,7 +80,7 @@ class Loops(ScheduleBase):
             reason = "the product of the factors may be less than the extent of {0}"
             require(facts.nonnegative(product - total), reason, site)
         missing = facts.expr(facts.divide(total + product - 1, product)[0], dtype)
-        known = (op.cast(factor, dtype) for factor in given)
+        known = (facts.expr(facts.poly(factor), dtype) for factor in given)
         return [missing if factor is None else next(known) for factor in factors]
 
     @primitive
@@ -105,7 +106,7 @@ class Loops(ScheduleBase):
         require(facts.interval(total)[0] <= dtype.limits[1], reason, sites[0])
         digits = _digits(fused, extents, facts)
         values = {s.var: op.cast(d, s.var.dtype) for s, d in zip(sites, digits, strict=True)}
-        loop = fused, facts.expr(total, dtype)
+        loop = fused, _as_written(facts.expr(total, dtype), [s.stmt.extent for s in sites], facts)
         tidy = _tidying(sites[-1], [loop], values.values(), preserve_unit_iters)
         body = rebound(sites[-1].stmt.body, values, tidy)
         return self._new_loops(self._commit({sites[0]: nested([loop], body)}), [fused])[0]
@@ -127,6 +128,7 @@ class Loops(ScheduleBase):
         for position, loop in enumerate(order):
             require_rectangular(loop, order[position + 1 :])
         require_transparent(top)
+        self._require_affine(top)
         for loop in chain:
             _require_unordered(loop)
         written = written_under(bottom)
@@ -135,6 +137,12 @@ class Loops(ScheduleBase):
         body = rewrapped([loop.stmt for loop in order], bottom.stmt.body)
         is_concurrent = any(loop.stmt.kind in _CONCURRENT for loop in chain)
         self._commit({top: body}, moved=written if is_concurrent else ())
+
+    def _require_affine(self, top: LoopSite) -> None:
+        identities = self._version(top).identities
+        for site in (top, *top.descendants):
+            reason = "{0} does not move the blocks under it in an affine way"
+            require(identities[site.order].is_affine, reason, site)
 
     def _require_permutable(
         self, chain: Sequence[LoopSite], order: Sequence[LoopSite], buffer: tir.Buffer
@@ -188,6 +196,7 @@ class Loops(ScheduleBase):
         self, site: LoopSite, kind: ForKind, thread: IterVar | None = None
     ) -> None:
         _require_unordered(site)
+        self._require_affine(site)
         buffers = written_under(site)
         if thread is not None and thread.thread_tag.startswith("threadIdx"):
             reductions = (b for b in site.blocks if site in b.reduction_loops)
@@ -256,6 +265,12 @@ def binding_facts(site: Site, loops: Sequence[tuple[Var, PrimExpr]], keep_units:
         else:  # this loop may be empty where another, beside it, is not
             facts.bind(var, domain)
     return facts
+
+
+def _as_written(expr: PrimExpr, sources: Sequence[PrimExpr], facts: Facts) -> PrimExpr:
+    """An expression whose minimums are spelled as they are in those from which it was derived."""
+    written = {facts.poly(part): part for part in find(tir.Min, *sources)}
+    return rewrite(expr, lambda p: written.get(facts.poly(p))) if written else expr
 
 
 def _digits(fused: Var, extents: Sequence[Poly], facts: Facts) -> list[PrimExpr]:

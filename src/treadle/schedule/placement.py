@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from treadle import tir
 from treadle.analysis.dependence import (
@@ -19,9 +19,10 @@ from treadle.analysis.images import Box, Image, substituted
 from treadle.analysis.nest import BlockSite, LoopSite, Site, inside, is_one
 from treadle.analysis.regions import Span, contains, span_of
 from treadle.arith import Facts, Poly
-from treadle.schedule.base import ScheduleBase, primitive
+from treadle.schedule.base import primitive
 from treadle.schedule.edits import Edit, condition, followed_by, nested, preceded_by, site_of
-from treadle.schedule.handles import BlockRV, LoopRV
+from treadle.schedule.handles import INLINE, STAY, BlockRV, LoopRV
+from treadle.schedule.inlining import Inlining
 from treadle.schedule.legality import (
     RefusalError,
     require,
@@ -32,7 +33,7 @@ from treadle.schedule.legality import (
 from treadle.tir import Buffer, BufferRegion, IterVar, Range, Var
 
 
-class Placement(ScheduleBase):
+class Placement(Inlining):
     @primitive
     def compute_at(
         self, block: BlockRV | str, loop: LoopRV, preserve_unit_loops: bool = False, index: int = -1
@@ -41,6 +42,8 @@ class Placement(ScheduleBase):
 
         `index` is its place in the loop's body: -1 is as late as can be, and -2 as early.
         """
+        if self._took_sampled(block, loop, self.compute_inline):
+            return
         site, target = self._movable(block, loop)
         for buffer in site.outputs:
             require_intermediate(site, buffer)
@@ -65,6 +68,8 @@ class Placement(ScheduleBase):
         self, block: BlockRV | str, loop: LoopRV, preserve_unit_loops: bool = False, index: int = -1
     ) -> None:
         """Move a consumer under a loop, to use what one iteration's producers have finished."""
+        if self._took_sampled(block, loop, self.reverse_compute_inline):
+            return
         site, target = self._movable(block, loop)
         _require_all_under(target, site.producers(), "producer", site)
         for producer in site.producers():
@@ -83,6 +88,15 @@ class Placement(ScheduleBase):
         moved = self._move(site, target, stmt, index)
         if moved.reduction_loops:
             _require_reduces_once(site, moved, len(target.loops) + 1)
+
+    def _took_sampled(
+        self, block: BlockRV | str, loop: LoopRV, inline: Callable[[BlockRV | str], None]
+    ) -> bool:
+        """Follow a sampled location that is no loop: inline the block, or leave it where it is."""
+        location = self._handles.get(loop) if isinstance(loop, LoopRV) else None
+        if location is INLINE:
+            inline(block)
+        return location in (STAY, INLINE)
 
     def _movable(self, block: BlockRV | str, loop: LoopRV) -> tuple[BlockSite, LoopSite]:
         site, target = self._block(block), self._loop(loop)
@@ -138,13 +152,13 @@ def _needed(
     access = Access.of(consumer, read).bound()
     values = Access.of(site, written).inverse(access.indices, access.facts)
     found = [var for var in site.bindings(IterVar.DataPar) if var in values]
-    loops = [outer for outer in (*loop.loops, loop) if _shares(outer, read.buffer)]
+    loops = [outer for outer in (*loop.loops, loop) if is_shared_by(outer, read.buffer)]
     image = access.image([*loops, *loops_below(loop, consumer)], [values[var] for var in found])
     spans = dict(zip(found, image.bounds(), strict=True))
     return [spans.get(var) for var in site.bindings()]
 
 
-def _shares(loop: LoopSite, buffer: Buffer) -> bool:
+def is_shared_by(loop: LoopSite, buffer: Buffer) -> bool:
     """Whether a loop runs on threads that have one copy of a buffer among them."""
     thread = "" if loop.stmt.thread_binding is None else loop.stmt.thread_binding.thread_tag
     sharers = {"shared": ("threadIdx", "vthread"), "warp": ("threadIdx.x",)}
@@ -183,6 +197,9 @@ def _enabled(site: BlockSite, read: BufferRegion, writer: BlockSite, loop: LoopS
     require(
         covers(whole, wanted), f"{{0}} may read what {{1}} does not write to {name}", site, writer
     )
+    for position, axis in enumerate(read.region):  # a variable with one value is an index too
+        if axis.min in site.bindings() and is_one(axis.extent):
+            wanted.indices[position] = Poly.of(axis.min)  # type: ignore[arg-type]
     made = whole.bound()
     facts = made.facts
     values = wanted.inverse(made.indices, facts)

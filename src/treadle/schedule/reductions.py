@@ -81,10 +81,15 @@ class Reductions(ScheduleBase):
 
         factored = _Factored(site, cut, reduction, factor_axis % (rank + 1))
         loops = site.loops[len(top.loops) :]
-        first, second = with_fresh_variables(factored.partial(loops)), factored.total(loops)
+        # The partial results get a nest of their own, unless their terms are made in this one.
+        is_free = not any(site.shared_loops(w) for b in site.inputs for w in site.scope.writers(b))
+        outermost = site.loops[0] if is_free else top
+        first = with_fresh_variables(factored.partial(site.loops[len(outermost.loops) :]))
+        second = factored.total(loops)
         blocks = [innermost_block(first), innermost_block(second)]
         is_whole = self._is_whole(site) and not factored.is_ragged
-        edits: dict[Site, Edit] = {top: tir.sequence([first, second])}
+        edits: dict[Site, Edit] = {top: second}
+        edits[outermost] = tir.sequence([first, second]) if outermost is top else preceded_by(first)
         edits[site.scope] = allocating(site.scope, *factored.buffers)
         nest = self._commit(
             edits,
@@ -164,7 +169,8 @@ class _Factored:
         block = site.block.replace(
             iter_vars=list(axes), name_hint=f"{site.block.name_hint}_rf", body=body, init=init
         )
-        realize = site.stmt.replace(iter_values=list(axes.values()), block=with_signature(block))
+        block = _reading_in_order(block, site.inputs)
+        realize = site.stmt.replace(iter_values=list(axes.values()), block=block)
         return rewrapped([loop.stmt for loop in loops], realize)
 
     def total(self, loops: Sequence[LoopSite]) -> Stmt:
@@ -187,8 +193,14 @@ class _Factored:
             require(holds, "the predicate of {0} may skip the first term of a partial result", site)
         guard = facts.simplify(tir.substitute(site.stmt.predicate, gone))
         values = [self.cut.var, *site.bindings(IterVar.DataPar).values()]
-        realize = tir.BlockRealize(values, guard, with_signature(block))
+        realize = tir.BlockRealize(values, guard, _reading_in_order(block, self.buffers))
         return rewrapped([loop.stmt for loop in loops if loop.var not in gone], realize)
+
+
+def _reading_in_order(block: tir.Block, buffers: Sequence[tir.Buffer]) -> tir.Block:
+    """A block with its signature, in which the buffers that it reads keep their positions."""
+    block, places = with_signature(block), {buffer: k for k, buffer in enumerate(buffers)}
+    return block.replace(reads=sorted(block.reads, key=lambda r: places.get(r.buffer, len(places))))
 
 
 def separated_init(site: BlockSite, top: LoopSite) -> Stmt:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,10 +10,11 @@ from treadle import tir
 from treadle.analysis import with_signature
 from treadle.analysis.dependence import domains_of, is_self_contained
 from treadle.analysis.images import Image
-from treadle.analysis.nest import BlockSite, LoopSite, Site, inside, is_one
+from treadle.analysis.nest import BlockSite, LoopSite, Nest, Site, inside, is_one
 from treadle.analysis.regions import relaxed
 from treadle.arith import Poly
 from treadle.errors import BadValueError
+from treadle.ir.structural import structural_equal
 from treadle.schedule.base import ScheduleBase, primitive
 from treadle.schedule.edits import Edit, changing_block, rewrapped, site_of
 from treadle.schedule.handles import BlockRV, LoopRV
@@ -62,10 +63,12 @@ class Tensorization(ScheduleBase):
     ) -> BlockRV:
         """Put a block around a loop that runs one block over a tile, or around adjacent blocks."""
         if isinstance(target, Sequence):
-            return self._block_rv(self._gathered(list(map(self._block, target))))
+            return self._block_rv(
+                self._gathered(list(map(self._block, target)), preserve_unit_iters)
+            )
         return self._block_rv(self._tiled(self._loop(target), preserve_unit_iters))
 
-    def _gathered(self, sites: Sequence[BlockSite]) -> BlockSite:
+    def _gathered(self, sites: Sequence[BlockSite], keep_units: bool) -> BlockSite:
         require(len({site.scope for site in sites}) == 1, "expected blocks of one scope", *sites)
         parent = next(a for a in sites[0].ancestors() if all(map(a.encloses, sites)))
         require_transparent(parent)
@@ -73,27 +76,27 @@ class Tensorization(ScheduleBase):
         between = [s for s in parent.blocks if nests[0].order <= s.order <= nests[-1].last]
         require(set(between) == set(sites), "other blocks lie among those that are given", *sites)
         name = "_".join(["outer", *(site.block.name_hint for site in between), ""])
-        block = with_signature(tir.Block((), (), (), name, tir.sequence(n.stmt for n in nests)))
+        tiles = _matching_tiles(nests, keep_units)
+        if tiles is None:
+            body = tir.sequence(nest.stmt for nest in nests)
+            realize = tir.BlockRealize((), op.all(), tir.Block((), (), (), name, body))
+        else:
+            realize = _around(tiles, name, keep_units)
+        block = with_signature(realize.block)
         edits: dict[Site, Edit] = dict.fromkeys(nests)
-        edits[nests[0]] = tir.BlockRealize((), op.all(), block)
-        return site_of(self._commit(edits, partial=[site.block for site in sites]), block)
+        edits[nests[0]] = realize = realize.replace(block=block)
+        inner = [site.block for site in Nest(tir.PrimFunc((), realize)).root.blocks]
+        heirs: dict[Site, tir.Block] = dict(zip(between, inner, strict=True))
+        return site_of(self._commit(edits, heirs=heirs, partial=[block, *inner]), block)
 
     def _tiled(self, top: LoopSite, keep_units: bool) -> BlockSite:
-        require(len(top.blocks) == 1, "{0} must hold exactly one block", top)
-        [site] = top.blocks
-        require_transparent(top)
-        require(is_self_contained(site), "{0} uses loop variables directly", site)
-        loops = site.loops[len(top.loops) :]
-        tile = _Tile(site, loops, keep_units)
-        inner = tile.facts.simplify(tir.substitute(site.block.replace(iter_vars=()), tile.values))
-        inner = inner.replace(iter_vars=list(tile.inner))
+        tile = _Tile(top, keep_units)
+        site, inner = tile.site, tile.block(tile.values)
         domains = {axis.var: axis.domain for axis in tile.inner}
         reads, writes = (
             [relaxed(r, domains, tile.facts) for r in rs] for rs in (inner.reads, inner.writes)
         )
-        realize = tir.BlockRealize(list(tile.inner.values()), tile.inner_guard, inner)
-        body = rewrapped([loop.stmt for loop in loops], realize)
-        outer = tir.Block(list(tile.outer), reads, writes, f"{inner.name_hint}_o", body)
+        outer = tir.Block(list(tile.outer), reads, writes, f"{inner.name_hint}_o", tile.nest(inner))
         edit = tir.BlockRealize(list(tile.outer.values()), tile.outer_guard, outer)
         partial = [] if self._is_whole(site) and tile.is_exact else [outer]
         nest = self._commit({top: edit}, heirs={site: inner}, partial=partial)
@@ -140,17 +143,51 @@ class Tensorization(ScheduleBase):
         )
 
 
+def _matching_tiles(nests: Sequence[Site], keep_units: bool) -> list[_Tile] | None:
+    """A tile for each nest, if they all go through their blocks' domains in step."""
+    loops = [nest for nest in nests if isinstance(nest, LoopSite)]
+    if len(loops) < len(nests) or any(b.block.init for loop in loops for b in loop.blocks):
+        return None
+    try:
+        tiles = [_Tile(loop, keep_units) for loop in loops]
+    except RefusalError:
+        return None
+    steps = [
+        [tile.outer_guard, *([a.iter_type, a.domain, value] for a, value in tile.outer.items())]
+        for tile in tiles
+    ]
+    return tiles if all(structural_equal(each, steps[0]) for each in steps) else None
+
+
+def _around(tiles: Sequence[_Tile], name: str, keep_units: bool) -> tir.BlockRealize:
+    """A block that runs one of each of some matching tiles."""
+    axes, nests = tiles[0].outer, []
+    shared = [a.var if keep_units or not is_one(a.domain.extent) else a.domain.min for a in axes]
+    for tile in tiles:
+        renamed = {own.var: value for own, value in zip(tile.outer, shared, strict=True)}
+        nests.append(
+            tile.nest(tile.block({v: tir.substitute(x, renamed) for v, x in tile.values.items()}))
+        )
+    block = tir.Block(list(axes), (), (), name, tir.sequence(nests))
+    return tir.BlockRealize(list(axes.values()), tiles[0].outer_guard, block)
+
+
 class _Tile:
     """A block's variables, each cut into which tile it is in, and where in that."""
 
-    def __init__(self, site: BlockSite, loops: Sequence[LoopSite], keep_units: bool) -> None:
+    def __init__(self, top: LoopSite, keep_units: bool) -> None:
+        require(len(top.blocks) == 1, "{0} must hold exactly one block", top)
+        [site] = top.blocks
+        require_transparent(top)
+        require(is_self_contained(site), "{0} uses loop variables directly", site)
+        self.loops = loops = site.loops[len(top.loops) :]
         self.outer: dict[IterVar, PrimExpr] = {}
         self.inner: dict[IterVar, PrimExpr] = {}
         self.values: dict[Var, PrimExpr] = {}
         self.is_exact = True
         """Whether the tiles fill the block's domain, and no more."""
         self.facts = site.scope.inner_facts()
-        self._site, self._forms = site, binding_facts(site, [], keep_units)
+        self.site, self._forms = site, binding_facts(site, [], keep_units)
         domains = domains_of(loops)
         guards = [(g, set(tir.variables(g))) for g in op.conjuncts(site.stmt.predicate)]
         self.outer_guard = op.all(*(g for g, used in guards if used.isdisjoint(domains)))
@@ -181,10 +218,19 @@ class _Tile:
             if not is_one(axis.domain.extent):
                 inside(self.facts, axis.var, axis.domain)
 
+    def block(self, values: Mapping[Var, PrimExpr]) -> tir.Block:
+        """The block over one tile, given its old variables in terms of the new."""
+        body = tir.substitute(self.site.block.replace(iter_vars=()), values)
+        return self.facts.simplify(body).replace(iter_vars=list(self.inner))  # type: ignore[no-any-return]
+
+    def nest(self, block: tir.Block) -> tir.Stmt:
+        realize = tir.BlockRealize(list(self.inner.values()), self.inner_guard, block)
+        return rewrapped([loop.stmt for loop in self.loops], realize)
+
     def _cut(self, axis: IterVar, start: Poly, offset: Poly, size: Poly) -> None:
         forms, dtype, name = self._forms, axis.dtype, axis.var.name
         position, rest = forms.divide(start, size)
-        require(rest == 0, f"the tiles of {{0}} overlap or are askew along {name}", self._site)
+        require(rest == 0, f"the tiles of {{0}} overlap or are askew along {name}", self.site)
         whole = forms.poly(axis.domain.extent)
         count = forms.divide(whole + size - 1, size)[0]
         self.is_exact &= count * size == whole

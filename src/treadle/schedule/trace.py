@@ -182,7 +182,10 @@ class Trace:
         return [i.as_python(names, self.get_decision(i)) for i in self._steps(remove_postproc)]
 
     def as_json(self, remove_postproc: bool = False) -> list[Any]:
-        """Plain data. Among inputs, a handle is a name, and text is quoted."""
+        """The steps and the decisions as plain data, in TVM's layout.
+
+        Among inputs, a handle is a name, and text is quoted.
+        """
         names, steps = self._names(), self._steps(remove_postproc)
 
         def encode(value: Any, quoted: bool) -> Any:
@@ -206,13 +209,18 @@ class Trace:
         decided = ((k, self.decisions[i]) for k, i in enumerate(steps) if i in self.decisions)
         return [insts, [[k, _mapped(d, lambda value: encode(value, False))] for k, d in decided]]
 
+    def save_json(self, remove_postproc: bool = False) -> str:
+        """The text of a file that holds the trace, and says which format that is."""
+        return json.dumps({**_FORMAT, "trace": self.as_json(remove_postproc)})
+
     @staticmethod
     def apply_json_to_schedule(json_obj: Any, sch: Any) -> None:
-        """Take the steps that `as_json` wrote."""
+        """Take the steps that `as_json` or `save_json` wrote."""
+        json_obj = _unwrapped(json_obj) if isinstance(json_obj, str) else json_obj
         try:
             steps = [(InstructionKind.get(k), [*i], [*a], [*o]) for k, i, a, o in json_obj[0]]
             decisions = dict(json_obj[1])
-        except (TypeError, ValueError, IndexError) as error:
+        except (TypeError, ValueError, LookupError) as error:
             raise BadValueError(f"this is not a trace as `as_json` writes it: {error}") from None
         handles: dict[str, Any] = {}
 
@@ -244,6 +252,18 @@ class Trace:
 _IR, _SAMPLED = "treadle.ir", "$"
 """In JSON: the key of a saved node, and the mark of a sampled variable's name inside one."""
 _PLAIN_DTYPES = ("int32", "float32", "bool")
+_FORMAT = {"format": "treadle.trace", "version": 1}
+
+
+def _unwrapped(text: str) -> Any:
+    try:
+        saved = json.loads(text)
+        found = {key: saved[key] for key in _FORMAT}
+    except (TypeError, ValueError, KeyError) as error:
+        raise BadValueError(f"this is not a trace as `save_json` writes it: {error!r}") from None
+    if found != _FORMAT:
+        raise BadValueError(f"expected a trace with {_FORMAT}, not {found}")
+    return saved.get("trace")
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:

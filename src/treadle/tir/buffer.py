@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from treadle.dtype import INT32, DataType
+from treadle.dtype import INT64, DataType
 from treadle.errors import BadIndexError, BadTypeError, BadValueError
 from treadle.ir.expr import Printable
 from treadle.ir.late import late
@@ -167,7 +167,7 @@ def decl_buffer(
     """Declare a buffer. With an `offset_factor`, its offset is a variable, a multiple of that."""
     extents = list(map(convert, shape)) if isinstance(shape, Sequence) else [convert(shape)]
     element = DataType(dtype or "float32")
-    index_dtype = extents[0].dtype if extents else INT32
+    index_dtype = extents[0].dtype if extents else INT64
     if data is None:
         stored = DataType("int8") if element == "bool" else element
         data = Var(name, PointerType(PrimType(stored), scope))
