@@ -8,7 +8,7 @@ from treadle import tir
 from treadle.arith import Facts, Poly
 from treadle.autoschedule.stages import Stage, extent_of, share_out
 from treadle.ir.traversal import walk
-from treadle.lowering.blocks import flat_offset
+from treadle.lowering.addresses import flat_offset
 from treadle.target import Cpu
 from treadle.tir import Var
 

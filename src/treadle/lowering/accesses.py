@@ -10,6 +10,7 @@ from treadle.arith import Facts, Poly
 from treadle.arith.facts import reads_state
 from treadle.ir.node import Node
 from treadle.ir.traversal import postorder
+from treadle.lowering.checking import split_checks
 from treadle.tir import Buffer, For, PrimExpr, Stmt, Var, builtin, op
 
 Span = tuple[Poly, Poly]
@@ -37,33 +38,54 @@ class Access:
 
 @dataclass
 class Usage:
-    """One buffer's accesses, in program order. `depth` loops lie around its declaration."""
+    """One allocation's accesses, in program order. `depth` loops lie around it."""
 
+    allocation: tir.Allocate
     depth: int
     accesses: list[Access] = field(default_factory=list)
-    escapes: bool = False
-    """Whether its address is taken, so that the accesses are not all there are."""
+    exposures: list[Place] = field(default_factory=list)
+    """Where its address is taken, so that the accesses are not all there are."""
+
+    @property
+    def places(self) -> list[Place]:
+        return [access.place for access in self.accesses] + self.exposures
 
 
-class Usages(dict[Buffer, Usage]):
-    """The usage of each buffer that a `BufferRealize` declares."""
+def declaration(allocation: tir.Allocate) -> tir.DeclBuffer | None:
+    """The declaration of a buffer that comes with an allocation, and moves with it."""
+    inner = allocation.body
+    is_its_own = isinstance(inner, tir.DeclBuffer) and inner.buffer.data is allocation.buffer_var
+    return inner if is_its_own else None  # type: ignore[return-value]
+
+
+class Usages(dict[Var, Usage]):
+    """The usage of each allocation, by its pointer. One that is made twice is left out."""
 
     def __init__(self, body: Stmt, facts: Facts) -> None:
-        self._owners: dict[Var, Buffer] = {}
         self._let_bound: set[Var] = set()
+        self._repeated: set[Var] = set()
         stack = [(body, Place((), (facts,)))]
         while stack:
             stack += reversed(self._visit(*stack.pop()))
+        for pointer in self._repeated:
+            del self[pointer]
 
     def _visit(self, stmt: Stmt, place: Place) -> list[tuple[Stmt, Place]]:
-        if isinstance(stmt, tir.BufferRealize):
-            self[stmt.buffer] = Usage(len(place.loops))
-            self._owners[stmt.buffer.data] = stmt.buffer
-            return [(stmt.body, place)]
+        if isinstance(stmt, tir.Allocate):
+            for extent in stmt.extents:
+                self._record(extent, place)
+            if stmt.buffer_var in self:
+                self._repeated.add(stmt.buffer_var)
+            self[stmt.buffer_var] = Usage(stmt, len(place.loops))
+            return [((declaration(stmt) or stmt).body, replace(place, branch=None))]
         parts = stmt.children()
         for part in [stmt] if isinstance(stmt, tir.BufferStore) else parts:
-            if part is stmt or not isinstance(part, Stmt):
-                self._record(part, place)
+            if isinstance(part, Buffer):
+                self._record(part.data, place)
+            elif part is stmt or not isinstance(part, Stmt):
+                self._record(
+                    part, replace(place, in_while=True) if isinstance(stmt, tir.While) else place
+                )
         place = replace(place, branch=None)
         match stmt:
             case For():
@@ -88,19 +110,16 @@ class Usages(dict[Buffer, Usage]):
 
     def _record(self, root: Node, place: Place) -> None:
         for node in postorder(root):
-            escaping = None
-            if isinstance(node, tir.BufferLoad | tir.BufferStore) and node.buffer in self:
-                self[node.buffer].accesses.append(Access(node, place))
-            elif isinstance(node, Buffer) and node not in self:
-                escaping = self._owners.get(node.data)
-            elif isinstance(node, Var):
-                escaping = self._owners.get(node)
-            elif isinstance(node, tir.Call) and node.op is builtin.ADDRESS_OF:
-                escaping = getattr(node.args[0], "buffer", None)
+            if isinstance(node, tir.BufferLoad | tir.BufferStore) and node.buffer.data in self:
+                self[node.buffer.data].accesses.append(Access(node, place))
+            elif isinstance(node, Var) and node in self:
+                self[node].exposures.append(place)
             elif isinstance(node, tir.Let):
                 self._let_bound.add(node.var)
-            if escaping is not None and escaping in self:
-                self[escaping].escapes = True
+            elif isinstance(node, tir.Call) and node.op is builtin.ADDRESS_OF:
+                element = node.args[0]
+                if isinstance(element, tir.BufferLoad) and element.buffer.data in self:
+                    self[element.buffer.data].exposures.append(place)
 
     def box(self, accesses: Sequence[Access], depth: int) -> list[Span | None]:
         """What the accesses may touch in one iteration of the `depth` outer loops, guards aside."""
@@ -110,7 +129,7 @@ class Usages(dict[Buffer, Usage]):
 
     def _span(self, access: Access, position: PrimExpr, depth: int) -> Span | None:
         facts = access.place.facts[-1]
-        if position.dtype.lanes != 1 or reads_state(position):
+        if position.dtype.lanes != 1 or reads_state(position) or split_checks(position)[1]:
             return None
         inner = {loop.loop_var: loop.domain for loop in access.place.loops[depth:]}
         if any(reads_state(domain.extent) for domain in inner.values()):

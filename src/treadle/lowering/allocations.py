@@ -6,7 +6,9 @@ iteration of a parallel loop gets scratch memory of its own.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -17,55 +19,74 @@ from treadle.arith.facts import reads_state
 from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import rewrite
-from treadle.lowering.accesses import Access, Span, Usage, Usages
+from treadle.lowering.accesses import Access, Span, Usage, Usages, declaration
+from treadle.lowering.blocks import allocating
 from treadle.lowering.checking import checked, is_checking
 from treadle.lowering.overcompute import follows_from_bounds, unguarded
+from treadle.lowering.statements import walk_statements
 from treadle.tir import Buffer, ForKind, PrimExpr, Stmt, Var
 
 
 @dataclass(frozen=True)
 class _Home:
-    """A buffer's replacement, and the index in the old buffer of the new one's first element."""
+    """Where an allocation goes, and what it becomes."""
 
-    buffer: Buffer
-    origin: list[PrimExpr]
-    owner: Var | None = None
+    owner: Var | None
     """The variable of the loop that allocates it; None to leave it where it is declared."""
+    racing: frozenset[Var]
+    """Parallel loops that must run serially, since their iterations share it and may collide."""
+    buffer: Buffer | None = None
+    """What replaces its buffer; None to keep it whole."""
+    origin: Sequence[PrimExpr] = ()
+    """The index in the old buffer of the new one's first element."""
     holds_overshoot: bool = False
     """Whether it has room for every access, even one whose guard fails."""
-    racing: frozenset[Var] = frozenset()
-    """Parallel loops that must run serially, since their iterations share it and may collide."""
 
 
 def place_allocations(body: Stmt, facts: Facts) -> Stmt:
+    if not any(isinstance(stmt, tir.Allocate) for stmt in walk_statements(body)):
+        return body
     usages = Usages(body, facts)
-    homes = {buffer: _home(buffer, usages) for buffer in usages}
-    roomy = {buffer for buffer, home in homes.items() if home.holds_overshoot}
-    owned = defaultdict(list)
-    for home in homes.values():
-        owned[home.owner].append(home.buffer)
-
+    homes = {pointer: _home(usage, usages) for pointer, usage in usages.items() if usage.places}
+    roomy = {pointer for pointer, home in homes.items() if home.holds_overshoot}
     racing = frozenset().union(*(home.racing for home in homes.values()))
+    owned = defaultdict(list)
+    for pointer, home in homes.items():
+        owned[home.owner].append(pointer)
+
+    def allocated(pointer: Var, body: Stmt) -> Stmt:
+        buffer, old = homes[pointer].buffer, usages[pointer].allocation
+        if buffer is not None:
+            return allocating(buffer, body)
+        declared = declaration(old)
+        return old.replace(body=body if declared is None else declared.replace(body=body))
 
     def move(node: Node, check: bool = False) -> Node | None:
-        if isinstance(node, tir.BufferLoad | tir.BufferStore) and node.buffer in homes:
-            home = homes[node.buffer]
-            indices = [i - start for i, start in zip(node.indices, home.origin, strict=True)]
-            moved = node.replace(buffer=home.buffer, indices=indices)
+        if isinstance(node, tir.BufferLoad | tir.BufferStore) and node.buffer.data in homes:
+            home = homes[node.buffer.data]
+            if home.buffer is None:
+                return None
+            pairs = zip(node.indices, home.origin, strict=True)
+            moved = node.replace(
+                buffer=home.buffer, indices=[i - at if at != 0 else i for i, at in pairs]
+            )
             return checked(moved, node) if check else moved
-        if isinstance(node, tir.BufferRealize):
-            home = homes[node.buffer]
-            return node.body if home.owner is not None else _allocating([home.buffer], node.body)
+        if isinstance(node, tir.Allocate) and node.buffer_var in homes:
+            inside, home = (declaration(node) or node).body, homes[node.buffer_var]
+            return inside if home.owner is not None else allocated(node.buffer_var, inside)
         if isinstance(node, tir.For):
+            inside = node.body
+            for pointer in owned[node.loop_var]:
+                inside = allocated(pointer, inside)
             kind = ForKind.SERIAL if node.loop_var in racing else node.kind
-            return node.replace(body=_allocating(owned[node.loop_var], node.body), kind=kind)
+            return node.replace(body=inside, kind=kind)
         return None
 
     # These go past the buffer's declared edge on purpose, so they are not checked against it.
     relaxed = {
         id(branch): rewrite(loose, move)
-        for buffer in roomy
-        for access in usages[buffer].accesses
+        for pointer in roomy
+        for access in usages[pointer].accesses
         if (branch := access.place.branch) is not None and branch.then_case is access.node
         if (loose := unguarded(access, roomy)) is not branch
     }
@@ -73,19 +94,29 @@ def place_allocations(body: Stmt, facts: Facts) -> Stmt:
     return rewrite(body, moving, before=lambda node: relaxed.get(id(node))) if homes else body
 
 
-def _allocating(buffers: list[Buffer], body: Stmt) -> Stmt:
-    for b in buffers:
-        extents = [b.strides[0], b.shape[0]] if b.strides else b.shape
-        body = tir.Allocate(b.data, b.dtype, extents, tir.const(True), body)
-    return body
+def _sole_buffer(usage: Usage) -> Buffer | None:
+    """The one dense buffer that is all of an allocation, if nothing else reaches its memory."""
+    buffers, allocation = {access.node.buffer for access in usage.accesses}, usage.allocation
+    if usage.exposures or len(buffers) != 1:
+        return None
+    [buffer] = buffers
+    if buffer.strides or buffer.elem_offset != 0 or buffer.dtype is not allocation.dtype:
+        return None
+    if any(map(reads_state, allocation.extents)):
+        return None
+    shapes = buffer.shape, allocation.extents
+    is_whole = structural_equal(*shapes) or Facts().equal(*(math.prod(s) for s in shapes))
+    return buffer if is_whole else None
 
 
-def _home(buffer: Buffer, usages: Usages) -> _Home:
-    usage = usages[buffer]
-    if usage.escapes or buffer.strides or not usage.accesses:
-        return _Home(buffer, [tir.const(0)] * len(buffer.shape))
-    depth = _owning_depth(usages, usage)
-    place = usage.accesses[0].place
+def _home(usage: Usage, usages: Usages) -> _Home:
+    buffer = _sole_buffer(usage)
+    depth = _owning_depth(usages, usage, is_understood=buffer is not None)
+    place = usage.places[0]
+    owner = place.loops[depth - 1].loop_var if depth > usage.depth else None
+    racing = _racing(usage, depth, is_understood=buffer is not None)
+    if buffer is None:
+        return _Home(owner, racing)
     facts = place.facts[depth]
     outer = {loop.loop_var: loop.domain for loop in place.loops[:depth]}
     origin, shape, fitted = [], [], True
@@ -98,28 +129,21 @@ def _home(buffer: Buffer, usages: Usages) -> _Home:
             origin.append(tir.const(0))
             shape.append(whole)
             fitted = False
-    owner = place.loops[depth - 1].loop_var if depth > usage.depth else None
-    return _Home(
-        buffer.replace(shape=shape, axis_separators=()),
-        origin,
-        owner,
-        fitted,
-        _racing(usage, depth),
-    )
+    return _Home(owner, racing, buffer.replace(shape=shape), origin, fitted)
 
 
 def _shared_loops(usage: Usage) -> list[tir.For]:
-    """The loops around every access."""
-    nests = zip(*(access.place.loops for access in usage.accesses), strict=False)
+    """The loops around every use."""
+    nests = zip(*(place.loops for place in usage.places), strict=False)
     return [loops[0] for loops in takewhile(lambda loops: len(set(loops)) == 1, nests)]
 
 
-def _owning_depth(usages: Usages, usage: Usage) -> int:
+def _owning_depth(usages: Usages, usage: Usage, is_understood: bool) -> int:
     """How many loops can go around the allocation."""
     shared = list(takewhile(lambda loop: loop.kind != ForKind.VECTORIZED, _shared_loops(usage)))
-    if usage.accesses[0].place.in_while:
+    if usage.places[0].in_while or any(map(reads_state, usage.allocation.extents)):
         return usage.depth
-    candidates = reversed(range(usage.depth, len(shared)))
+    candidates = reversed(range(usage.depth, len(shared) if is_understood else 0))
     depth = next((k + 1 for k in candidates if _starts_afresh(usages, usage, k)), usage.depth)
     # No value passes from one iteration of a parallel loop to another.
     while depth < len(shared) and shared[depth].kind == ForKind.PARALLEL:
@@ -127,12 +151,14 @@ def _owning_depth(usages: Usages, usage: Usage) -> int:
     return depth
 
 
-def _racing(usage: Usage, depth: int) -> frozenset[Var]:
+def _racing(usage: Usage, depth: int, is_understood: bool) -> frozenset[Var]:
     """A schedule counts on each iteration of these having its own copy, unless they write apart."""
     concurrent = (ForKind.PARALLEL, ForKind.VECTORIZED)
     stores = [access for access in usage.accesses if isinstance(access.node, tir.BufferStore)]
 
     def writes_apart(store: Access, level: int) -> bool:
+        if any(position.dtype.lanes != 1 for position in store.node.indices):
+            return False
         loops, guard = store.place.loops[level:], tir.op.all(*store.place.guards)
         domains = {loop.loop_var: loop.domain for loop in loops}
         mapping = AffineMap(store.node.indices, domains, guard, store.place.facts[level])
@@ -143,7 +169,7 @@ def _racing(usage: Usage, depth: int) -> frozenset[Var]:
         for level, loop in enumerate(_shared_loops(usage))
         if level >= depth
         and loop.kind in concurrent
-        and not all(writes_apart(store, level) for store in stores)
+        and not (is_understood and all(writes_apart(store, level) for store in stores))
     )
 
 

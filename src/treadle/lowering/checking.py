@@ -50,19 +50,16 @@ def checked(access: _Access, declared: _Access | None = None) -> _Access:
     return access.replace(indices=[*access.indices[:-1], with_checks(last, checks)])
 
 
-def check_accesses(body: Stmt) -> Stmt:
-    def check(node: Node) -> Node | None:
-        return checked(node) if isinstance(node, _Access) else None
+def add_checks(body: Stmt) -> Stmt:
+    def change(node: Node) -> Node | None:
+        if isinstance(node, _Access):
+            return checked(node)
+        return _poisoned(node) if isinstance(node, tir.Allocate) else None
 
-    return rewrite(body, check)  # type: ignore[no-any-return]
+    return rewrite(body, change)  # type: ignore[no-any-return]
 
 
-def poison_allocations(body: Stmt) -> Stmt:
-    def poison(node: Node) -> Node | None:
-        if not isinstance(node, tir.Allocate):
-            return None
-        size = math.prod(node.extents, start=tir.index(node.dtype.itemsize))
-        fill = builtin.call_extern(HANDLE, "memset", node.buffer_var, _POISON, size)
-        return node.replace(body=tir.sequence([tir.Evaluate(fill), node.body]))
-
-    return rewrite(body, poison)  # type: ignore[no-any-return]
+def _poisoned(allocation: tir.Allocate) -> Stmt:
+    size = math.prod(allocation.extents, start=tir.index(allocation.dtype.itemsize))
+    fill = builtin.call_extern(HANDLE, "memset", allocation.buffer_var, _POISON, size)
+    return allocation.replace(body=tir.sequence([tir.Evaluate(fill), allocation.body]))

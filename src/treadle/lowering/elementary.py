@@ -11,11 +11,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from treadle import tir
-from treadle.dtype import FLOAT32, INT32
+from treadle.dtype import INT32
 from treadle.ir.expr import Op
-from treadle.ir.node import Node
-from treadle.ir.traversal import rewrite
-from treadle.tir import PrimExpr, Stmt, builtin, op
+from treadle.tir import PrimExpr, builtin, op
 
 DECAY = builtin.lanewise("decay")
 """`exp(x)` for a float32 `x <= 0`, with an absolute error under 3e-7: a weight of a softmax."""
@@ -81,27 +79,16 @@ def _odd_rational(
     return tir.Select(square > limit * limit, _clamped(x, -1.0, 1.0), inside)
 
 
-def _sigmoid(x: PrimExpr) -> PrimExpr:
-    small = _exp(-tir.math.abs(x))
+def sigmoid(x: PrimExpr, exp: Callable[[PrimExpr], PrimExpr] = _exp) -> PrimExpr:
+    """The exponential is of a negative number on both sides, so it never overflows."""
+    small = exp(-tir.math.abs(x))
     return tir.Select(x < 0.0, small, tir.const(1, x.dtype)) / (small + 1.0)
 
 
-_FORMULAS: dict[object, Callable[[PrimExpr], PrimExpr]] = {
+FLOAT32_FORMULAS: dict[object, Callable[[PrimExpr], PrimExpr]] = {
     Op.get("tir.exp"): _exp,
     DECAY: _decay,
     Op.get("tir.erf"): lambda x: _odd_rational(x, _ERF, 3.92),
     Op.get("tir.tanh"): lambda x: _odd_rational(x, _TANH, 9.02),
-    Op.get("tir.sigmoid"): _sigmoid,
+    Op.get("tir.sigmoid"): sigmoid,
 }
-
-
-def expand_elementary(body: Stmt) -> Stmt:
-    """Narrower floats are computed in float32; float64 is left to the C library."""
-
-    def expand(node: Node) -> Node | None:
-        if isinstance(node, tir.Call) and node.op in _FORMULAS and node.dtype.bits <= 32:
-            operand = node.args[0].astype(FLOAT32.with_lanes(node.dtype.lanes))
-            return _FORMULAS[node.op](operand).astype(node.dtype)
-        return None
-
-    return rewrite(body, expand)  # type: ignore[no-any-return]

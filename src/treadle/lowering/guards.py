@@ -9,21 +9,20 @@ from __future__ import annotations
 from treadle import tir
 from treadle.arith import Facts
 from treadle.arith.facts import is_index, reads_state
-from treadle.ir.node import Node
 from treadle.ir.traversal import rewrite, walk
-from treadle.lowering.blocks import guarded
+from treadle.lowering.statements import guarded, rewrite_statements
 from treadle.tir import For, ForKind, PrimExpr, Range, Stmt, Var, builtin, op
 
 
 def hoist_guards(body: Stmt) -> Stmt:
-    return rewrite(body, _hoisted)  # type: ignore[no-any-return]
+    return rewrite_statements(body, _hoisted)
 
 
 def separate_tails(body: Stmt) -> Stmt:
-    return hoist_guards(rewrite(body, before=_versioned))
+    return hoist_guards(rewrite_statements(body, before=_versioned))
 
 
-def _versioned(node: Node) -> Node | None:
+def _versioned(node: Stmt) -> Stmt | None:
     """Give two versions of a nest of unrolled loops around a vector loop."""
     tile: dict[Var, Range] = {}
     inner = node
@@ -76,7 +75,7 @@ def _for_all(condition: PrimExpr, domains: dict[Var, Range]) -> PrimExpr | None:
     return type(condition)(tir.const(0, worst.dtype), worst)
 
 
-def _hoisted(loop: Node) -> Node | None:
+def _hoisted(loop: Stmt) -> Stmt | None:
     if not (isinstance(loop, For) and isinstance(branch := loop.body, tir.IfThenElse)):
         return None
     steady: list[PrimExpr] = []
@@ -99,8 +98,7 @@ def _hoisted(loop: Node) -> Node | None:
 def _again(loop: For, body: Stmt) -> Stmt:
     """The loop around another body, which may itself be a branch that can rise."""
     changed = loop.replace(body=body)
-    risen = _hoisted(changed)
-    return risen if isinstance(risen, Stmt) else changed
+    return _hoisted(changed) or changed
 
 
 def _can_fail(condition: PrimExpr) -> bool:

@@ -6,7 +6,8 @@ from treadle import tir
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.expr import Op
 from treadle.ir.node import Node
-from treadle.ir.traversal import Steps, find, rewrite, trampoline, walk
+from treadle.ir.traversal import Steps, find, rewrite, trampoline
+from treadle.lowering.statements import walk_statements
 from treadle.tir import Buffer, PrimExpr, PrimFunc, Stmt, builtin, op
 from treadle.tir.intrinsics import INTRINSICS
 
@@ -39,7 +40,7 @@ def with_result_parameter(func: PrimFunc) -> PrimFunc:
 
 
 def remove_jumps(body: Stmt) -> Stmt:
-    if not any(_jump(stmt) for stmt in walk(body, enter=lambda part: isinstance(part, Stmt))):
+    if not any(_jump(stmt) for stmt in walk_statements(body)):
         return body
     flags = {_LEAVE: _flag("left")}
     body, raised = trampoline(_without_jumps(body, flags))

@@ -15,7 +15,7 @@ from treadle.arith.facts import reads_state
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite
 from treadle.lowering.accesses import Access
-from treadle.lowering.blocks import guarded
+from treadle.lowering.statements import guarded
 from treadle.tir import ForKind, PrimExpr, Stmt, Var, builtin, op
 
 
@@ -30,10 +30,10 @@ def _in_bounds(access: tir.BufferLoad | tir.BufferStore) -> PrimExpr:
     return op.all(*(op.all(i >= 0, i < extent) for i, extent in pairs))
 
 
-def unguarded(access: Access, roomy: Collection[tir.Buffer]) -> Stmt:
+def unguarded(access: Access, roomy: Collection[Var]) -> Stmt:
     """Rewrite the `if` around a store, without the conditions that only cut its tile short.
 
-    The `roomy` buffers have space for every access, whether or not its guard holds.
+    The `roomy` allocations have space for every access, whether or not its guard holds.
     """
     branch, store = access.place.branch, access.node
     assert branch is not None
@@ -58,7 +58,7 @@ def unguarded(access: Access, roomy: Collection[tir.Buffer]) -> Stmt:
     def made_safe(load: Node) -> Node | None:
         if not isinstance(load, tir.BufferLoad):
             return None
-        if load.buffer in roomy or facts.prove(_in_bounds(load)):
+        if load.buffer.data in roomy or facts.prove(_in_bounds(load)):
             return None
         used, masks, safe = set(tir.variables(*load.indices)), [], load
         for guard in conditions:

@@ -1,33 +1,132 @@
-"""The steps of lowering, in order."""
+"""The steps of lowering, in order. Each is a pass of `tir.transform`, and a build runs them all."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from treadle.ir.module import IRModule
+from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.lowering.allocations import place_allocations
-from treadle.lowering.blocks import remove_blocks
-from treadle.lowering.checking import check_accesses, is_checking, poison_allocations
-from treadle.lowering.elementary import expand_elementary
+from treadle.lowering.blocks import lower_inits, make_blocks_opaque, remove_blocks
+from treadle.lowering.builtins import lower_builtins
+from treadle.lowering.checking import add_checks, is_checking
 from treadle.lowering.flatten import flatten_buffers
 from treadle.lowering.guards import hoist_guards, separate_tails
+from treadle.lowering.intrinsics import expand_intrinsics
+from treadle.lowering.jumps import remove_jumps
+from treadle.lowering.loops import canonicalize_loops
 from treadle.lowering.prefetch import insert_prefetches
 from treadle.lowering.reductions import vectorize_reductions
 from treadle.lowering.signature import flat_parameters, signature_facts
+from treadle.lowering.simplify import simplify_statements
 from treadle.lowering.vectorize import vectorize_loops
-from treadle.tir import PrimFunc
+from treadle.lowering.views import remove_views
+from treadle.tir import PrimFunc, Stmt
+
+_stays_scalar = PassContext.declare_option("tir.disable_vectorize", False)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Calling a step makes its pass. That first runs the steps whose results this one takes."""
+
+    name: str
+    rewrite: Callable[..., Stmt]
+    """From a function's body to the new one."""
+    needs: Sequence[Step] = ()
+    takes_facts: bool = False
+    is_optional: bool = False
+    """Whether a build is right without it, so that `disabled_pass` may name it."""
+
+    @property
+    def info(self) -> PassInfo:
+        return PassInfo(0, f"tir.{self.name}")
+
+    def apply(self, func: PrimFunc) -> PrimFunc:
+        facts = [signature_facts(func)] if self.takes_facts else []
+        return func.with_body(self.rewrite(func.body, *facts))
+
+    def __call__(self) -> Pass:
+        return FunctionPass(PrimFunc, lambda func, mod, ctx: self._prepared(func), self.info)
+
+    def _prepared(self, func: PrimFunc) -> PrimFunc:
+        for step in self.needs:
+            func = step._prepared(func)
+        return self.apply(func)
+
+
+LowerJumps = Step("LowerJumps", remove_jumps)
+LowerInitBlock = Step("LowerInitBlock", lower_inits)
+ConvertBlocksToOpaque = Step("ConvertBlocksToOpaque", make_blocks_opaque, [LowerInitBlock])
+LowerMatchBuffer = Step("LowerMatchBuffer", remove_views)
+CanonicalizeLoop = Step("CanonicalizeLoop", canonicalize_loops, [LowerJumps, LowerInitBlock])
+LowerOpaqueBlock = Step(
+    "LowerOpaqueBlock", remove_blocks, [ConvertBlocksToOpaque, LowerMatchBuffer, CanonicalizeLoop]
+)
+LowerTVMBuiltin = Step("LowerTVMBuiltin", lower_builtins)
+CompactBufferAllocation = Step(
+    "CompactBufferAllocation",
+    place_allocations,
+    [LowerOpaqueBlock],
+    takes_facts=True,
+)
+_PLACED = [CompactBufferAllocation]
+HoistIfThenElse = Step("HoistIfThenElse", hoist_guards, is_optional=True)
+VectorizeReduction = Step("VectorizeReduction", vectorize_reductions, _PLACED, is_optional=True)
+LoopPartition = Step("LoopPartition", separate_tails, _PLACED, is_optional=True)
+InstrumentBoundCheckers = Step("InstrumentBoundCheckers", add_checks, _PLACED)
+FlattenBuffer = Step("FlattenBuffer", flatten_buffers, [LowerMatchBuffer])
+Simplify = Step("Simplify", simplify_statements, takes_facts=True, is_optional=True)
+InjectPrefetch = Step(
+    "InjectPrefetch", insert_prefetches, [*_PLACED, FlattenBuffer], is_optional=True
+)
+VectorizeLoop = Step(
+    "VectorizeLoop", vectorize_loops, [*_PLACED, FlattenBuffer, Simplify], is_optional=True
+)
+LowerIntrin = Step("LowerIntrin", expand_intrinsics)
+
+STEPS = (
+    LowerJumps,
+    LowerInitBlock,
+    ConvertBlocksToOpaque,
+    LowerMatchBuffer,
+    CanonicalizeLoop,
+    LowerOpaqueBlock,
+    LowerTVMBuiltin,
+    CompactBufferAllocation,
+    HoistIfThenElse,
+    VectorizeReduction,
+    LoopPartition,
+    InstrumentBoundCheckers,
+    replace(FlattenBuffer, rewrite=partial(flatten_buffers, linear=True)),
+    Simplify,
+    InjectPrefetch,
+    VectorizeLoop,
+    LowerIntrin,
+)
 
 
 def lower(func: PrimFunc) -> PrimFunc:
     """Give a function that takes pointers and scalars, and has one-dimensional buffers only.
 
-    Its loops are serial, parallel or unrolled, and its indices are int64.
+    Its loops count from zero, and its indices are int64. Instruments see it around each step.
     """
-    facts = signature_facts(func)
-    body = remove_blocks(func.body)
-    body = place_allocations(body, facts)
-    body = hoist_guards(body)
-    body = vectorize_reductions(body)
-    body = separate_tails(body)
-    if is_checking():
-        body = poison_allocations(check_accesses(body))
-    body = flatten_buffers(body, facts)
-    body = insert_prefetches(body)
-    body = vectorize_loops(body)
-    body = expand_elementary(body)
-    return func.replace(params=flat_parameters(func), buffer_map={}, body=body)
+    ctx, name = PassContext.current(), func.attrs.get("global_symbol", "main")
+    for step in STEPS:
+        if _is_wanted(step, ctx):
+            for instrument in ctx.instruments:
+                instrument.run_before_pass(IRModule({name: func}), step.info)
+            func = step.apply(func)
+            for instrument in ctx.instruments:
+                instrument.run_after_pass(IRModule({name: func}), step.info)
+    return func.replace(params=flat_parameters(func), buffer_map={})
+
+
+def _is_wanted(step: Step, ctx: PassContext) -> bool:
+    if step is InstrumentBoundCheckers:
+        return bool(is_checking())
+    if step is VectorizeLoop and _stays_scalar():
+        return False
+    return not step.is_optional or ctx.enables(step.info)

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 from treadle import tir
 from treadle.arith import Facts
-from treadle.ir.node import Node
-from treadle.ir.traversal import find, rewrite
+from treadle.ir.traversal import find
+from treadle.lowering.statements import rewrite_statements
 from treadle.runtime.tensor import ALIGNMENT
 from treadle.tir import BufferLoad, For, ForKind, IntImm, PrimExpr, Stmt, builtin, op
 
@@ -27,15 +27,17 @@ _FOR_READING, _INTO_L2, _AS_DATA = 0, 2, 1
 def insert_prefetches(body: Stmt) -> Stmt:
     """`body` is flat, and not yet vectorised."""
 
-    def over_tiles(node: Node) -> Node | None:
+    def over_tiles(node: Stmt) -> Stmt | None:
         if isinstance(node, For) and PREFETCH_AHEAD in node.annotations:
-            return node.replace(body=rewrite(node.body, lambda part: _prefetching(part, node)))
+            inside = rewrite_statements(node.body, lambda part: _prefetching(part, node))
+            others = {k: v for k, v in node.annotations.items() if k != PREFETCH_AHEAD}
+            return node.replace(body=inside, annotations=others)
         return None
 
-    return rewrite(body, over_tiles)  # type: ignore[no-any-return]
+    return rewrite_statements(body, over_tiles)
 
 
-def _prefetching(loop: Node, tiles: For) -> Node | None:
+def _prefetching(loop: Stmt, tiles: For) -> Stmt | None:
     """Start each iteration of an innermost serial loop with its prefetches."""
     if not isinstance(loop, For) or loop.kind != ForKind.SERIAL:
         return None
@@ -44,7 +46,7 @@ def _prefetching(loop: Node, tiles: For) -> Node | None:
         return None
     for load in find(BufferLoad, loop.body):
         used = set(tir.variables(load))
-        if tiles.loop_var in used or loop.loop_var not in used:
+        if tiles.loop_var in used or loop.loop_var not in used or len(load.indices) != 1:
             continue
         here, panel = (_at_first(load.indices[0], loops) for loops in (inner, find(For, tiles)))
         step = Facts().simplify(tir.substitute(here, {loop.loop_var: loop.loop_var + 1}) - here)

@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 
 from treadle import tir
-from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
-from treadle.ir.traversal import find, rewrite
+from treadle.ir.traversal import find
+from treadle.lowering.statements import rewrite_statements
 from treadle.tir import BufferLoad, For, ForKind, PrimExpr, Stmt, Var, op
 
 REDUCTION_LANES = "treadle.reduction_lanes"
@@ -18,12 +18,12 @@ REDUCTION_LANES = "treadle.reduction_lanes"
 
 
 def vectorize_reductions(body: Stmt) -> Stmt:
-    def change(node: Node) -> Node | None:
+    def change(node: Stmt) -> Stmt | None:
         if isinstance(node, For) and REDUCTION_LANES in node.annotations:
             return _in_lanes(node, int(node.annotations[REDUCTION_LANES]))
         return None
 
-    return rewrite(body, change)  # type: ignore[no-any-return]
+    return rewrite_statements(body, change)
 
 
 def _in_lanes(loop: For, lanes: int) -> Stmt | None:
@@ -42,7 +42,7 @@ def _in_lanes(loop: For, lanes: int) -> Stmt | None:
     term = update.b if structural_equal(update.a, total) else update.a
     if (
         not any(structural_equal(operand, total) for operand in (update.a, update.b))
-        or any(load.buffer is store.buffer for load in find(BufferLoad, term))
+        or any(load.buffer.data is store.buffer.data for load in find(BufferLoad, term))
         or loop.loop_var in set(tir.variables(total))
     ):
         return None

@@ -10,11 +10,12 @@ from treadle.arith import Facts, Poly
 from treadle.arith.facts import is_index, reads_state
 from treadle.dtype import BOOL, INT32
 from treadle.ir.expr import Op
-from treadle.ir.node import Node
-from treadle.ir.traversal import postorder, rewrite
+from treadle.ir.traversal import postorder
 from treadle.lowering.checking import with_checks
+from treadle.lowering.statements import rewrite_statements
 from treadle.tir import For, ForKind, IntImm, PrimExpr, Stmt, Var, builtin, op
 from treadle.tir.builtin import ANY_LANE
+from treadle.tir.stmt import is_no_op
 
 _MAX_LANES = 1024
 
@@ -24,7 +25,7 @@ class _NoVectorFormError(Exception):
 
 
 def vectorize_loops(body: Stmt) -> Stmt:
-    def change(loop: Node) -> Node | None:
+    def change(loop: Stmt) -> Stmt | None:
         if not (isinstance(loop, For) and loop.kind == ForKind.VECTORIZED):
             return None
         if isinstance(loop.extent, IntImm) and 1 < loop.extent.value <= _MAX_LANES:
@@ -34,7 +35,7 @@ def vectorize_loops(body: Stmt) -> Stmt:
                 pass
         return loop.replace(kind=ForKind.SERIAL)
 
-    return rewrite(body, change)  # type: ignore[no-any-return]
+    return rewrite_statements(body, change)
 
 
 class _Vectorizer:
@@ -57,11 +58,11 @@ class _Vectorizer:
     def stmt(self, stmt: Stmt, mask: PrimExpr | None) -> Stmt:
         match stmt:
             case tir.BufferStore(predicate=None):
-                position = self.expr(stmt.indices[0], mask)
-                if position.dtype.lanes == 1:
-                    raise _NoVectorFormError
+                indices = _along_last([self.expr(position, mask) for position in stmt.indices])
                 value = self._wide(self.expr(stmt.value, mask))
-                return tir.BufferStore(stmt.buffer, value, [position], mask)
+                return tir.BufferStore(stmt.buffer, value, indices, mask)
+            case tir.Evaluate() if is_no_op(stmt):
+                return stmt
             case tir.SeqStmt():
                 return tir.sequence(self.stmt(part, mask) for part in stmt.seq)
             case tir.IfThenElse():
@@ -139,7 +140,7 @@ class _Vectorizer:
         dtype = node.dtype.with_lanes(self._lanes)
         match node:
             case tir.BufferLoad(predicate=None):
-                return tir.BufferLoad(node.buffer, operands, mask)
+                return tir.BufferLoad(node.buffer, _along_last(operands), mask)
             case tir.Call(op=builtin.BOUNDED):
                 return with_checks(self._wide(operands[0]), operands[1:])
             case tir.Cast():
@@ -202,6 +203,13 @@ class _Vectorizer:
                 self._wide(self.expr(b, self._both(mask, tir.Not(varying)))),
             )
         return op.if_then_else(shared, chosen, otherwise)
+
+
+def _along_last(indices: list[PrimExpr]) -> list[PrimExpr]:
+    """The indices of a vector access: the last has to be a vector, and no other can be."""
+    if [axis for axis, i in enumerate(indices, 1) if i.dtype.lanes > 1] != [len(indices)]:
+        raise _NoVectorFormError
+    return indices
 
 
 def _without(expr: PrimExpr, var: Var) -> PrimExpr:

@@ -42,6 +42,8 @@ RET = intrinsic("ret", CallEffectKind.ControlJump)
 FORMATTED = intrinsic("formatted", CallEffectKind.Pure)
 ANY_LANE = intrinsic("any_lane", CallEffectKind.Pure)
 CHECKED_INDEX = intrinsic("checked_index", CallEffectKind.Pure)
+ADD_BYTES = intrinsic("handle_add_byte_offset", CallEffectKind.Pure)
+CALL_PYTHON = intrinsic("call_python")
 BOUNDED = intrinsic("bounded", CallEffectKind.Pure)
 
 

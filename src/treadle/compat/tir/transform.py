@@ -4,7 +4,28 @@ from collections.abc import Callable
 
 from treadle.ir.transform import FunctionPass as PrimFuncPass
 from treadle.ir.transform import PassInfo
+from treadle.lowering.pipeline import (
+    CanonicalizeLoop,
+    CompactBufferAllocation,
+    ConvertBlocksToOpaque,
+    FlattenBuffer,
+    HoistIfThenElse,
+    InjectPrefetch,
+    InstrumentBoundCheckers,
+    LoopPartition,
+    LowerInitBlock,
+    LowerIntrin,
+    LowerJumps,
+    LowerMatchBuffer,
+    LowerOpaqueBlock,
+    LowerTVMBuiltin,
+    Simplify,
+    VectorizeLoop,
+    VectorizeReduction,
+)
 from treadle.tir.function import PrimFunc, prim_func_pass
+
+PlanAndUpdateBufferAllocationLocation = CompactBufferAllocation
 
 
 def Apply(ftransform: Callable[[PrimFunc], PrimFunc | None]) -> PrimFuncPass:

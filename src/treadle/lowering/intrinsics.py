@@ -1,0 +1,68 @@
+"""Expands the intrinsics that are short formulas, so that no back end has to know them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from treadle import tir
+from treadle.dtype import FLOAT32, INT64
+from treadle.errors import BadTypeError
+from treadle.ir.expr import Op
+from treadle.ir.node import Node
+from treadle.ir.traversal import rewrite
+from treadle.lowering.elementary import FLOAT32_FORMULAS, sigmoid
+from treadle.tir import Call, PrimExpr, Stmt, op
+
+
+def expand_intrinsics(body: Stmt) -> Stmt:
+    return rewrite(body, _expanded)  # type: ignore[no-any-return]
+
+
+def _expanded(call: Node) -> Node | None:
+    if not (isinstance(call, Call) and isinstance(call.op, Op)):
+        return None
+    if call.op in FLOAT32_FORMULAS and call.dtype.bits <= 32:  # a narrower float goes through it
+        operand = call.args[0].astype(FLOAT32.with_lanes(call.dtype.lanes))
+        return FLOAT32_FORMULAS[call.op](operand).astype(call.dtype)
+    if call.op not in _FORMULAS:
+        return None
+    formula = _FORMULAS[call.op]
+    if len(call.args) != (count := formula.__code__.co_argcount - 1):
+        raise BadTypeError(f"{call.op.name} takes {count} operands, not {len(call.args)}")
+    return formula(call.dtype.lanes, *call.args).astype(call.dtype)
+
+
+def _fixed_point_product(
+    lanes: int, x: PrimExpr, y: PrimExpr, q: PrimExpr, left: PrimExpr, right: PrimExpr
+) -> PrimExpr:
+    """`x * y * 2**(left - right - q)`, with a tie rounded upward."""
+    wide = INT64.with_lanes(lanes)
+    x, y, q, left, right = (operand.astype(wide) for operand in (x, y, q, left, right))
+    return ((x << left) * y + ((tir.const(1, wide) << q + right) >> 1)) >> q + right
+
+
+def _lanes(vectors: list[PrimExpr], first: int, count: int) -> PrimExpr:
+    return tir.Shuffle(vectors, list(map(tir.const, range(first, first + count))))
+
+
+def _active_lanes(lanes: int, base: PrimExpr, limit: PrimExpr) -> PrimExpr:
+    return tir.Ramp(base.astype(INT64), tir.index(1), tir.const(lanes)) < limit
+
+
+_BY_NAME: dict[str, Callable[..., PrimExpr]] = {
+    "sigmoid": lambda lanes, x: sigmoid(x, tir.math.exp),
+    "q_multiply_shift": lambda lanes, x, y, q, shift: _fixed_point_product(
+        lanes, x, y, q, op.maximum(shift, 0), op.maximum(-shift, 0)
+    ),
+    "q_multiply_shift_per_axis": lambda lanes, x, y, left, right, q, shifts_left, shifts_right: (
+        _fixed_point_product(lanes, x, y, q, left * shifts_left.astype("bool"), right)
+    ),
+    "vectorlow": lambda lanes, x: _lanes([x], 0, lanes),
+    "vectorhigh": lambda lanes, x: _lanes([x], x.dtype.lanes - lanes, lanes),
+    "vectorcombine": lambda lanes, x, y: _lanes([x, y], 0, lanes),
+    "get_active_lane_mask": _active_lanes,
+}
+"""Each takes the lanes of the result, then the operands."""
+_FORMULAS: dict[object, Callable[..., PrimExpr]] = {
+    Op.get(f"tir.{name}"): formula for name, formula in _BY_NAME.items()
+}
