@@ -6,6 +6,7 @@ import pytest
 import treadle
 from treadle import relax
 from treadle.te import topi
+from treadle.te.topi.shapes import get_const_tuple
 
 X = np.arange(24, dtype="float32").reshape(1, 2, 3, 4)
 ROWS = {
@@ -18,6 +19,28 @@ ROWS = {
     "transposed": (lambda x: topi.matmul(x, x, transp_a=True), X.mT @ X),
     "expand_dims": (lambda x: topi.expand_dims(x, -2, 2), X[..., None, None, :]),
     "take": (lambda x: topi.take(x, 7), X.take(7)),
+    "all": (lambda x: topi.all(topi.greater(x, 0), 3), (X > 0).all(3)),
+    "any": (lambda x: topi.any(topi.less(x, 5), (0, 3)), (X < 5).any((0, 3))),
+    "tensordot": (
+        lambda x: topi.tensordot(x, x, ([3, 1], [-1, 1])),
+        np.tensordot(X, X, ([3, 1], [-1, 1])),
+    ),
+    "tensordot-count": (lambda x: topi.tensordot(x, x, 4), (X * X).sum()),
+    "reinterpret": (lambda x: topi.reinterpret(x, "int32"), X.view("int32")),
+    "elemwise_sum": (lambda x: topi.elemwise_sum([x, x, x]), 3 * X),
+    "shape": (topi.shape, X.shape),
+    "const_tuple": (lambda x: topi.full([], "int32", sum(get_const_tuple(x.shape))), 10),
+    "log2": (lambda x: topi.log2(topi.power(2.0, x)), X),
+    "layout_transform": (
+        lambda x: topi.layout_transform(x, "NHWC", "NCHW2c"),
+        X.reshape(1, 2, 3, 2, 2).transpose(0, 3, 1, 2, 4),
+    ),
+    "reverse_sequence": (
+        lambda x: topi.reverse_sequence(x, topi.arange(2, 4, 1, "int32"), 2, 1),
+        np.stack([X[:, 0, [1, 0, 2]], X[:, 1, ::-1]], 1),
+    ),
+    "gather_nd": (lambda x: topi.gather_nd(x, topi.arange(0, 3, 1, "int64")), X[0, 1, 2]),
+    "searchsorted": (lambda x: topi.searchsorted(x, x + 0.5), X % 4 + 1),
     "last_argmax": (lambda x: topi.argmax(topi.minimum(x, 5), select_last_index=True), 23),
 }
 

@@ -14,10 +14,12 @@ import llvmlite
 
 import treadle
 from treadle.errors import Error
+from treadle.ir.expr import Op
 from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.ir.serialization import digest
 from treadle.ir.transform import PassContext
+from treadle.ir.traversal import find
 from treadle.runtime import artifact
 from treadle.runtime.executable import Executable
 from treadle.target import Cpu
@@ -34,6 +36,8 @@ def directory() -> Path:
 
 def cached(mod: IRModule, cpu: Cpu, build: Callable[[], Executable]) -> Executable:
     """What `build` gives, from the cache if it is there. A damaged entry is built again."""
+    if _depends_on_user_code(mod):
+        return build()
     path = directory() / f"{_key(mod, cpu)}.cached"
     with suppress(Error):
         executable = artifact.read(path)
@@ -46,6 +50,23 @@ def cached(mod: IRModule, cpu: Cpu, build: Callable[[], Executable]) -> Executab
         artifact.save(executable, path)
         _evict(path.parent)
     return executable
+
+
+def _depends_on_user_code(mod: IRModule) -> bool:
+    """Whether a user's rule for an operator, which no key can cover, may shape the result."""
+
+    def is_ours(rule: object) -> bool:
+        return getattr(rule, "__module__", "").startswith("treadle.")
+
+    operators = map(Op.get, Op.list_op_names())
+    changed = {
+        op
+        for op in operators
+        if any(rule and not is_ours(rule) for rule in map(op.get_attr, ("definition", "FLegalize")))
+    }
+    if any(is_ours(op.get_attr("definition")) for op in changed):
+        return True  # a pass may bring this one in
+    return bool(changed) and not changed.isdisjoint(find(Op, *mod.functions.values()))
 
 
 def _key(mod: IRModule, cpu: Cpu) -> str:

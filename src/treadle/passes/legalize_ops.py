@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle import tir
 from treadle.arith import Facts
-from treadle.errors import CheckError, Error
+from treadle.errors import BadTypeError, CheckError, Error
 from treadle.ir.expr import GlobalVar, Op, register_op_attr
 from treadle.ir.module import IRModule
 from treadle.ir.node import Node
@@ -41,6 +41,7 @@ from treadle.relax.struct_info import (
     TensorStructInfo,
     TupleStructInfo,
 )
+from treadle.relax.subtyping import FAIL_L0, base_check
 from treadle.relax.te_call import TeCall
 
 Legalization = Callable[[BlockBuilder, Call], Expr]
@@ -187,9 +188,11 @@ class _Lowerer:
             traced = _traced(operator, args)
         except Error as error:
             raise type(error)(f"{operator.op.name}: {error}") from None
-        if not has_extents(result):
-            is_tuple = isinstance(result, TupleStructInfo)
-            result = TupleStructInfo(traced.results) if is_tuple else traced.results[0]
+        is_tuple = isinstance(result, TupleStructInfo) or len(traced.results) != 1
+        computed = TupleStructInfo(traced.results) if is_tuple else traced.results[0]
+        if computed != result and base_check(result, computed) is FAIL_L0:
+            raise BadTypeError(f"{operator.op.name}: it lowers to {computed}, but infers {result}")
+        result = result if has_extents(result) else computed
         taken = set(traced.operands)
         positions = [position for position, operand in enumerate(operands) if operand in taken]
         kernel, passed = traced.kernel, []

@@ -15,6 +15,10 @@ def x(*shape, dtype="float32"):
     return relax.Var("x", Info(shape, dtype))
 
 
+def at(*shape):
+    return x(*shape, dtype="int64")
+
+
 def ranked(ndim):
     return relax.Var("x", Info(ndim=ndim))
 
@@ -36,6 +40,14 @@ RESULTS = [
     (op.strided_slice(x(512), [0], [0], [n]), Info([tir.op.minimum(n, 512)])),
     (op.arange(n), Info([n], "int64")),
     (op.arange(3, 1), Info([0], "int64")),
+    (op.einsum([x(m, 1), x(n, 4)], "ab,cb->ca"), Info([n, m])),
+    (op.einsum([x(m), x(n)], "a,a->a"), Info(ndim=1)),
+    (op.index_tensor(ranked(3), [x(m, 1, dtype="int8"), x(n, dtype="int8")]), Info(ndim=3)),
+    (op.stack([x(m), ranked(1)], -1), Info(ndim=2)),
+    (op.tile(x(m), [2, 3]), Info([2, m * 3])),
+    (op.cumsum(x(m, n), dtype="int8", exclusive=None), Info([m * n], "int8")),
+    (op.unique(x(2, 3), relax.PrimValue(0), axis=1), Info(ndim=2)),
+    (op.layout_transform(x(n), lambda i: (i // 4, i % 4)), Info([(n + 3) // 4, 4])),
     (op.matmul(ranked(1), ranked(4)), Info(ndim=3)),
     (op.sum(ranked(2), keepdims=True), Info([1, 1])),
     (op.nn.conv2d(x(1, 3, n, 8), x(4, 3, 3, 3), padding=1), Info([1, 4, n, 8])),
@@ -67,6 +79,32 @@ REFUSALS = {
     "stride of a slice cannot be 0": lambda: op.strided_slice(x(4), [0], [0], [4], [0]),
     "from 0 to 5 must lie within": lambda: op.strided_slice(x(4), [0], [0], [5], None, True),
     "`indices` must hold integers": lambda: op.take(x(4), x(2)),
+    "gather_elements: .* extent of 5, but `data` only of 3": lambda: op.gather_elements(
+        x(2, 3), at(2, 5)
+    ),
+    "gather_nd: .* at most 2, not 3": lambda: op.gather_nd(x(2, 3), at(4, 3)),
+    "scatter_nd: .* `updates` must have the extent 3, not 2": lambda: op.scatter_nd(
+        x(2, 3), at(4, 1), x(4, 2)
+    ),
+    "index_put: an extent of 5 does not broadcast to 3": lambda: op.index_put(
+        x(2, 3), [at(4)], x(5)
+    ),
+    "index_tensor: .* from 1 to 1 tensors, not 2": lambda: op.index_tensor(x(2), [at(1), at(1)]),
+    "einsum: 'ij,jk' takes 2 operands, not 1": lambda: op.einsum([x(2, 3)], "ij,jk"),
+    "einsum: .* 3 and 4 differ": lambda: op.einsum([x(2, 3), x(4)], "ij,j"),
+    "einsum: the extents of 'i' .* 2 and 3": lambda: op.einsum([x(2, 3)], "ii"),
+    "einsum: .* distinct axes of the operands": lambda: op.einsum([x(2)], "i->j"),
+    "einsum: .* 'i1' is not letters": lambda: op.einsum([x(2, 3)], "i1"),
+    r"collapse_sum_to: \(2, 3\) does not collapse to \(2\)": lambda: op.collapse_sum_to(
+        x(2, 3), [2]
+    ),
+    "tile: `repeats` cannot be negative": lambda: op.tile(x(2), -1),
+    "topk: `ret_type` is one of": lambda: op.topk(x(2), ret_type="all"),
+    "meshgrid: `indexing` is 'ij' or 'xy', not 'yx'": lambda: op.meshgrid([x(2)], "yx"),
+    "eye: `m` cannot be negative, but is -1": lambda: op.eye(2, -1),
+    "slice: .* `end` must have the extent 2, not 1": lambda: op.dynamic_strided_slice(
+        x(2, 3), at(2), at(1), at(2)
+    ),
     "conv2d: the channels .* are 3 and 4": lambda: op.nn.conv2d(x(1, 3, 8, 8), x(4, 4, 1, 1)),
     "a window of 9 does not fit an axis of 8": lambda: op.nn.max_pool2d(x(1, 3, 8, 8), 9),
     "`strides` takes one size": lambda: op.nn.avg_pool2d(x(1, 3, 8, 8), strides=0),

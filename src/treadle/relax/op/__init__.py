@@ -67,6 +67,7 @@ from treadle.relax.op.create import (
     zeros_like,
 )
 from treadle.relax.op.data_dependent import dynamic_strided_slice, emit_extents, nonzero, unique
+from treadle.relax.op.definition import Operator, register_operator
 from treadle.relax.op.gathering import (
     gather_elements,
     gather_nd,
@@ -152,6 +153,7 @@ from treadle.relax.op.unary import (
 )
 
 __all__ = [
+    "Operator",
     "abs",
     "acos",
     "acosh",
@@ -264,6 +266,7 @@ __all__ = [
     "print",
     "prod",
     "quantize",
+    "register_operator",
     "repeat",
     "reshape",
     "right_shift",

@@ -227,7 +227,7 @@ class Size(Operator):
         return tensor([], INT64, expr)
 
     def lower(self, expr: te.Tensor) -> te.Tensor:
-        return topi.full([], INT64, shapes.size(expr.shape))
+        return topi.tensor_size(expr, INT64)
 
 
 hamming_window = define(HammingWindow)

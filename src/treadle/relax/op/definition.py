@@ -19,12 +19,13 @@ An operator that is not one kernel has `expand` in place of `lower`.
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_type_hints
 
-from treadle.errors import BadTypeError, Error, UnsupportedError
+from treadle.errors import BadTypeError, BadValueError, Error, UnsupportedError
 from treadle.ir.attrs import Attrs
 from treadle.ir.expr import Op
 from treadle.ir.late import late
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from treadle.relax.op.term import Partials
 
 Kind = TypeVar("Kind", bound="Operator")
+_INTEGERS = re.compile(r"[\w.]*Sequence\[int]")
 
 
 class OpPatternKind(IntEnum):
@@ -157,7 +159,7 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
     defaulted = {
         f.name for f in cls.node_fields if not f.required and "None" not in str(f.annotation)
     }
-    listed = {f.name for f in cls.node_fields if str(f.annotation).startswith("Sequence[int]")}
+    listed = {f.name for f in cls.node_fields if _INTEGERS.match(str(f.annotation))}
 
     @cache
     def signature() -> inspect.Signature:
@@ -188,6 +190,24 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
     build.__name__ = build.__qualname__ = cls.type_key.rpartition(".")[2]
     build.__doc__ = cls.__doc__
     return build
+
+
+def register_operator(name: str) -> Callable[[type[Operator]], Callable[..., Call]]:
+    """A decorator that defines a user's operator from its class, and gives the function."""
+
+    def register(cls: type[Operator]) -> Callable[..., Call]:
+        if not (isinstance(cls, type) and issubclass(cls, Operator) and hasattr(cls, "infer")):
+            raise BadTypeError(f"{name} must be a subclass of Operator with `infer`, not {cls!r}")
+        _, *operands = inspect.signature(cls.infer).parameters.values()
+        if bare := [p.name for p in operands if p.annotation is p.empty]:
+            raise BadTypeError(f"{name}: `infer` must annotate {bare}, as with TensorStructInfo")
+        if name.startswith(("relax.", "tir.")) and name in Op.list_op_names():
+            raise BadValueError(f"{name} exists: register_legalize gives it another lowering")
+        for rule in ("FLegalize", "FPrimalGradient"):  # of an earlier definition, in a notebook
+            Op.register(name).reset_attr(rule)
+        return define(node(name)(cls))
+
+    return register
 
 
 def variant(

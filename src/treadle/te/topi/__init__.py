@@ -1,8 +1,17 @@
 """TOPI: tensor operations written as tensor expressions. Relax's operators lower to these."""
 
 from treadle.te.topi import image, nn
-from treadle.te.topi.contraction import einsum
-from treadle.te.topi.creation import arange, eye, full, full_like, hamming_window, trilu
+from treadle.te.topi.contraction import einsum, tensordot
+from treadle.te.topi.creation import (
+    arange,
+    eye,
+    full,
+    full_like,
+    hamming_window,
+    shape,
+    tensor_size,
+    trilu,
+)
 from treadle.te.topi.elementwise import (
     abs,
     acos,
@@ -22,10 +31,14 @@ from treadle.te.topi.elementwise import (
     cos,
     cosh,
     divide,
+    elemwise_sum,
     equal,
     erf,
     ewise_fma,
     exp,
+    fast_erf,
+    fast_exp,
+    fast_tanh,
     floor,
     floor_divide,
     floor_mod,
@@ -53,6 +66,7 @@ from treadle.te.topi.elementwise import (
     negative,
     not_equal,
     power,
+    reinterpret,
     right_shift,
     round,
     rsqrt,
@@ -75,12 +89,26 @@ from treadle.te.topi.gathering import (
     index_put,
     index_tensor,
     one_hot,
+    reverse_sequence,
     scatter_elements,
     scatter_nd,
 )
 from treadle.te.topi.indexing import dynamic_strided_slice, slice_scatter, strided_slice, take
+from treadle.te.topi.layout import layout_transform
 from treadle.te.topi.linear_algebra import matmul
-from treadle.te.topi.reduction import argmax, argmin, max, mean, min, prod, std, sum, variance
+from treadle.te.topi.reduction import (
+    all,
+    any,
+    argmax,
+    argmin,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    variance,
+)
 from treadle.te.topi.repetition import collapse_sum, meshgrid, repeat, stack, tile
 from treadle.te.topi.scan import cumprod, cumsum, scanop
 from treadle.te.topi.sorting import argsort, median, searchsorted, sort, topk
@@ -101,6 +129,8 @@ __all__ = [
     "acosh",
     "add",
     "adv_index",
+    "all",
+    "any",
     "arange",
     "argmax",
     "argmin",
@@ -126,12 +156,16 @@ __all__ = [
     "divide",
     "dynamic_strided_slice",
     "einsum",
+    "elemwise_sum",
     "equal",
     "erf",
     "ewise_fma",
     "exp",
     "expand_dims",
     "eye",
+    "fast_erf",
+    "fast_exp",
+    "fast_tanh",
     "flip",
     "floor",
     "floor_divide",
@@ -150,6 +184,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "layout_transform",
     "left_shift",
     "less",
     "less_equal",
@@ -177,8 +212,10 @@ __all__ = [
     "one_hot",
     "power",
     "prod",
+    "reinterpret",
     "repeat",
     "reshape",
+    "reverse_sequence",
     "right_shift",
     "round",
     "rsqrt",
@@ -186,6 +223,7 @@ __all__ = [
     "scatter_elements",
     "scatter_nd",
     "searchsorted",
+    "shape",
     "sigmoid",
     "sign",
     "sin",
@@ -204,6 +242,8 @@ __all__ = [
     "take",
     "tan",
     "tanh",
+    "tensor_size",
+    "tensordot",
     "tile",
     "topk",
     "transpose",

@@ -131,3 +131,16 @@ def _summed_product(
         return reduction.sum(term, over) if over else term
 
     return tabulate([extents[label] for label in labels], element, "T_einsum", checks)
+
+
+def tensordot(a: Tensor, b: Tensor, axes: int | Sequence[shapes.Axes]) -> Tensor:
+    """NumPy's `tensordot`: sum over the last and the first `axes` axes, or over two lists."""
+    ours, theirs = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
+    left, right = shapes.normalize_axes(ours, a.ndim), shapes.normalize_axes(theirs, b.ndim)
+    checks = shapes.require_shape([b.shape[n] for n in right], [a.shape[n] for n in left], "b")
+    first = [f"a{n}" for n in range(a.ndim)]
+    second = [first[left[right.index(n)]] if n in right else f"b{n}" for n in range(b.ndim)]
+    extents = dict(zip([*second, *first], [*b.shape, *a.shape], strict=True))
+    kept = shapes.without(first, left) + shapes.without(second, right)
+    product = _summed_product([_Factor(a, first), _Factor(b, second)], kept, extents, checks)
+    return converted(product, a.dtype)

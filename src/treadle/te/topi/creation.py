@@ -11,7 +11,7 @@ from treadle.errors import BadValueError
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
-from treadle.te.topi.elementwise import truth
+from treadle.te.topi.elementwise import converted, truth
 from treadle.te.topi.shapes import Index
 from treadle.te.topi.transform import choose
 from treadle.tir import ExprLike, FloatImm, IntImm, PrimExpr, op
@@ -32,6 +32,14 @@ def vector(values: Sequence[ExprLike]) -> Tensor:
     """Integers, as an int64 tensor."""
     options = list(enumerate(shapes.wide(values or [0])))
     return tabulate(shapes.wide([len(values)]), lambda i: choose(i[0], options), "T_vector")
+
+
+def shape(array: Tensor, dtype: str = "int32") -> Tensor:
+    return converted(vector(array.shape), dtype)
+
+
+def tensor_size(array: Tensor, dtype: str = "int32") -> Tensor:
+    return full([], dtype, shapes.size(array.shape))
 
 
 def range_length(start: PrimExpr, stop: PrimExpr, step: PrimExpr) -> PrimExpr:

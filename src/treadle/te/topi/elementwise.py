@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from treadle import tir
@@ -140,6 +141,8 @@ isinf = _unary("isinf", math.isinf)
 isfinite = _unary("isfinite", math.isfinite)
 bitwise_not = _unary("bitwise_not", op.bitwise_not)
 logical_not = _unary("logical_not", lambda x: op.logical_not(truth(x)).astype(x.dtype))
+fast_exp, fast_tanh, fast_erf = exp, tanh, erf
+"""The exact functions are vectorised polynomials already."""
 
 
 def _logical(name: str, connect: Callable[..., PrimExpr]) -> Callable[[Operand, Operand], Tensor]:
@@ -180,6 +183,14 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 def converted(x: Tensor, dtype: str) -> Tensor:
     """`cast`, with no copy where the dtype is right already."""
     return x if x.dtype is DataType(dtype) else cast(x, dtype)
+
+
+def reinterpret(x: Tensor, dtype: str) -> Tensor:
+    return mapped(x, lambda value: tir.builtin.reinterpret(dtype, value), "T_reinterpret")
+
+
+def elemwise_sum(xs: Sequence[Tensor]) -> Any:
+    return broadcast(lambda *terms: functools.reduce(op.add, terms), "T_elemwise_sum", *xs)
 
 
 def ewise_fma(x1: Tensor, x2: Tensor, x3: Tensor) -> Tensor:

@@ -203,6 +203,21 @@ def index_put(
     return selection.scattered(update, "add" if accumulate else "update", "T_index_put", checks)
 
 
+def reverse_sequence(
+    a: Tensor, seq_lengths: Tensor, seq_axis: int = 1, batch_axis: int = 0
+) -> Tensor:
+    """Reverse so many leading elements of each sequence in a batch."""
+    along, batch = shapes.normalize_axes([seq_axis, batch_axis], a.ndim)
+
+    def element(i: Index) -> PrimExpr:
+        length = checked_index(seq_lengths(i[batch]), a.shape[along] + 1, wrap=False)
+        position = tir.Select(i[along] < length, length - 1 - i[along], i[along].astype(INT64))
+        return a(*shapes.replaced(i, along, position))
+
+    checks = shapes.require_shape(seq_lengths.shape, [a.shape[batch]], "seq_lengths")
+    return tabulate(a.shape, element, "T_reverse_sequence", checks)
+
+
 def one_hot(
     indices: Tensor, on_value: ExprLike, off_value: ExprLike, depth: int, axis: int, dtype: str
 ) -> Tensor:

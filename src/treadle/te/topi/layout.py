@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 from treadle import tir
 from treadle.errors import BadValueError
+from treadle.te.operation import tabulate
+from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
 from treadle.te.topi.shapes import Checks, Index, Shape
 from treadle.tir import PrimExpr
@@ -66,3 +68,17 @@ class Layout:
             else coordinates[name.upper()] % self.blocks[name.upper()]
             for name in self.axes
         ]
+
+
+def layout_transform(
+    array: Tensor, src_layout: str, dst_layout: str, schedule_rule: str = "None"
+) -> Tensor:
+    """The same elements in another layout, whose blocks must be whole."""
+    dimensions = "".join(filter(str.isupper, src_layout))
+    old, new = Layout(src_layout, dimensions), Layout(dst_layout, dimensions)
+    extents = old.extents(array.shape)
+    shape = new.shape(extents)
+    checks = old.require_blocks(array.shape, extents) + new.require_blocks(shape, extents)
+    return tabulate(
+        shape, lambda i: array(*old.index(new.coordinates(i))), "T_layout_transform", checks
+    )

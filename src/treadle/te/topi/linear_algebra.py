@@ -7,6 +7,7 @@ from treadle.te import reduction
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
+from treadle.te.topi.elementwise import converted, precise
 from treadle.te.topi.shapes import Checks, Index, Shape
 from treadle.tir import PrimExpr
 
@@ -38,17 +39,18 @@ def matmul(
     shape, _, checks = product_shape(a_shape, b_shape)
     rows = max(a.ndim, b.ndim, 2) - 2
     columns = rows + (a.ndim > 1)
+    dtype = out_dtype or a.dtype
     k = reduction.reduce_axis((0, a_shape[-1]), "k")
 
     def element(i: Index) -> PrimExpr:
         def read(x: Tensor, transposed: bool, *matrix: PrimExpr) -> PrimExpr:
             batch = shapes.broadcast_index(x.shape[:-2], shape[:rows], i[:rows])
-            return x(*batch, *_swapped(matrix, transposed)).astype(out_dtype or a.dtype)
+            return precise(x(*batch, *_swapped(matrix, transposed)).astype(dtype))
 
         term = read(a, transp_a, *i[rows:columns], k.var) * read(b, transp_b, k.var, *i[columns:])
         return reduction.sum(term, k)  # type: ignore[no-any-return]
 
-    return tabulate(shape, element, "matmul", checks)
+    return converted(tabulate(shape, element, "matmul", checks), dtype)
 
 
 def _swapped(items: Shape, swap: bool) -> Shape:

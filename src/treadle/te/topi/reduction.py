@@ -80,6 +80,8 @@ sum = _reduction("sum", reduction.sum, rounds=True)
 prod = _reduction("prod", reduction.prod, rounds=True)
 max = _reduction("max", reduction.max, rounds=False)
 min = _reduction("min", reduction.min, rounds=False)
+all = _reduction("all", reduction.comm_reducer(op.logical_and, lambda _: True), rounds=False)
+any = _reduction("any", reduction.comm_reducer(op.logical_or, lambda _: False), rounds=False)
 
 
 def mean(data: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

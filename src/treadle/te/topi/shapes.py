@@ -64,6 +64,11 @@ def wide(values: Iterable[ExprLike]) -> list[PrimExpr]:
     return [tir.index(value).astype(INT64) for value in values]
 
 
+def get_const_tuple(in_tuple: Iterable[ExprLike]) -> tuple[int | PrimExpr, ...]:
+    """A shape with Python's integers for the extents that are constant."""
+    return tuple(n.value if isinstance(n, IntImm) else n for n in map(simplified, wide(in_tuple)))
+
+
 def is_constant(extent: PrimExpr, value: int) -> bool:
     return isinstance(extent, IntImm) and extent.value == value
 

@@ -38,3 +38,5 @@ for subscripts, *operands in [
 ]:
     case(f"einsum-{subscripts}", *einsum(subscripts), *operands)
 case("einsum-half", *einsum("i,i"), *[np.ones(3000, "float16")] * 2)
+case("matmul-half", op.matmul, np.matmul, np.ones((2, 3000), "float16"), np.ones(3000, "float16"))
+sweep("matmul", op.matmul, np.matmul, lambda n: [(n, n), (n, 3)])
