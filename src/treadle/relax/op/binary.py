@@ -14,6 +14,7 @@ from treadle.relax.op.inference import (
     broadcast,
     common_dtype,
     require_float,
+    require_integer,
     require_rank,
     tensor,
 )
@@ -65,6 +66,15 @@ class Bitwise(Binary):
 
 
 @node()
+class Shift(Binary):
+    """The bits of an integer, moved. Those that leave are lost, however far they move."""
+
+    def result_dtype(self, x1: Operand, x2: Operand) -> DataType:
+        require_integer(x1, "x1")
+        return common_dtype(x1=x1, x2=x2)
+
+
+@node()
 class Comparison(Binary):
     """A comparison of two elements, in the wider of their dtypes."""
 
@@ -91,8 +101,8 @@ LogAddExp, log_add_exp = variant(FloatBinary, "relax.log_add_exp", topi.log_add_
 BitwiseAnd, bitwise_and = variant(Bitwise, "relax.bitwise_and", topi.bitwise_and)
 BitwiseOr, bitwise_or = variant(Bitwise, "relax.bitwise_or", topi.bitwise_or)
 BitwiseXor, bitwise_xor = variant(Bitwise, "relax.bitwise_xor", topi.bitwise_xor)
-LeftShift, left_shift = variant(Bitwise, "relax.left_shift", topi.left_shift)
-RightShift, right_shift = variant(Bitwise, "relax.right_shift", topi.right_shift)
+LeftShift, left_shift = variant(Shift, "relax.left_shift", topi.left_shift)
+RightShift, right_shift = variant(Shift, "relax.right_shift", topi.right_shift)
 
 Equal, equal = variant(Comparison, "relax.equal", topi.equal)
 NotEqual, not_equal = variant(Comparison, "relax.not_equal", topi.not_equal)

@@ -77,7 +77,15 @@ def _mod(a: PrimExpr, b: PrimExpr) -> PrimExpr:
 
 
 def _floor_divide(a: PrimExpr, b: PrimExpr) -> PrimExpr:
-    return math.floor(a / b) if a.dtype.is_float else op.floordiv(a, b)
+    """As in NumPy it agrees with `floor_mod`, where `floor(a / b)` may round up to an integer."""
+    a, b = op.promoted(a, b)
+    if not a.dtype.is_float:
+        return op.floordiv(a, b)
+    x, y = precise(a), precise(b)
+    rest = math.fmod(x, y)
+    whole = math.nearbyint((x - rest) / y)
+    lowered = Select(op.all(rest != 0, (rest < 0) != (y < 0)), whole - 1, whole)
+    return Select(op.any(x == 0, y == 0), x / y, lowered).astype(a.dtype)
 
 
 def _floor_mod(a: PrimExpr, b: PrimExpr) -> PrimExpr:
@@ -92,6 +100,8 @@ def _power(base: PrimExpr, exponent: PrimExpr) -> PrimExpr:
     base, exponent = op.promoted(base, exponent)
     if base.dtype.is_float:
         return math.pow(base, exponent)
+    if base.dtype.is_bool:
+        return op.any(base, op.logical_not(exponent))
     zero, one = const(0, base.dtype), const(1, base.dtype)
     squares = [tir.Var("square", base.dtype) for _ in range(base.dtype.bits)]
     total = one

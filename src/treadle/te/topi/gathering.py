@@ -56,7 +56,9 @@ class _Selection:
         code = Procedure(name, self.checks + checks)
         result = code.output(data.shape, working)
         terms = code.output(data.shape, INT64) if reduction == "mean" else None
-        with code.grid(data.shape) as i:
+        outer, inner = data.shape[:-1], data.shape[-1:]
+        with code.grid(outer, shapes.size(inner)) as row, code.grid(inner) as column:
+            i = row + column
             result[i] = data(*i).astype(working)
             if terms is not None:
                 terms[i] = shapes.ONE

@@ -54,10 +54,14 @@ class Reduced:
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the variance. Two passes, since `E[x²] - E[x]²` cancels to noise."""
-        mean = self.mean(lambda i: precise(x(*i)), "mean")
+
+        def element(i: Index) -> PrimExpr:
+            return precise(x(*i)) if x.dtype.is_float else x(*i).astype("float64")
+
+        mean = self.mean(element, "mean")
 
         def squared_deviation(i: Index) -> PrimExpr:
-            deviation = precise(x(*i)) - self.read(mean, i)
+            deviation = element(i) - self.read(mean, i)
             return deviation * deviation
 
         return mean, self.mean(squared_deviation, "variance")

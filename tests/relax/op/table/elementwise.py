@@ -29,8 +29,7 @@ for name in "add subtract multiply floor_divide maximum minimum".split():  # noq
 for name in ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]:
     ARITHMETIC[name] = getattr(np, name)
 for name, reference in ARITHMETIC.items():
-    values = SPECIAL[2:9] if name == "floor_divide" else SPECIAL
-    case(name, getattr(op, name), reference, np.float32(values[:, None]), np.float32(values))
+    case(name, getattr(op, name), reference, np.float32(SPECIAL[:, None]), np.float32(SPECIAL))
     case(f"{name}-int", getattr(op, name), reference, ints(-9, 9, 9, 1), np.int32([3, -3, 1, -5]))
 case("divide", op.divide, np.divide, WIDE[:, None], WIDE)
 case("divide-int", op.divide, lambda a, b: np.trunc(a / b), ints(-9, 9, 9, 1), np.int32([3, -2]))
@@ -48,3 +47,13 @@ case("where", op.where, np.where, bools(3, 1), (2, 1, 4), ())
 sweep("ewise_fma", op.ewise_fma, lambda a, b, c: a * b + c, lambda n: [(2, n)] * 3)
 sweep("wrap_param", op.wrap_param, np.copy, lambda n: [floats(n).astype("float16")])
 case("masked_fill", op.masked_fill, lambda x, m, v: np.where(m, v, x), (2, 3), bools(3), ())
+case("floor_divide-near", op.floor_divide, np.floor_divide, np.float32([1, -1]), np.float32([0.1]))
+case("floor_mod-sign", op.floor_mod, lambda *_: 1, np.array(-5), np.array(3))
+case("mod-sign", op.mod, lambda *_: -2.5, np.array(-5.5), np.array(3.0))
+case("power-bool", op.power, np.power, bools(5, 1), bools(4))
+for name in ["left_shift", "right_shift"]:
+    operands = np.int8([[-128], [1], [127]]), np.int8([7, 8, 100])
+    case(f"{name}-far", getattr(op, name), getattr(np, name), *operands)
+sweep("exp", op.exp, np.exp, lambda n: [(n, 3)])
+sweep("subtract", op.subtract, np.subtract, lambda n: [(3, n), (n,)])
+sweep("where", op.where, np.where, lambda n: [bools(n), (3, n), ()])

@@ -67,3 +67,26 @@ for sign in [1, -1]:
         (11,),
         (2,),
     )
+
+for name, args, reference in [
+    ("flatten", (), np.ravel),
+    ("expand_dims", (1,), np.expand_dims),
+    ("permute_dims", (), np.transpose),
+    ("flip", (0,), np.flip),
+    ("split", ([1, 3],), np.split),
+    ("tril", (), np.tril),
+    ("triu", (1,), np.triu),
+]:
+    sweep(
+        name, bound(getattr(op, name), *args), bound(reference, *args), lambda n: [(n, 2)], (0, 1)
+    )
+sweep("concat", lambda *x: op.concat(x), lambda *x: np.vstack(x), lambda n: [(n, n), (2, n)])
+sweep(
+    "slice", bound(op.strided_slice, [0], [-2], [-9], [-1]), lambda x: x[-2:-9:-1], lambda n: [(n,)]
+)
+sweep(
+    "broadcast_to",
+    lambda x, like: op.broadcast_to(x, extents(like)),
+    lambda x, like: np.broadcast_to(x, like.shape),
+    lambda n: [(n,), (3, n)],
+)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from table import bound, case, floats, ints
+from table import bound, case, floats, ints, sweep
 from treadle.relax import op
 
 for name in ["sum", "prod", "max", "min", "mean", "variance", "std"]:
@@ -22,3 +22,13 @@ for name in ["argmax", "argmin"]:
 for dtype in ["float16", "float64"]:
     long = (floats(2, 3000) + 40).astype(dtype)
     case(f"mean-{dtype}", bound(op.mean, 1), bound(np.mean, 1), long)
+
+for name in ["sum", "prod"]:
+    sweep(name, bound(getattr(op, name), 0), bound(getattr(np, name), 0), lambda n: [(n, 3)])
+for name in ["max", "min", "mean", "variance", "std", "argmax", "argmin"]:
+    reference = np.var if name == "variance" else getattr(np, name)
+    sweep(name, bound(getattr(op, name), 1), bound(reference, 1), lambda n: [(n, 4)], (0, 1))
+case("max-of-nothing", bound(op.max, 1), lambda _: [np.full(2, -np.inf)], (2, 0))
+case("mean-of-nothing", op.mean, lambda _: np.nan, (0,))
+case("variance-offset", op.variance, np.var, np.float32([80000, 80001, 80002, 80003]))
+case("std-int", op.std, lambda x: np.trunc(np.std(x)), np.int8([1, 0, 5, 100, 3, 100, 1]))
