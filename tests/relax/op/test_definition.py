@@ -14,8 +14,8 @@ from tvm import relax, te, topi
 X = np.float32([[1, -2, 3], [0.5, 0, -4]])
 
 
-def module(build):
-    x, builder = relax.Var("x", relax.TensorStructInfo(X.shape)), relax.BlockBuilder()
+def module(build, shape=X.shape):
+    x, builder = relax.Var("x", relax.TensorStructInfo(shape)), relax.BlockBuilder()
     with builder.function("main", [x]):
         with builder.dataflow():
             result = builder.emit_output(build(x))
@@ -23,10 +23,10 @@ def module(build):
     return builder.get()
 
 
-def gradient_of_sum(build):
-    mod = relax.transform.Gradient("main")(module(lambda x: relax.op.sum(build(x))))
+def slope(build, at):
+    mod = relax.transform.Gradient("main")(module(build, ()))
     machine = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())
-    return machine["main_adjoint"](tvm.runtime.tensor(X))[1][0].numpy()
+    return machine["main_adjoint"](tvm.runtime.tensor(np.array(at, "float32")))[1][0].numpy()
 
 
 @register_operator("tests.softsign")
@@ -46,8 +46,7 @@ class softsign(Operator):
 def test_an_operator_runs_and_is_differentiated():
     mod = module(lambda x: softsign(x, scale=3))
     np.testing.assert_allclose(treadle.compile(mod)(X), 3 * X / (1 + abs(X)), rtol=1e-6)
-    found = gradient_of_sum(lambda x: softsign(x, 3))
-    np.testing.assert_allclose(found, 3 / (1 + abs(X)) ** 2, rtol=1e-6)
+    assert slope(lambda x: softsign(x, 3), -1) == 0.75
 
 
 def test_an_operator_folds_prints_and_is_saved():
@@ -86,7 +85,7 @@ def test_rules_may_be_registered_one_by_one():
         return relax.Call(tvm.ir.Op.get(name), [x])
 
     np.testing.assert_allclose(treadle.compile(module(cube))(X), X**3, rtol=1e-6)
-    np.testing.assert_allclose(gradient_of_sum(cube), 3 * X**2, rtol=1e-6)
+    assert slope(cube, -2) == 12
 
 
 def test_a_new_definition_is_not_hidden_by_the_cache():

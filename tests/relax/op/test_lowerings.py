@@ -103,7 +103,10 @@ def run(rows, mode):
     builder = relax.BlockBuilder()
     fed = build_function(builder, "main", rows, mode)
     # Scheduling kernels whose every extent is symbolic would double the time of this file.
-    with PassContext(config={"treadle.default_schedules": mode != "symbolic"}):
+    # They run with every access checked instead.
+    is_plain = mode == "symbolic"
+    config = {"treadle.default_schedules": not is_plain, "tir.instrument_bound_checkers": is_plain}
+    with PassContext(config=config):
         results = compile(builder.get(), cache=False)(*fed)
     return results if isinstance(results, tuple) else (results,)
 

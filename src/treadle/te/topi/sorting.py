@@ -66,6 +66,30 @@ def emit_sort(
     return lambda rank: places[side[0], rank]
 
 
+def _emit_selection(
+    code: Procedure, length: PrimExpr, key: Callable[[PrimExpr], PrimExpr], wanted: PrimExpr
+) -> Callable[[PrimExpr], PrimExpr]:
+    """`emit_sort` for a few of many keys, at least one, most of which it rules out first.
+
+    Deal the keys into `wanted` piles: so many are no greater than the greatest pile's least.
+    """
+    length, wanted = shapes.wide([length, wanted])
+    least = code.allocate(key(ZERO).dtype, [wanted], "least")
+    with code.grid([wanted]) as [pile]:
+        least[pile] = key(pile)
+    with code.grid([length // wanted, wanted]) as (deal, pile):
+        least[pile] = op.minimum(least[pile], key(deal * wanted + pile))
+    with code.grid([wanted]) as [pile]:
+        least[0] = op.maximum(least[0], least[pile])
+    bound = code.let("bound", least[0])
+    candidates, found = code.allocate(INT64, [length], "candidates"), code.cell("found", 0)
+    with code.grid([length]) as [i], code.if_scope(key(i) <= bound):
+        candidates[found[0]] = i
+        found[0] = found[0] + 1
+    place = emit_sort(code, code.let("count", found[0]), lambda n: key(candidates[n]), wanted)
+    return lambda rank: candidates[place(rank)]
+
+
 def _order(data: Tensor, axis: int, ascends: bool, count: PrimExpr, checks: Checks) -> Tensor:
     """The positions along an axis of its first `count` elements in sorted order."""
     code = Procedure("T_order", checks)
@@ -76,7 +100,8 @@ def _order(data: Tensor, axis: int, ascends: bool, count: PrimExpr, checks: Chec
             rising = sort_key(data(*shapes.inserted(row, [axis], [position])))
             return rising if ascends else ~rising
 
-        place = emit_sort(code, data.shape[axis], key, count)
+        emit = emit_sort if count is data.shape[axis] else _emit_selection
+        place = emit(code, data.shape[axis], key, count)
         with code.grid([count]) as [rank]:
             order[shapes.inserted(row, [axis], [rank])] = place(rank)
     return code.tensors()[0]

@@ -90,3 +90,5 @@ case("cumprod-exclusive", bound(op.cumprod, exclusive=True), lambda x: np.cumpro
 case("cumsum-count", bound(op.cumsum, 0, "int64"), bound(np.cumsum, 0), bools(9, 2))
 case("cumsum-half", op.cumsum, np.cumsum, np.ones(3000, "float16"))
 case("cumsum-rows", bound(op.cumsum, 1), bound(np.cumsum, 1), ints(-9, 9, 40, 500))
+case("topk-sorted", bound(op.topk, 7), bound(topk, 7), np.arange(100))
+case("topk-all", bound(op.topk, 7), bound(topk, 7), (3, 7))
