@@ -181,8 +181,8 @@ class EmitAs:
 def emit(value: Any, annotate_struct_info: Any = None) -> relax.Var:
     """Bind a value to a new variable.
 
-    An annotation takes the place of inference for a call. Any other value has struct info of its
-    own, which it keeps, and which the annotation must not contradict.
+    An annotation takes the place of inference for a call with no other call among its operands. Any
+    other value has struct info of its own, which it keeps, and the annotation must not contradict.
     """
     builder = normalizer()
     info = None if annotate_struct_info is None else to_struct_info(annotate_struct_info)
@@ -191,7 +191,7 @@ def emit(value: Any, annotate_struct_info: Any = None) -> relax.Var:
     elif isinstance(value, EmitAs):
         var = new_variable(to_struct_info(value.struct_info))
         builder.emit_normalized(relax.VarBinding(var, builder.normalize(value.value)))
-    elif info is not None and isinstance(value, relax.Call) and value.struct_info_ is None:
+    elif info is not None and _is_flat_call(value) and value.struct_info_ is None:
         op = value.op if isinstance(value.op, Op) else builder.operand(value.op)
         args = [builder.operand(x) for x in value.args]
         call = relax.Call(op, args, value.attrs, value.sinfo_args)
@@ -203,6 +203,10 @@ def emit(value: Any, annotate_struct_info: Any = None) -> relax.Var:
     if info is not None and base_check(info, var.struct_info) is FAIL_L0:
         raise BadTypeError(f"the annotation is {info}, but the value has {var.struct_info}")
     return var
+
+
+def _is_flat_call(value: Any) -> bool:
+    return isinstance(value, relax.Call) and not any(isinstance(x, relax.Call) for x in value.args)
 
 
 def new_variable(info: relax.StructInfo) -> relax.Var:
