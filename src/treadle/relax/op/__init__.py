@@ -1,6 +1,6 @@
 """Relax's operators, each defined in one place. The classes are in the modules."""
 
-from treadle.relax.op import builtin, ccl, grad, image, inspect, memory, nn, vm
+from treadle.relax.op import builtin, ccl, grad, image, inspect, memory, nn, vision, vm
 from treadle.relax.op.binary import (
     add,
     bitwise_and,
@@ -100,6 +100,7 @@ from treadle.relax.op.repetition import (
     stack,
     tile,
 )
+from treadle.relax.op.sampling import multinomial_from_uniform
 from treadle.relax.op.sorting import argsort, bucketize, sort, topk
 from treadle.relax.op.statistical import (
     argmax,
@@ -251,6 +252,7 @@ __all__ = [
     "min",
     "minimum",
     "mod",
+    "multinomial_from_uniform",
     "multiply",
     "negative",
     "nn",
@@ -304,6 +306,7 @@ __all__ = [
     "trunc",
     "unique",
     "variance",
+    "vision",
     "vm",
     "where",
     "wrap_param",

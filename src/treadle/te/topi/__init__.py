@@ -1,6 +1,6 @@
 """TOPI: tensor operations written as tensor expressions. Relax's operators lower to these."""
 
-from treadle.te.topi import image, nn
+from treadle.te.topi import image, nn, vision
 from treadle.te.topi.contraction import einsum, tensordot
 from treadle.te.topi.creation import (
     arange,
@@ -250,5 +250,6 @@ __all__ = [
     "trilu",
     "trunc",
     "variance",
+    "vision",
     "where",
 ]

@@ -4,7 +4,7 @@ from treadle.relax.op import *
 
 from ..._modules import ALIASES, lazy
 
-_MODULES = "ccl grad image nn qdq"
+_MODULES = "ccl grad image nn qdq sampling vision"
 ALIASES.update({f"{__name__}.{part}": f"treadle.relax.op.{part}" for part in _MODULES.split()})
 __getattr__ = lazy(
     __name__,

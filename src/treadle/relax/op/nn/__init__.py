@@ -43,7 +43,7 @@ from treadle.relax.op.nn.pooling import (
     max_pool3d,
 )
 from treadle.relax.op.nn.rearrangement import batch_flatten, pixel_shuffle
-from treadle.relax.op.nn.scaled_attention import attention, attention_bias
+from treadle.relax.op.nn.scaled_attention import attention, attention_bias, attention_var_len
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -51,6 +51,7 @@ __all__ = [
     "adaptive_avg_pool3d",
     "attention",
     "attention_bias",
+    "attention_var_len",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from treadle import te
 from treadle.ir.node import node
+from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import Operator, define
-from treadle.relax.op.inference import common_dtype, require_float, require_rank, tensor
+from treadle.relax.op.inference import (
+    common_dtype,
+    require_float,
+    require_integer,
+    require_rank,
+    tensor,
+)
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te import topi
-from treadle.te.topi.nn.scaled_attention import Mask, attention_shape
+from treadle.te.topi.nn.scaled_attention import Mask, attention_shape, ragged_attention_shape
 
 
 @node("relax.nn.attention")
@@ -46,4 +53,60 @@ class Attention(Operator):
         return topi.nn.attention(query, key, value, bias, **dict(self.items()))
 
 
+@node("relax.nn.attention_var_len")
+class AttentionVarLen(Operator):
+    """`Attention` within each of several sequences that lie end to end in a batch of one.
+
+    `seqstart_q` and `seqstart_k` say where each starts, and last where the last one ends. The
+    greatest lengths are hints, which the lowering does not need.
+    """
+
+    scale: float | None = None
+    causal_mask: str | None = None
+    window_size: int | None = None
+
+    def infer(
+        self,
+        queries: TensorStructInfo,
+        keys: TensorStructInfo,
+        values: TensorStructInfo,
+        seqstart_q: TensorStructInfo,
+        max_seqlen_q: TensorStructInfo,
+        seqstart_k: TensorStructInfo,
+        max_seqlen_k: TensorStructInfo,
+    ) -> StructInfo:
+        require_integer(seqstart_q, "seqstart_q")
+        require_integer(seqstart_k, "seqstart_k")
+        operands = queries, keys, values, seqstart_q, seqstart_k
+        known = [x.extents for x in operands if x.extents is not None]
+        if len(known) == len(operands):
+            ragged_attention_shape(*known)
+        return Attention(**dict(self.items())).infer(queries, keys, values)
+
+    def lower(self, *operands: te.Tensor) -> te.Tensor:
+        query, key, value, query_starts, _, key_starts, _ = operands
+        starts = query_starts, key_starts
+        return topi.nn.attention_var_len(query, key, value, *starts, **dict(self.items()))
+
+
 attention = attention_bias = define(Attention)
+_attention_var_len = define(AttentionVarLen)
+
+
+def attention_var_len(
+    queries: Expr,
+    keys: Expr,
+    values: Expr,
+    seqstart_q: Expr,
+    max_seqlen_q: Expr,
+    seqstart_k: Expr | None = None,
+    max_seqlen_k: Expr | None = None,
+    scale: float | None = None,
+    causal_mask: str | None = None,
+    window_size: int | None = None,
+) -> Call:
+    """See `AttentionVarLen`. By default the keys are divided as the queries are."""
+    starts = seqstart_q if seqstart_k is None else seqstart_k
+    longest = max_seqlen_q if max_seqlen_k is None else max_seqlen_k
+    division = seqstart_q, max_seqlen_q, starts, longest
+    return _attention_var_len(queries, keys, values, *division, scale, causal_mask, window_size)

@@ -42,7 +42,7 @@ from treadle.te.topi.nn.pooling import (
     pool3d,
 )
 from treadle.te.topi.nn.quantization import dequantize, quantize
-from treadle.te.topi.nn.scaled_attention import attention
+from treadle.te.topi.nn.scaled_attention import attention, attention_var_len
 from treadle.te.topi.nn.transposed import (
     conv1d_transpose_ncw,
     conv2d_transpose_nchw,
@@ -57,6 +57,7 @@ __all__ = [
     "adaptive_pool1d",
     "adaptive_pool3d",
     "attention",
+    "attention_var_len",
     "batch_matmul",
     "batch_norm",
     "circular_pad",

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from treadle import tir
+from treadle.dtype import DataType
 from treadle.errors import BadValueError
 from treadle.te import reduction
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
-from treadle.te.topi.elementwise import cast, precise
+from treadle.te.topi.elementwise import converted, precise
 from treadle.te.topi.layout import Layout
 from treadle.te.topi.nn.window import SPATIAL, Sizes, Window, padded, windows
 from treadle.te.topi.shapes import Checks, Index, Shape
@@ -86,7 +87,7 @@ class Convolution:
             return reduction.sum(term, list(over.values()))  # type: ignore[no-any-return]
 
         total = tabulate(shape, element, f"conv{self.rank}d", checks)
-        return total if total.dtype == dtype else cast(total, dtype)
+        return converted(total, DataType(dtype))
 
 
 def _convolve(

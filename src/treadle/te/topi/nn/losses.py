@@ -9,7 +9,7 @@ from treadle.te import reduction as reducers
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
-from treadle.te.topi.elementwise import cast, precise
+from treadle.te.topi.elementwise import converted, precise
 from treadle.te.topi.options import require_option
 from treadle.te.topi.reduction import Reduced
 from treadle.te.topi.shapes import Checks, Index, Shape
@@ -90,4 +90,4 @@ def nll_loss(
         if reduction == "mean":
             weight = whole.by(reducers.sum, lambda i: weighted(i, is_loss=False), "weight")
             loss = tabulate([], lambda _: _share(total(), weight()), "mean")
-    return loss if loss.dtype is predictions.dtype else cast(loss, predictions.dtype)
+    return converted(loss, predictions.dtype)

@@ -66,10 +66,12 @@ def pad(
     return tabulate(padded_shape(data.shape, pad_before, after), element, name)
 
 
-def edge_pad(data: Tensor, before: Sequence[int], after: Sequence[int], mode: str) -> Tensor:
+def edge_pad(
+    data: Tensor, before: Sequence[ExprLike], after: Sequence[ExprLike], mode: str
+) -> Tensor:
     """Pad in one of `EDGE_MODES`."""
     shape = padded_shape(data.shape, before, after)
-    grown = [axis for axis in range(data.ndim) if before[axis] > 0 or after[axis] > 0]
+    grown = [axis for axis in range(data.ndim) if _pads(before[axis]) or _pads(after[axis])]
     message = f"an axis of extent %d cannot be padded in the mode {mode}"
     extents = [data.shape[axis] for axis in grown]
     checks = [check for n in extents for check in shapes.require(n > 0, message, n)]

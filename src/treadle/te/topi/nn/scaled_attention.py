@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from math import inf
 
 from treadle import tir
+from treadle.dtype import INT64
 from treadle.errors import BadValueError
 from treadle.te import reduction
 from treadle.te.operation import tabulate
+from treadle.te.procedure import Procedure
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
-from treadle.te.topi.elementwise import cast, precise
+from treadle.te.topi.elementwise import converted, precise
 from treadle.te.topi.nn.normalization import softmax
 from treadle.te.topi.options import require_option
 from treadle.te.topi.shapes import Checks, Index, Shape
@@ -36,15 +38,23 @@ class Mask:
                 f"{self.window_size} and {self.causal_mask}"
             )
 
-    def own_key(self, row: PrimExpr, queries: PrimExpr, keys: PrimExpr) -> PrimExpr:
+    def _own_key(self, row: PrimExpr, queries: PrimExpr, keys: PrimExpr) -> PrimExpr:
         return row + (keys - queries) if self.causal_mask == "BottomRight" else row
+
+    def seen(self, row: PrimExpr, queries: PrimExpr, keys: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+        """The first key that a query sees, and the one after the last."""
+        if self.causal_mask is None:
+            return shapes.ZERO, keys
+        end = self._own_key(row, queries, keys) + 1
+        first = shapes.ZERO if self.window_size is None else op.maximum(end - self.window_size, 0)
+        return first, op.minimum(end, keys)
 
     def applied(
         self, score: PrimExpr, row: PrimExpr, column: PrimExpr, queries: PrimExpr, keys: PrimExpr
     ) -> PrimExpr:
         if self.causal_mask is None:
             return score
-        age = self.own_key(row, queries, keys) - column
+        age = self._own_key(row, queries, keys) - column
         seen = op.all(age >= 0, self.window_size is None or age < self.window_size)
         return tir.Select(seen, score, tir.const(-inf, score.dtype))
 
@@ -105,4 +115,75 @@ def attention(
         return reduction.sum(term, k)  # type: ignore[no-any-return]
 
     result = tabulate(shape, mixed, "attention")
-    return result if result.dtype is query.dtype else cast(result, query.dtype)
+    return converted(result, query.dtype)
+
+
+def ragged_attention_shape(
+    query: Shape, key: Shape, value: Shape, query_starts: Shape, key_starts: Shape
+) -> tuple[list[PrimExpr], Checks]:
+    shape, checks = attention_shape(query, key, value)
+    if len(query_starts) != 1:
+        raise BadValueError(f"`seqstart_q` must have 1 axis, not {len(query_starts)}")
+    return shape, [
+        *checks,
+        *shapes.require(query[0] == 1, "`queries` must be a batch of 1, not %d", query[0]),
+        *shapes.require(query_starts[0] > 0, "`seqstart_q` has %d entries", query_starts[0]),
+        *shapes.require_shape(key_starts, query_starts, "seqstart_k"),
+    ]
+
+
+def attention_var_len(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    scale: float | None = None,
+    causal_mask: str | None = None,
+    window_size: int | None = None,
+) -> Tensor:
+    """Attention within each of several sequences that lie end to end in a batch of one.
+
+    The starts have one more entry, where the last sequence ends. A query that is in no sequence,
+    or sees no key, gives zeros. Each query takes its keys in turn and holds no row of scores.
+    """
+    mask, operands = Mask(causal_mask, window_size), [query, key, value, query_starts, key_starts]
+    shape, checks = ragged_attention_shape(*(x.shape for x in operands))
+    (_, _, heads, depth), features = query.shape, value.shape[3]
+    code, zero = Procedure("attention_var_len", checks), precise(tir.const(0, query.dtype))
+    factor = tir.math.rsqrt(depth.astype(zero.dtype)) if scale is None else scale
+    result = code.output(shape, zero.dtype)
+    with code.grid(shape) as at:
+        result[at] = zero
+
+    def span(starts: Tensor, n: PrimExpr, extent: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+        first, end = (code.let("edge", starts(m).astype(INT64)) for m in (n, n + 1))
+        message = "a sequence from %d to %d does not lie within %d positions"
+        is_inside = op.all(first >= 0, first <= end, end <= extent)
+        code.require(shapes.require(is_inside, message, first, end, extent))
+        return first, end - first
+
+    with code.grid([query_starts.shape[0] - 1]) as [n]:
+        first_query, queries = span(query_starts, n, query.shape[1])
+        first_key, keys = span(key_starts, n, key.shape[1])
+        with code.grid([queries, heads], keys * depth) as (row, h):
+            here, shared = [shapes.ZERO, first_query + row, h], h // (heads // key.shape[2])
+            score, peak, total = (code.allocate(zero.dtype, [1], x) for x in "spt")
+            peak[0], total[0] = reduction.lowest(zero.dtype), zero
+            low, high = mask.seen(row, queries, keys)
+            with code.grid([op.maximum(high - low, 0)]) as [k]:
+                there = [shapes.ZERO, first_key + low + k, shared]
+                score[0] = zero
+                with code.grid([depth]) as [d]:
+                    score[0] += precise(query(*here, d)) * precise(key(*there, d))
+                score[0] *= factor
+                top = code.let("top", op.maximum(peak[0], score[0]))
+                kept = code.let("kept", tir.math.exp(peak[0] - top))
+                weight = code.let("weight", tir.math.exp(score[0] - top))
+                peak[0], total[0] = top, total[0] * kept + weight
+                with code.grid([features]) as [f]:
+                    term = precise(value(*there, f)) * weight
+                    result[[*here, f]] = result[[*here, f]] * kept + term
+            with code.grid([features]) as [f]:  # the total is at least 1, unless no key is seen
+                result[[*here, f]] /= op.maximum(total[0], 1)
+    return converted(code.tensors()[0], query.dtype)

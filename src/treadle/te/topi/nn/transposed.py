@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from treadle import tir
+from treadle.dtype import DataType
 from treadle.errors import BadValueError
 from treadle.te import reduction
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
-from treadle.te.topi.elementwise import cast, precise
+from treadle.te.topi.elementwise import converted, precise
 from treadle.te.topi.nn.convolution import Convolution
 from treadle.te.topi.nn.window import SPATIAL, Sizes, per_axis
 from treadle.te.topi.shapes import Checks, Index, Shape
@@ -82,7 +83,7 @@ class TransposedConvolution(Convolution):
             return reduction.sum(term, over)  # type: ignore[no-any-return]
 
         total = tabulate(shape, element, f"conv{self.rank}d_transpose")
-        return total if total.dtype == dtype else cast(total, dtype)
+        return converted(total, DataType(dtype))
 
     def _contributions(
         self, data: Tensor, weight: Tensor, order: Sequence[str], dtype: str, checks: Checks
