@@ -43,6 +43,7 @@ LEFT_OUT = (
     "tvm.exec",
     "tvm.meta_schedule",
     "tvm.relax.backend",
+    "tvm.relax.frontend.nn.llm",
     "tvm.rpc",
     "tvm.runtime.disco",
     "tvm.tir.tensor_intrin.cuda",

@@ -9,7 +9,7 @@ from treadle.errors import BadKeyError
 from treadle.runtime import kv_cache, sampling
 from treadle.runtime.kv_cache import KeyValueCache
 from treadle.runtime.primitives import PRIMITIVES, field, view
-from treadle.runtime.registry import register_global_func
+from treadle.runtime.registry import get_global_func, register_global_func
 from treadle.runtime.tensor import Tensor, as_array, device
 
 CALL_PY_FUNC, CREATE_VIEW = "vm.builtin.call_py_func", "runtime.TVMTensorCreateView"
@@ -26,6 +26,16 @@ def _call_py_func(name: str, args: Sequence[Any]) -> Any:
 
 def _to_device(data: Any, device_type: int, index: int, scope: str = "global") -> Tensor:
     return Tensor(as_array(data).copy(), device(device_type, index))
+
+
+def _invoke_debug_func(effect: Any, name: str, *args: Any) -> Any:
+    get_global_func(name)(*args)
+    return effect
+
+
+def _debug_print(line_info: str, value: Any) -> None:
+    array = as_array(value)
+    print(f"{line_info}: shape = {array.shape}, dtype = {array.dtype}, data =\n{array}")
 
 
 _BUILTINS: dict[str, Callable[..., Any]] = {
@@ -47,6 +57,8 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
     "attention_kv_cache_view": KeyValueCache.view,
     "attention_kv_cache_array_popn": kv_cache.drop_from_each,
     "attention_kv_cache_array_clear": kv_cache.clear_each,
+    "invoke_debug_func": _invoke_debug_func,
+    "debug_print": _debug_print,
     "multinomial_from_uniform": sampling.multinomial_from_uniform,
     "sample_top_p_from_prob": sampling.sample_top_p_from_prob,
     "sample_top_p_from_logits": sampling.sample_top_p_from_logits,

@@ -4,4 +4,4 @@ from treadle.frontend.params import detach_params
 
 from ..._modules import lazy
 
-__getattr__ = lazy(__name__, "common")
+__getattr__ = lazy(__name__)

@@ -1,0 +1,1 @@
+"""What compiles on a caller's behalf."""
