@@ -8,6 +8,7 @@ import pytest
 from treadle import relax, tir
 from treadle.arith.evaluation import evaluate
 from treadle.backend import link
+from treadle.driver import build
 from treadle.ir.span import Span, source_names
 from treadle.passes import AnnotateTIROpPattern, FuseOps, LegalizeOps
 from treadle.relax.well_formed import problems
@@ -103,11 +104,7 @@ class Graph:
         return call.replace(span=Span(name))
 
     def after(self, *passes):
-        mod = self.mod
-        for step in passes:
-            mod = step(mod)
-            assert problems(mod) == []
-        return mod
+        return _after(self.mod, *passes)
 
     def inputs(self, seed=0):
         random = np.random.default_rng(seed)
@@ -210,3 +207,27 @@ def weights():
     """Makes a random constant of a given shape."""
     random = np.random.default_rng(1)
     return lambda *shape: relax.const(random.standard_normal(shape), "float32")
+
+
+def _after(mod, *passes):
+    for step in passes:
+        mod = step(mod)
+        assert problems(mod) == []
+    return mod
+
+
+@pytest.fixture
+def after():
+    """Applies passes to a module, which each must leave well formed."""
+    return _after
+
+
+@pytest.fixture
+def run():
+    """Builds a module with no more than the back end needs, or by a pipeline, and calls it."""
+
+    def call(mod, *inputs, name="main", pipeline=None):
+        results = build(mod, pipeline=pipeline).function(name)(list(inputs))
+        return results[0] if len(results) == 1 else results
+
+    return call

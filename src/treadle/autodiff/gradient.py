@@ -10,9 +10,9 @@ from treadle.autodiff.rules import holds_floats, partials
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
-from treadle.passes.kernel_calls import inplace_indices
 from treadle.relax import op
 from treadle.relax.dead_bindings import remove_all_unused
+from treadle.relax.effects import inplace_indices
 from treadle.relax.expr import Binding, Call, DataflowBlock, Expr, Function, Tuple, Var
 from treadle.relax.op.definition import operator_of
 from treadle.relax.op.grad import NoGrad

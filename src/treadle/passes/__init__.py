@@ -30,6 +30,7 @@ from treadle.passes.legalize_ops import LegalizeOps
 from treadle.passes.merge_composites import MergeCompositeFunctions
 from treadle.passes.ordering import TopologicalSort
 from treadle.passes.plan_memory import StaticPlanBlockMemory
+from treadle.passes.python_calls import KeepPythonCalls
 from treadle.passes.recognize_composites import (
     FoldBatchnormToConv2D,
     RecognizeComposites,
@@ -67,6 +68,7 @@ __all__ = [
     "FuseTIR",
     "FusionPattern",
     "InlinePrivateFunctions",
+    "KeepPythonCalls",
     "KillAfterLastUse",
     "LambdaLift",
     "LegalizeOps",

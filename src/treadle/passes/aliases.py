@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from treadle.ir.node import Node
-from treadle.passes.kernel_calls import inplace_indices
-from treadle.relax.effects import is_impure_call
+from treadle.relax.effects import inplace_indices, is_impure_call
 from treadle.relax.expr import Call, Expr, Function, Var
 from treadle.relax.op.core import DestinationPassing
 from treadle.relax.op.definition import Operator, operator_of
@@ -37,4 +36,7 @@ def mutable_values(func: Function) -> set[Var]:
             found.add(var)
             if var in values and not is_fresh(values[var]):
                 waiting += uses(values[var])
+    for var, value in values.items() if found else ():
+        if not is_fresh(value) and not found.isdisjoint(uses(value)):
+            found.add(var)
     return found

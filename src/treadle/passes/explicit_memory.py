@@ -14,8 +14,8 @@ from treadle.errors import BadTypeError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, ModulePass, Pass, PassContext, PassInfo
 from treadle.passes.dataflow import without_dataflow
-from treadle.passes.kernel_calls import inplace_indices
 from treadle.relax.canonical import canonicalize_bindings
+from treadle.relax.effects import inplace_indices
 from treadle.relax.expr import (
     Binding,
     Call,

@@ -9,8 +9,9 @@ from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.passes.annotate_op_pattern import OP_PATTERN
 from treadle.passes.fusion_groups import Step, partition
-from treadle.passes.kernel_calls import KernelCall, inplace_indices
+from treadle.passes.kernel_calls import KernelCall
 from treadle.passes.outlining import PRIMITIVE, call_of, is_outlined, outline
+from treadle.relax.effects import inplace_indices
 from treadle.relax.expr import (
     Binding,
     BindingBlock,

@@ -16,9 +16,10 @@ from treadle.ir.structural import StructuralKey
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.passes.dead_code import is_exposed, keep_reachable
 from treadle.passes.fused_body import FusedBody, Storage
-from treadle.passes.kernel_calls import KernelCall, has_extents, inplace_indices
+from treadle.passes.kernel_calls import KernelCall, has_extents
 from treadle.passes.outlining import CODEGEN, PRIMITIVE
 from treadle.relax.canonical import canonicalize_bindings
+from treadle.relax.effects import inplace_indices
 from treadle.relax.expr import Call, Expr, Function, MatchCast, Tuple, TupleGetItem, Var
 from treadle.relax.functor import Mutator
 from treadle.relax.op.core import call_tir, call_tir_inplace

@@ -10,6 +10,7 @@ from treadle.arith import Facts
 from treadle.dtype import DataType
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
+from treadle.relax.effects import inplace_indices
 from treadle.relax.expr import Call, Expr, ShapeExpr, Tuple
 from treadle.relax.op.core import CallTIR, CallTIRWithGrad
 from treadle.relax.op.definition import operator_of
@@ -84,12 +85,6 @@ def _fits(
         facts.equal(bound[own] if own in bound else tir.substitute(own, cast), given)
         for own, given in pairs
     )
-
-
-def inplace_indices(value: Expr) -> Sequence[int]:
-    """For each result of an in-place call, the input that it overwrites or -1. Otherwise empty."""
-    attrs = value.attrs if isinstance(value, Call) else None
-    return getattr(attrs, "inplace_indices", ())
 
 
 def has_extents(*infos: StructInfo) -> bool:

@@ -15,7 +15,16 @@ from treadle.ir.traversal import find
 from treadle.passes.dataflow import without_dataflow
 from treadle.passes.ordering import prerequisites
 from treadle.passes.outlining import CODEGEN, COMPOSITE, PRIMITIVE, Partitioner, outline
-from treadle.relax.expr import Binding, Call, DataflowBlock, Expr, Function, Var, VarBinding
+from treadle.relax.expr import (
+    Binding,
+    Call,
+    DataflowBlock,
+    Expr,
+    Function,
+    TupleGetItem,
+    Var,
+    VarBinding,
+)
 from treadle.relax.functor import Mutator
 from treadle.relax.substitution import copy_with_new_vars, replace_global_vars
 from treadle.relax.usage import uses
@@ -117,8 +126,9 @@ class _Merger(Partitioner):
                 continue
             if isinstance(value, Call) and value.op in self.composites:
                 compilers[var] = _compiler(self.composites[value.op])
-            elif isinstance(value, Var) and value in compilers:
-                compilers[var] = compilers[value]
+            elif isinstance(value, Var | TupleGetItem):
+                source = value.tuple_value if isinstance(value, TupleGetItem) else value
+                compilers |= {var: compilers[source]} if source in compilers else {}
             for operand in uses(value) if var in compilers else ():
                 is_kin = compilers.get(operand) == compilers[var] and unit[operand] is not var
                 if is_kin and not is_detour(group := unit[operand], var):

@@ -18,8 +18,7 @@ from treadle.ir.expr import Op
 from treadle.ir.module import IRModule
 from treadle.ir.span import Span, joined
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
-from treadle.passes.aliases import mutable_values
-from treadle.passes.kernel_calls import inplace_indices
+from treadle.passes.aliases import is_fresh, mutable_values
 from treadle.relax.dead_bindings import remove_all_unused
 from treadle.relax.expr import (
     Binding,
@@ -107,6 +106,11 @@ class Graph(Mutator):
         """The bindings of the current block that rules may look into; None where none applies."""
         self._span: Span | None = None
         """That of the binding which is being rewritten."""
+        self._is_pinned = False
+        """Whether that binding reads or makes a tensor that a call may overwrite.
+
+        Its reads must then stay where they are, and its result must keep storage of its own.
+        """
 
     def producer(self, expr: Expr, *names: str) -> Call | None:
         """The call that gives `expr`, if it is in this block and of one of these operators."""
@@ -149,19 +153,18 @@ class Graph(Mutator):
         return var
 
     def visit_block(self, block: BindingBlock) -> BindingBlock:
-        # A rewrite moves reads later, which is safe only where nothing is overwritten.
-        is_pure = isinstance(block, DataflowBlock) and not any(
-            inplace_indices(binding.value) for binding in block.bindings
-        )
-        outer, self._values = self._values, {} if is_pure else None
+        outer, self._values = self._values, {} if isinstance(block, DataflowBlock) else None
         block = super().visit_block(block)
         self._values = outer
         return block
 
     def visit_binding(self, binding: Binding) -> None:
-        if self._values is None or isinstance(binding, MatchCast) or binding.var in self._mutable:
+        if self._values is None or isinstance(binding, MatchCast):
             return super().visit_binding(binding)
         old, self._span = binding.var, binding.value.span
+        self._is_pinned = bool(self._mutable) and not self._mutable.isdisjoint(
+            [old, *uses(binding)]
+        )
         value = self._improved(self.builder.normalize(self.visit_expr(binding.value)))
         is_alias = isinstance(value, Var | Constant) and is_base_of(
             old.struct_info, value.struct_info
@@ -175,7 +178,7 @@ class Graph(Mutator):
         return None
 
     def _define(self, var: Var, value: Expr) -> None:
-        if self._values is not None and _is_open_to_rules(value):
+        if self._values is not None and not self._is_pinned and _is_open_to_rules(value):
             self._values[var.vid] = value
 
     def _improved(self, value: Expr) -> Expr:
@@ -187,8 +190,10 @@ class Graph(Mutator):
                 continue
             new = self._with_operands_bound(proposed)
             self._uses.update(var.vid for var in uses(new))
-            if not is_base_of(value.struct_info, new.struct_info):
-                self._release(new)  # a constant of higher rank, say, had a part in the shape
+            # A constant of higher rank, say, may have had a part in the shape.
+            fits = is_base_of(value.struct_info, new.struct_info)
+            if not fits or (self._is_pinned and not is_fresh(new)):
+                self._release(new)
                 continue
             span = joined(self._release(value))
             if isinstance(new, Call):

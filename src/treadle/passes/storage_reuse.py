@@ -12,11 +12,12 @@ from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.ir.traversal import rewrite
 from treadle.passes.aliases import is_fresh, mutable_values
 from treadle.passes.annotate_op_pattern import kernel_kind
-from treadle.passes.kernel_calls import KernelCall, inplace_indices
+from treadle.passes.kernel_calls import KernelCall
 from treadle.passes.legalize_ops import lower_call, uses_own_lowering
 from treadle.passes.outlining import is_outlined
 from treadle.relax import op
 from treadle.relax.block_builder import BlockBuilder
+from treadle.relax.effects import inplace_indices
 from treadle.relax.expr import (
     BindingBlock,
     Call,
@@ -126,7 +127,7 @@ class _Overwriter(Mutator):
         if not spent or operator.is_view or operator.fusion > OpPatternKind.BROADCAST:
             return value
         scratch = BlockBuilder()
-        call = KernelCall.of(lower_call(scratch, value), scratch.get())
+        call = KernelCall.of(scratch.normalize(lower_call(scratch, value)), scratch.get())
         if call is None or spent.isdisjoint(call.inputs):
             return value
         if kernel_kind(call.kernel) > OpPatternKind.BROADCAST:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar, cast
 
-from treadle.relax.effects import contains_impure_call
+from treadle.relax.effects import contains_impure_call, inplace_indices
 from treadle.relax.expr import (
     Binding,
     BindingBlock,
@@ -24,7 +24,7 @@ E = TypeVar("E", bound=Expr)
 
 def is_removable(binding: Binding, block: BindingBlock) -> bool:
     """Whether only its variable tells that a binding ran. A `match_cast` checks and defines."""
-    if isinstance(binding, MatchCast):
+    if isinstance(binding, MatchCast) or inplace_indices(binding.value):
         return False
     is_pure = isinstance(block, DataflowBlock) or isinstance(binding.value, Function)
     return is_pure or not contains_impure_call(binding.value)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from treadle.ir.expr import Op
 from treadle.ir.traversal import walk
 from treadle.relax.expr import Call, Expr, Function
@@ -14,6 +16,12 @@ def is_impure_call(call: Call) -> bool:
         return not call.op.get_attr("FPurity")
     callee = call.op.struct_info_
     return not (isinstance(callee, FuncStructInfo) and callee.purity)
+
+
+def inplace_indices(value: Expr) -> Sequence[int]:
+    """For each result of an in-place call, the input that it overwrites or -1. Otherwise empty."""
+    attrs = value.attrs if isinstance(value, Call) else None
+    return getattr(attrs, "inplace_indices", ())
 
 
 def contains_impure_call(expr: Expr, own_name: Expr | None = None) -> bool:
