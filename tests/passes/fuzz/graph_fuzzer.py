@@ -26,6 +26,12 @@ MAX_ELEMENTS = 60_000
 TOLERANCES = {"float16": 3e-2, "float32": 3e-4, "float64": 1e-9}
 """For the narrowest float in a graph, as a share of the largest value of an output."""
 
+THEMES = {
+    "image": {"convolution", "pooling", "join"},
+    "sequence": {"dense", "spelled_attention", "spelled_norm", "spelled_activation", "heads"},
+}
+"""The steps that some graphs favour, on inputs large enough for every algorithm to be chosen."""
+
 _PATTERNS = [
     (f"any.{name}", make_fused_bias_activation_pattern(f"relax.{name}"))
     for name in ("matmul", "add", "multiply", "nn.conv2d")
@@ -54,6 +60,7 @@ def named(names):
 class RandomGraph:
     def __init__(self, seed):
         self.pool = pool = Pool(seed)
+        self.theme = pool.pick(None, None, None, *THEMES)
         with pool.builder.function("main"):
             with pool.builder.dataflow():
                 pool.tensors.append(self._input())
@@ -72,6 +79,14 @@ class RandomGraph:
 
     def _input(self):
         pool = self.pool
+        if self.theme:
+            pool.sizes, pool.least = [tir.Var("n", "int64")][: pool.chance(0.4)], pool.pick(1, 5)
+            batch, channels = pool.pick(1, 1, 2), pool.pick(3, 16, 24, 32, 40, 64, 72)
+            free = [*pool.sizes, *(pool.pick(4, 7, 8, 10, 13, 14, 20) for _ in range(2))]
+            length = pool.sizes[0] if pool.sizes else pool.pick(1, 7, 16, 25, 50, 97)
+            is_image = self.theme == "image"
+            shape = [batch, channels, *free[:2]] if is_image else [batch, length, channels]
+            return pool.fed(shape, "float32")
         rank = pool.pick(0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4)
         names = pool.pick("", "", "n", "n", "nm")[:rank]
         pool.sizes = [pool.pick(tir.Var, tir.SizeVar)(name, "int64") for name in names]
@@ -87,7 +102,9 @@ class RandomGraph:
         x = pool.tensors[-1] if pool.chance(0.75) else pool.pick(*pool.tensors)
         shape, is_float = shape_of(x), dtype_of(x).startswith("float")
         fitting = [s for s in STEPS if len(shape) >= s[2] and (is_float or not s[3])]
-        (step, *_), *_ = pool.random.choices(fitting, [s[1] for s in fitting])
+        favoured = THEMES.get(self.theme, ())
+        odds = [weight * (6 if step.__name__ in favoured else 1) for step, weight, *_ in fitting]
+        [(step, *_)] = pool.random.choices(fitting, odds)
         try:
             result = step(pool, x, shape)
             result = result and pool.emit(result)

@@ -6,6 +6,7 @@ that two right programs agree closely. Only a parameter is compared, rounded or 
 
 import math
 
+import numpy as np
 from graph_pool import dtype_of, is_static, shape_of
 
 from treadle.relax import ShapeExpr, const, op
@@ -235,7 +236,7 @@ def convolution(pool, x, shape):
     (size, options), dtype = window, dtype_of(x)
     divisors = [g for g in range(2, channels + 1) if channels % g == 0]
     groups = pool.pick(channels, *divisors) if divisors and pool.chance(0.3) else 1
-    outputs = groups * pool.pick(1, 1, 2) if groups > 1 else pool.extent()
+    outputs = groups * pool.pick(1, 1, 2) if groups > 1 else pool.pick(pool.extent(), channels)
     kernel_layout = pool.pick(f"OI{names}", f"OI{names}", f"{names}IO", f"O{names}I")
     sizes = {"O": outputs, "I": channels // groups, **dict(zip(names, size, strict=True))}
     name = f"conv{len(names)}d"
@@ -328,10 +329,28 @@ def spelled_attention(pool, x, shape):
     scores = scores / (number(1, x) / scale) if place == "scores" else scores
     for _ in range(pool.pick(0, 1, 1, 2)):
         scores = op.add(*pool.shuffled([scores, pool.operand([*batch, queries, keys], dtype)]))
-    weights = pool.emit(op.nn.softmax(scores, pool.pick(-1, -1, -1, -1, -2)))
+    if is_static(queries, keys) and pool.chance(0.25):
+        hidden = np.triu(np.full((queries, keys), -np.inf), 1)
+        weights = pool.emit(op.nn.softmax(scores + const(hidden, dtype)))
+    else:
+        weights = pool.emit(op.nn.softmax(scores, pool.pick(-1, -1, -1, -1, -2)))
     if pool.chance(0.2):
         weights = op.where(op.isnan(weights), number(0, x), weights)
     return op.matmul(weights, value)
+
+
+@step(2, rank=3)
+def heads(pool, x, shape):
+    """Attention as exporters write it: split into heads, attend, and merge them again."""
+    *batch, length, width = shape
+    if len(batch) > 1 or not is_static(width) or not width:
+        return None
+    count = pool.pick(*(n for n in (1, 2, 3, 4, 8) if width % n == 0))
+    split = op.reshape(x, ShapeExpr([*batch, length, count, width // count]))
+    each = pool.emit(op.permute_dims(split, [0, 2, 1, 3]))
+    attended = pool.emit(spelled_attention(pool, each, shape_of(each)))
+    merged = ShapeExpr([*batch, length, count * shape_of(attended)[-1]])
+    return op.reshape(op.permute_dims(attended, [0, 2, 1, 3]), merged)
 
 
 @step(3, rank=3)
