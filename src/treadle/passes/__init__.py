@@ -8,7 +8,9 @@ from treadle.passes.bindings import (
     Normalize,
     UpdateParamStructInfo,
 )
+from treadle.passes.combine_matmul import CombineParallelMatmul
 from treadle.passes.common_subexpr import EliminateCommonSubexpr
+from treadle.passes.convert_layout import ConvertLayout
 from treadle.passes.dataflow import ConvertToDataflow, RemovePurityChecking, ToNonDataflow
 from treadle.passes.dead_code import DeadCodeElimination
 from treadle.passes.decompose import DecomposeOpsForInference, DecomposeOpsForTraining
@@ -28,6 +30,7 @@ from treadle.passes.inline import InlinePrivateFunctions
 from treadle.passes.lambda_lift import LambdaLift
 from treadle.passes.legalize_ops import LegalizeOps
 from treadle.passes.merge_composites import MergeCompositeFunctions
+from treadle.passes.mixed_precision import ToMixedPrecision
 from treadle.passes.ordering import TopologicalSort
 from treadle.passes.plan_memory import StaticPlanBlockMemory
 from treadle.passes.python_calls import KeepPythonCalls
@@ -35,6 +38,12 @@ from treadle.passes.recognize_composites import (
     FoldBatchnormToConv2D,
     RecognizeComposites,
     SimplifyGraph,
+)
+from treadle.passes.reorder_matmul import (
+    AdjustMatmulOrder,
+    ExpandMatmulOfSum,
+    ReorderPermuteDimsAfterConcat,
+    ReorderTakeAfterMatmul,
 )
 from treadle.passes.signatures import (
     ExpandTupleArguments,
@@ -46,6 +55,7 @@ from treadle.passes.symbols import AttachGlobalSymbol, NormalizeGlobalVar
 from treadle.passes.weights import BundleModelParams, LiftTransformParams
 
 __all__ = [
+    "AdjustMatmulOrder",
     "AnnotateTIROpPattern",
     "AttachGlobalSymbol",
     "BindParams",
@@ -53,13 +63,16 @@ __all__ = [
     "BundleModelParams",
     "CallTIRRewrite",
     "CanonicalizeBindings",
+    "CombineParallelMatmul",
     "ComputePrimValue",
+    "ConvertLayout",
     "ConvertToDataflow",
     "DataflowUseInplaceCalls",
     "DeadCodeElimination",
     "DecomposeOpsForInference",
     "DecomposeOpsForTraining",
     "EliminateCommonSubexpr",
+    "ExpandMatmulOfSum",
     "ExpandTupleArguments",
     "FoldBatchnormToConv2D",
     "FoldConstant",
@@ -83,9 +96,12 @@ __all__ = [
     "RemovePurityChecking",
     "RemoveUnusedOutputs",
     "RemoveUnusedParameters",
+    "ReorderPermuteDimsAfterConcat",
+    "ReorderTakeAfterMatmul",
     "RewriteDataflowReshape",
     "SimplifyGraph",
     "StaticPlanBlockMemory",
+    "ToMixedPrecision",
     "ToNonDataflow",
     "TopologicalSort",
     "UpdateParamStructInfo",

@@ -7,16 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from treadle import tir
-from treadle.relax.expr import Expr
+from treadle.relax.expr import Call, Expr
+from treadle.relax.op.definition import Operator, OpPatternKind, operator_of
+from treadle.relax.sizes import leaves
 from treadle.relax.struct_info import TensorStructInfo
 from treadle.te.topi import shapes
 from treadle.te.topi.layout import Layout
-
-if TYPE_CHECKING:
-    from treadle.relax.op.definition import Operator
 
 
 @dataclass(frozen=True)
@@ -100,6 +98,18 @@ class Rearranged:
     """New values for those operands, by position, that name axes."""
 
 
+def following(call: Call, position: int, stored: Arrangement) -> Rearranged | None:
+    """How a call can take one of its operands as that is stored, if it can."""
+    operator, first = operator_of(call), next(leaves(call.args[0].struct_info), None)
+    if operator is None:
+        return None
+    leads = call.struct_info if operator.fusion <= OpPatternKind.BROADCAST else None
+    if stored.rank not in (getattr(first, "ndim", None), getattr(leads, "ndim", None)):
+        return None
+    plan = operator.rearranged(stored, *call.args)
+    return plan if plan and stored in plan.operands[position : position + 1] else None
+
+
 def elementwise(operator: Operator, stored: Arrangement, *operands: Expr) -> Rearranged | None:
     """The rule of an operator to which positions do not matter."""
     ranks = [getattr(operand.struct_info, "ndim", 0) for operand in operands]
@@ -119,7 +129,9 @@ def along_axis(operator: Operator, stored: Arrangement, *operands: Expr) -> Rear
 def by_layout(operator: Operator, stored: Arrangement, *operands: Expr) -> Rearranged | None:
     """The rule of an operator that has `layout_attributes`: its result follows its data."""
     old = operator[operator.layout_attributes[0]]
-    return in_layouts(operator, [stored.layout(old)]) if old.isalpha() else None
+    if not old.isalpha() or any(old[axis] not in "NC" for axis in stored.blocks):
+        return None
+    return in_layouts(operator, [stored.layout(old)])
 
 
 def in_layouts(operator: Operator, layouts: Sequence[str]) -> Rearranged | None:

@@ -11,7 +11,7 @@ from treadle.errors import BadValueError
 from treadle.ir.node import node
 from treadle.relax.conversion import coerce_expr
 from treadle.relax.expr import Call, Expr
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import (
     Operand,
     rank,
@@ -20,6 +20,7 @@ from treadle.relax.op.inference import (
     shape_info,
     tensor,
 )
+from treadle.relax.op.term import Partials, Term, call, no_gradient
 from treadle.relax.struct_info import PrimStructInfo, ShapeStructInfo, StructInfo, TensorStructInfo
 from treadle.te import topi
 from treadle.te.topi import creation, shapes
@@ -46,6 +47,9 @@ class Full(Operator):
     def lower(self, shape: shapes.Shape, fill_value: te.Tensor | tir.PrimExpr) -> te.Tensor:
         return topi.full(shape, self.dtype or fill_value.dtype, fill_value)
 
+    def gradient(self, g: Term, y: Term, shape: Term, fill_value: Term) -> Partials:
+        return [None, g]
+
 
 @node("relax.full_like")
 class FullLike(Operator):
@@ -62,12 +66,16 @@ class FullLike(Operator):
     def lower(self, x: te.Tensor, fill_value: te.Tensor | tir.PrimExpr) -> te.Tensor:
         return topi.full(x.shape, self.dtype or x.dtype, fill_value)
 
+    def gradient(self, g: Term, y: Term, x: Term, fill_value: Term) -> Partials:
+        return [None, g]
+
 
 @node()
 class Filled(Operator):
     dtype: DataType
 
     fusion = OpPatternKind.ELEMWISE
+    gradient = staticmethod(no_gradient)
     value: ClassVar[int]
 
     def _finish(self) -> None:
@@ -97,6 +105,7 @@ class FilledLike(Operator):
     dtype: DataType = VOID
 
     fusion = OpPatternKind.ELEMWISE
+    gradient = staticmethod(no_gradient)
     value: ClassVar[int]
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
@@ -171,6 +180,7 @@ class EyeLike(Operator):
     dtype: DataType = VOID
 
     fusion = OpPatternKind.INJECTIVE
+    gradient = staticmethod(no_gradient)
 
     def infer(self, x: TensorStructInfo, k: PrimStructInfo) -> StructInfo:
         require_rank(x, 2, "x")
@@ -239,6 +249,7 @@ class Triangle(Operator):
     """Keep one side of the `k`th diagonal of the last two axes, with it, and zero the other."""
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
     upper: ClassVar[bool]
 
     def infer(self, x: TensorStructInfo, k: PrimStructInfo) -> StructInfo:
@@ -249,6 +260,9 @@ class Triangle(Operator):
 
     def lower(self, x: te.Tensor, k: tir.PrimExpr) -> te.Tensor:
         return topi.trilu(x, k, self.upper)
+
+    def gradient(self, g: Term, y: Term, x: Term, k: Term) -> Partials:
+        return call(self, g, k)
 
 
 @node("relax.tril")

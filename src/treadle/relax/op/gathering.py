@@ -8,9 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle import te, tir
-from treadle.errors import BadValueError
+from treadle.dtype import INT64
+from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.node import node
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.expr import Expr
+from treadle.relax.op.arrangement import Arrangement, Rearranged, along_axis
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import (
     broadcast,
     common_dtype,
@@ -21,6 +24,7 @@ from treadle.relax.op.inference import (
     tensor,
     tensors_in,
 )
+from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import (
     UNKNOWN_NDIM,
     PrimStructInfo,
@@ -68,13 +72,22 @@ def _indexed(data: TensorStructInfo, indices: TupleStructInfo) -> TensorStructIn
     return tensor([*outer.extents, *data.extents[len(parts) :]], data.dtype, data, outer)
 
 
+@node()
+class Gather(Operator):
+    fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
+
+    def gradient(self, g: Term, y: Term, data: Term, indices: Term) -> Partials:
+        return g.routed_back(data, lambda x: call(self, x, indices))
+
+
 @node("relax.gather_elements")
-class GatherElements(Operator):
+class GatherElements(Gather):
     """Each index replaces its own coordinate along `axis`."""
 
     axis: int = 0
 
-    fusion = OpPatternKind.INJECTIVE
+    rearranged = along_axis
 
     def infer(self, data: TensorStructInfo, indices: TensorStructInfo) -> StructInfo:
         return _elements(data, indices, self.axis)
@@ -84,12 +97,10 @@ class GatherElements(Operator):
 
 
 @node("relax.gather_nd")
-class GatherND(Operator):
+class GatherND(Gather):
     """The last axis of `indices` holds coordinates, for the axes that follow the batch axes."""
 
     batch_dims: int = 0
-
-    fusion = OpPatternKind.INJECTIVE
 
     def infer(self, data: TensorStructInfo, indices: TensorStructInfo) -> StructInfo:
         return _slices(data, indices, self.batch_dims)
@@ -99,10 +110,8 @@ class GatherND(Operator):
 
 
 @node("relax.index_tensor")
-class IndexTensor(Operator):
+class IndexTensor(Gather):
     """NumPy's `data[a, b]`, for a tuple of integer tensors that broadcast against each other."""
-
-    fusion = OpPatternKind.INJECTIVE
 
     def infer(self, data: TensorStructInfo, indices: TupleStructInfo) -> StructInfo:
         return _indexed(data, indices)
@@ -122,6 +131,20 @@ def _updated(
     return data.replace(vdevice=tensor(0, data.dtype, selected, updates).vdevice)
 
 
+def _scatter_gradient(
+    write: Operator, read: Operator, reduction: str, g: Term, indices: Term
+) -> Partials:
+    """`read` gathers from where `write` scatters to."""
+    picked = call(read, g, indices)
+    if reduction == "add":
+        return [g, None, picked]
+    if reduction != "update":
+        raise UnsupportedError(f"{write.op.name} has no gradient for the reduction {reduction!r}")
+    turns = picked.positions()
+    is_last = call(read, call(write, g.zeros_like(INT64), indices, turns), indices).equal(turns)
+    return [call(write, g, indices, picked.zeros_like()), None, picked.where(is_last)]
+
+
 @node("relax.scatter_elements")
 class ScatterElements(Operator):
     """A copy of `data`, updated where `gather_elements` reads. Of several updates, the last wins.
@@ -132,6 +155,8 @@ class ScatterElements(Operator):
     axis: int = 0
     reduction: str = "update"
 
+    rearranged = along_axis
+
     def infer(
         self, data: TensorStructInfo, indices: TensorStructInfo, updates: TensorStructInfo
     ) -> StructInfo:
@@ -139,6 +164,9 @@ class ScatterElements(Operator):
 
     def lower(self, data: te.Tensor, indices: te.Tensor, updates: te.Tensor) -> te.Tensor:
         return topi.scatter_elements(data, indices, updates, self.axis, self.reduction)
+
+    def gradient(self, g: Term, y: Term, data: Term, indices: Term, updates: Term) -> Partials:
+        return _scatter_gradient(self, GatherElements(self.axis), self.reduction, g, indices)
 
 
 @node("relax.scatter_nd")
@@ -154,6 +182,20 @@ class ScatterND(Operator):
 
     def lower(self, data: te.Tensor, indices: te.Tensor, updates: te.Tensor) -> te.Tensor:
         return topi.scatter_nd(data, indices, updates, self.reduction, coordinate_axis=-1)
+
+    def gradient(self, g: Term, y: Term, data: Term, indices: Term, updates: Term) -> Partials:
+        return _scatter_gradient(self, GatherND(), self.reduction, g, indices)
+
+    def rearranged(
+        self, stored: Arrangement, data: Expr, indices: Expr, updates: Expr
+    ) -> Rearranged | None:
+        """Only axes that no index selects may move, and they must be those of the updates too."""
+        shape = getattr(indices.struct_info, "extents", None)
+        if stored.blocks or not shape or not shapes.is_constant(shape[-1], len(shape) - 1):
+            return None
+        selected = list(range(len(shape) - 1))
+        is_still = stored.order[: len(selected)] == selected
+        return Rearranged(self, [stored, None, stored], stored) if is_still else None
 
 
 @node("relax.index_put")
@@ -173,6 +215,10 @@ class IndexPut(Operator):
 
     def lower(self, data: te.Tensor, indices: Sequence[te.Tensor], values: te.Tensor) -> te.Tensor:
         return topi.index_put(data, indices, values, self.accumulate)
+
+    def gradient(self, g: Term, y: Term, data: Term, indices: Term, values: Term) -> Partials:
+        reduction = "add" if self.accumulate else "update"
+        return _scatter_gradient(self, IndexTensor(), reduction, g, indices)
 
 
 @node("relax.one_hot")

@@ -11,8 +11,10 @@ from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.containers import Array
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr, ShapeExpr
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.arrangement import Arrangement, Rearranged, by_layout
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import extents, require_float, require_rank, tensor
+from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import ShapeStructInfo, StructInfo, TensorStructInfo
 from treadle.te.topi.image.resizing import Resampling, resize, spatial_axes
 from treadle.te.topi.image.sampling import GridSampling
@@ -42,6 +44,8 @@ class Resize2d(Operator):
     out_dtype: DataType = VOID
 
     fusion = OpPatternKind.INJECTIVE
+    layout_attributes = ("layout",)
+    precision = Precision.FOLLOW
 
     def _finish(self) -> None:
         self._set("roi", self.roi or Array([0.0] * 4))
@@ -70,6 +74,23 @@ class Resize2d(Operator):
     def lower(self, data: te.Tensor, size: Shape) -> te.Tensor:
         axes = spatial_axes(self.layout, 2)
         return resize(data, size, axes, self._resampling(), None, self.roi, self.out_dtype)
+
+    def gradient(self, g: Term, y: Term, data: Term, size: Term) -> Partials:
+        """Each axis is multiplied by a matrix, which is what resizing makes of the identity."""
+        for n, axis in enumerate(spatial_axes(self.layout, 2)):
+            old, new, roi = (
+                data.shape[axis],
+                g.shape[axis],
+                [self["roi"][n], 0, self["roi"][n + 2], 1],
+            )
+            alone = self.replace(layout="NCHW", roi=roi, extrapolation_value=0.0, out_dtype=VOID)
+            identity = call("eye", old, dtype=g.dtype).reshape([1, old, old, 1])
+            matrix = call(alone, identity, ShapeExpr([new, 1])).reshape([old, new])
+            g = g.swapped(axis).matmul(matrix.swapped()).swapped(axis)
+        return g
+
+    def rearranged(self, stored: Arrangement, *operands: Expr) -> Rearranged | None:
+        return None if stored.blocks else by_layout(self, stored)
 
 
 @node("relax.image.grid_sample")

@@ -8,8 +8,9 @@ from typing import Any
 from treadle import te, tir
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.node import node
-from treadle.relax.expr import Call, Expr
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.expr import Call, Expr, PrimValue, Tuple
+from treadle.relax.op.arrangement import Arrangement, Rearranged
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import (
     Operand,
     common_dtype,
@@ -20,6 +21,7 @@ from treadle.relax.op.inference import (
     require_rank,
     tensor,
 )
+from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import (
     UNKNOWN_NDIM,
     PrimStructInfo,
@@ -42,6 +44,7 @@ class Take(Operator):
     mode: str = "fast"
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(self, x: TensorStructInfo, indices: Operand) -> StructInfo:
         require_integer(indices, "indices")
@@ -59,6 +62,14 @@ class Take(Operator):
 
     def lower(self, x: te.Tensor, indices: te.Tensor | tir.PrimExpr) -> te.Tensor:
         return topi.take(x, indices, self.axis, mode=self.mode)
+
+    def gradient(self, g: Term, y: Term, x: Term, indices: Term) -> Partials:
+        if self.mode == "fast" and isinstance(indices.expr.struct_info, TensorStructInfo):
+            return g.take_backward(x, indices, self.axis)
+        if self.mode == "nan":
+            g = g.where(call(self, x.ones_like(), indices).equal(1))
+        take = self.replace(mode="clip") if self.mode == "nan" else self
+        return g.routed_back(x, lambda data: call(take, data, indices))
 
 
 def _integers(values: TupleStructInfo) -> list[tir.PrimExpr] | None:
@@ -87,6 +98,7 @@ class StridedSlice(Operator):
     assume_inbound: bool = False
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(
         self,
@@ -109,6 +121,30 @@ class StridedSlice(Operator):
         named = _constants(axes)
         return topi.strided_slice(x, begin, end, strides, named, assume_inbound=self.assume_inbound)
 
+    def gradient(self, g: Term, y: Term, x: Term, *bounds: Term) -> Partials:
+        axes, begin, end, *strides = ([field.value for field in given.fields] for given in bounds)
+        steps = strides[0] if strides else None
+        cut = indexing.Slice(x.shape, _constants(axes), begin, end, steps, self.assume_inbound)
+        sides = zip(cut.starts, cut.shape, x.shape, strict=True)
+        gaps = [
+            shapes.simplified(n)
+            for start, kept, whole in sides
+            for n in (start, whole - start - kept)
+        ]
+        if all(step == 1 for step in cut.strides) and (widths := shapes.constants(gaps)):
+            return g.pad(widths)
+        return g.routed_back(x, lambda data: call(self, data, *bounds))
+
+    def rearranged(
+        self, stored: Arrangement, x: Expr, axes: Expr, *bounds: Expr
+    ) -> Rearranged | None:
+        if stored.blocks or not isinstance(axes.struct_info, TupleStructInfo):
+            return None
+        moved = Tuple(
+            [PrimValue(stored.position(n)) for n in _constants(_integers(axes.struct_info))]
+        )
+        return Rearranged(self, [stored], stored, {1: moved})
+
 
 @node("relax.slice_scatter")
 class SliceScatter(Operator):
@@ -117,6 +153,7 @@ class SliceScatter(Operator):
     axis: int = 0
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(
         self,
@@ -138,6 +175,10 @@ class SliceScatter(Operator):
 
     def lower(self, x: te.Tensor, src: te.Tensor, start: Any, end: Any, step: Any) -> te.Tensor:
         return topi.slice_scatter(x, src, start, end, step, self.axis)
+
+    def gradient(self, g: Term, y: Term, x: Term, src: Term, *bounds: Term) -> Partials:
+        inside = g.strided_slice([self.axis], *([bound.value] for bound in bounds))
+        return [call(self, g, src.zeros_like(), *bounds), inside]
 
 
 take = define(Take)

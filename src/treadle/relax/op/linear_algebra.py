@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from string import ascii_letters
 
 from treadle import te
 from treadle.dtype import VOID, DataType
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.binary import add
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import (
     common_dtype,
     extents,
@@ -19,8 +20,10 @@ from treadle.relax.op.inference import (
     tensors_in,
 )
 from treadle.relax.op.manipulate import permute_dims
+from treadle.relax.op.term import Partials, Term
 from treadle.relax.struct_info import UNKNOWN_NDIM, StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
+from treadle.te.topi import shapes
 from treadle.te.topi.contraction import Equation
 from treadle.te.topi.linear_algebra import product_rank, product_shape
 
@@ -32,6 +35,7 @@ class Matmul(Operator):
     out_dtype: DataType = VOID
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    precision = Precision.HALF
 
     def infer(self, x1: TensorStructInfo, x2: TensorStructInfo) -> StructInfo:
         dtype, a, b = self.out_dtype or common_dtype(x1=x1, x2=x2), extents(x1), extents(x2)
@@ -44,6 +48,42 @@ class Matmul(Operator):
 
     def lower(self, x1: te.Tensor, x2: te.Tensor) -> te.Tensor:
         return topi.matmul(x1, x2, out_dtype=self.out_dtype)
+
+    def gradient(self, g: Term, y: Term, x1: Term, x2: Term) -> Partials:
+        a, b = x1.astype(g.dtype), x2.astype(g.dtype)
+        if x2.ndim == 1:
+            b, g = b.expand_dims(-1), g.expand_dims(-1)
+        if x1.ndim == 1:
+            a, g = a.expand_dims(0), g.expand_dims(-2)
+        for_a = g.matmul(b.swapped())
+        if b.ndim == 2 < a.ndim:  # one long product, in place of a sum of many
+            a, g = (x.reshape([x.count(range(x.ndim - 1)), x.shape[-1]]) for x in (a, g))
+        for_b = a.swapped().matmul(g)
+        return [for_a, for_b.squeeze(-1) if x2.ndim == 1 else for_b]
+
+
+def _factor_gradient(x: Term, labels: list[str], others: list[tuple[Term, list[str]]]) -> Term:
+    """That for one operand of an einsum, from the other operands and the result's gradient."""
+    spanned = {
+        label
+        for other, names in others
+        for label, extent in zip(names, other.shape, strict=True)
+        if label in labels and shapes.equal(extent, x.shape[labels.index(label)])
+    }
+    if not spanned.issuperset(labels):
+        others = [*others, (x.ones_like(), labels)]
+    distinct = list(dict.fromkeys(labels))
+    total = _contracted(others, distinct)
+    if distinct == labels:
+        return total
+    return total.routed_back(x, lambda data: _contracted([(data, labels)], distinct))
+
+
+def _contracted(factors: Sequence[tuple[Term, list[str]]], result: list[str]) -> Term:
+    used = dict.fromkeys(label for _, labels in factors for label in labels)
+    letters = dict(zip(used, ascii_letters, strict=False))
+    *given, wanted = ("".join(letters[n] for n in x) for x in [*(x for _, x in factors), result])
+    return Term.tuple([x for x, _ in factors]).einsum(f"{','.join(given)}->{wanted}")
 
 
 @node("relax.einsum")
@@ -70,6 +110,17 @@ class Einsum(Operator):
     def lower(self, operands: Sequence[te.Tensor]) -> te.Tensor:
         return topi.einsum(self.subscripts, *operands)
 
+    def gradient(self, g: Term, y: Term, operands: Term) -> Partials:
+        parts = operands.fields
+        equation = Equation(self.subscripts, [x.ndim for x in parts])
+        labelled = list(zip(parts, equation.inputs, strict=True))
+        return Term.tuple(
+            [
+                _factor_gradient(x, labels, [(g, equation.output), *shapes.without(labelled, [n])])
+                for n, (x, labels) in enumerate(labelled)
+            ]
+        )
+
 
 @node("relax.outer")
 class Outer(Operator):
@@ -85,6 +136,9 @@ class Outer(Operator):
 
     def lower(self, x1: te.Tensor, x2: te.Tensor) -> te.Tensor:
         return topi.einsum("i,j", x1, x2)
+
+    def gradient(self, g: Term, y: Term, x1: Term, x2: Term) -> Partials:
+        return [g.matmul(x2), x1.matmul(g)]
 
 
 matmul = define(Matmul)

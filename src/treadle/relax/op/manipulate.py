@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import repeat
+from functools import partial
+from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 from treadle import te, tir
@@ -11,7 +12,8 @@ from treadle.dtype import INT64
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr, ShapeExpr
-from treadle.relax.op.definition import Operator, OpPatternKind, define, shape_operand
+from treadle.relax.op.arrangement import Arrangement, Rearranged, along_axis
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define, shape_operand
 from treadle.relax.op.inference import (
     along,
     common_dtype,
@@ -23,6 +25,7 @@ from treadle.relax.op.inference import (
     tensor,
     tensors_in,
 )
+from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import UNKNOWN_NDIM, StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
 from treadle.te.topi import shapes, transform
@@ -34,6 +37,10 @@ class View(Operator):
 
     fusion = OpPatternKind.INJECTIVE
     is_view = True
+    precision = Precision.FOLLOW
+
+    def gradient(self, g: Term, y: Term, x: Term, *shape: Term) -> Partials:
+        return g.reshape(x.shape)
 
 
 @node("relax.reshape")
@@ -98,6 +105,15 @@ class ExpandDims(View):
     def lower(self, x: te.Tensor) -> te.Tensor:
         return topi.expand_dims(x, self.axis)
 
+    def rearranged(self, stored: Arrangement, *operands: Expr) -> Rearranged | None:
+        if stored.blocks:
+            return None
+        order = list(range(stored.rank + len(self.axis)))
+        old = shapes.without(order, shapes.normalize_axes(self.axis, len(order)))
+        for position, axis in zip(old, stored.order, strict=True):
+            order[position] = old[axis]
+        return Rearranged(self, [stored], Arrangement.permuted(order))
+
 
 @node("relax.squeeze")
 class Squeeze(View):
@@ -127,6 +143,13 @@ class Squeeze(View):
             raise BadValueError(f"name the axes to squeeze: {shapes.shown(x.shape)} is symbolic")
         return topi.squeeze(x, self.axis)
 
+    def rearranged(self, stored: Arrangement, x: Expr) -> Rearranged | None:
+        if stored.blocks or (shape := getattr(x.struct_info, "extents", None)) is None:
+            return None
+        axes = transform.squeezed_axes(shape, self.axis)
+        moved = self.replace(axis=sorted(map(stored.position, axes)))
+        return Rearranged(moved, [stored], stored.without(axes))
+
 
 @node("relax.permute_dims")
 class PermuteDims(Operator):
@@ -136,6 +159,7 @@ class PermuteDims(Operator):
 
     fusion = OpPatternKind.INJECTIVE
     kernel_name = "transpose"
+    precision = Precision.FOLLOW
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
         if x.ndim == UNKNOWN_NDIM:
@@ -152,6 +176,14 @@ class PermuteDims(Operator):
     def lower(self, x: te.Tensor) -> te.Tensor:
         return topi.transpose(x, self.axes)
 
+    def gradient(self, g: Term, y: Term, x: Term) -> Partials:
+        order = transform.permutation(self.axes, x.ndim)
+        return g.permute_dims(list(map(order.index, range(x.ndim))))
+
+    def rearranged(self, stored: Arrangement, x: Expr) -> Rearranged | None:
+        axes = list(map(stored.position, transform.permutation(self.axes, stored.rank)))
+        return None if stored.blocks else Rearranged(self.replace(axes=axes), [stored], None)
+
 
 @node("relax.layout_transform")
 class LayoutTransform(Operator):
@@ -166,6 +198,7 @@ class LayoutTransform(Operator):
     input_axis_separators: Sequence[int] = ()
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
         require_rank(x, len(self.index_map.initial_indices), "x")
@@ -177,6 +210,10 @@ class LayoutTransform(Operator):
 
     def lower(self, x: te.Tensor) -> te.Tensor:
         return transform.relayout(x, self.index_map, self.pad_value or 0)
+
+    def gradient(self, g: Term, y: Term, x: Term) -> Partials:
+        move = partial(call, self.replace(pad_value=None))
+        return g.where(move(x.ones_like()).equal(1)).routed_back(x, move)
 
 
 _layout_transform = define(LayoutTransform)
@@ -201,6 +238,7 @@ def layout_transform(
 @node("relax.broadcast_to")
 class BroadcastTo(Operator):
     fusion = OpPatternKind.BROADCAST
+    precision = Precision.FOLLOW
 
     def infer(self, x: TensorStructInfo, shape: Expr) -> StructInfo:
         target = shape_info(shape)
@@ -213,6 +251,9 @@ class BroadcastTo(Operator):
     def lower(self, x: te.Tensor, shape: Sequence[tir.PrimExpr]) -> te.Tensor:
         return topi.broadcast_to(x, shape)
 
+    def gradient(self, g: Term, y: Term, x: Term, shape: Term) -> Partials:
+        return g
+
 
 @node("relax.flip")
 class Flip(Operator):
@@ -221,6 +262,8 @@ class Flip(Operator):
     axis: int
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
+    rearranged = along_axis
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         require_axes(data, self.axis)
@@ -228,6 +271,9 @@ class Flip(Operator):
 
     def lower(self, data: te.Tensor) -> te.Tensor:
         return topi.flip(data, self.axis)
+
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        return call(self, g)
 
 
 @node("relax.concat")
@@ -237,6 +283,7 @@ class Concat(Operator):
     axis: int | None = 0
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(self, tensors: TupleStructInfo) -> StructInfo:
         parts = tensors_in(tensors, "tensors")
@@ -254,6 +301,20 @@ class Concat(Operator):
     def lower(self, tensors: Sequence[te.Tensor]) -> te.Tensor:
         return topi.concatenate(tensors, self.axis or 0)
 
+    def gradient(self, g: Term, y: Term, tensors: Term) -> Partials:
+        axis = self.axis or 0
+        lengths = [x.shape[axis] for x in tensors.fields]
+        ends = list(accumulate(lengths))
+        if len(ends) > 1 and (cuts := shapes.constants(ends)):
+            return g.split(cuts[:-1], axis)
+        bounds = pairwise([0, *ends])
+        return Term.tuple(
+            [g.strided_slice([axis], [a], [b], assume_inbound=True) for a, b in bounds]
+        )
+
+    def rearranged(self, stored: Arrangement, tensors: Expr) -> Rearranged | None:
+        return Rearranged(self.replace(axis=stored.position(self.axis or 0)), [stored], stored)
+
 
 @node("relax.split")
 class Split(Operator):
@@ -263,6 +324,7 @@ class Split(Operator):
     axis: int = 0
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def _finish(self) -> None:
         if self.count < 1:
@@ -288,6 +350,14 @@ class Split(Operator):
     def lower(self, x: te.Tensor) -> Any:
         pieces = topi.split(x, self.indices_or_sections, self.axis)
         return pieces[0] if self.count == 1 else pieces
+
+    def gradient(self, g: Term, y: Term, x: Term) -> Partials:
+        return g if self.count == 1 else g.concat(self.axis)
+
+    def rearranged(self, stored: Arrangement, x: Expr) -> Rearranged | None:
+        cuts, block = self.indices_or_sections, stored.block(self.axis)
+        cuts = cuts if isinstance(cuts, int) else [cut // block for cut in cuts]
+        return Rearranged(Split(cuts, stored.position(self.axis)), [stored], stored)
 
 
 flatten = define(Flatten)

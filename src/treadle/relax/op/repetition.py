@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from treadle import te
 from treadle.errors import BadValueError
 from treadle.ir.node import node
 from treadle.relax.expr import Expr
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.arrangement import Arrangement, Rearranged, along_axis
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import (
     along,
     common_dtype,
@@ -19,6 +21,7 @@ from treadle.relax.op.inference import (
     tensor,
     tensors_in,
 )
+from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import UNKNOWN_NDIM, StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
 from treadle.te.topi import repetition, shapes
@@ -32,6 +35,8 @@ class Repeat(Operator):
     axis: int | None = None
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
+    rearranged = along_axis
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         repetition.require_counts([self.repeats])
@@ -46,6 +51,12 @@ class Repeat(Operator):
     def lower(self, data: te.Tensor) -> te.Tensor:
         return topi.repeat(data, self.repeats, self.axis)
 
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        shape = [data.count(None)] if self.axis is None else data.shape
+        axis = (self.axis or 0) % len(shape) + 1
+        copies = g.reshape([*shape[:axis], self.repeats, *shape[axis:]])
+        return copies.sum(axis).reshape(data.shape)
+
 
 @node("relax.tile")
 class Tile(Operator):
@@ -54,6 +65,7 @@ class Tile(Operator):
     repeats: Sequence[int]
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         if (shape := extents(data)) is not None:
@@ -65,6 +77,15 @@ class Tile(Operator):
     def lower(self, data: te.Tensor) -> te.Tensor:
         return topi.tile(data, self.repeats)
 
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        return g.routed_back(data, partial(call, self))
+
+    def rearranged(self, stored: Arrangement, data: Expr) -> Rearranged | None:
+        if stored.blocks or len(self.repeats) > stored.rank:
+            return None
+        repeats = [*[1] * (stored.rank - len(self.repeats)), *self.repeats]
+        return Rearranged(Tile([repeats[axis] for axis in stored.order]), [stored], stored)
+
 
 @node("relax.stack")
 class Stack(Operator):
@@ -73,6 +94,7 @@ class Stack(Operator):
     axis: int = 0
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(self, tensors: TupleStructInfo) -> StructInfo:
         parts = tensors_in(tensors, "tensors")
@@ -90,6 +112,9 @@ class Stack(Operator):
     def lower(self, tensors: Sequence[te.Tensor]) -> te.Tensor:
         return topi.stack(tensors, self.axis)
 
+    def gradient(self, g: Term, y: Term, tensors: Term) -> Partials:
+        return Term.tuple([g.take(n, self.axis) for n in range(len(tensors.fields))])
+
 
 @node("relax.meshgrid")
 class Meshgrid(Operator):
@@ -98,6 +123,7 @@ class Meshgrid(Operator):
     indexing: str = "ij"
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(self, tensors: TupleStructInfo) -> StructInfo:
         parts = tensors_in(tensors, "tensors")
@@ -112,6 +138,10 @@ class Meshgrid(Operator):
 
     def lower(self, tensors: Sequence[te.Tensor]) -> list[te.Tensor]:
         return topi.meshgrid(tensors, self.indexing)
+
+    def gradient(self, g: Term, y: Term, tensors: Term) -> Partials:
+        axes = repetition.grid_axes(len(g.fields), self.indexing)
+        return Term.tuple([grid.summed_to([n]) for grid, n in zip(g.fields, axes, strict=True)])
 
 
 @node("relax.collapse_sum_to")
@@ -130,6 +160,9 @@ class CollapseSumTo(Operator):
     def lower(self, data: te.Tensor, shape: shapes.Shape) -> te.Tensor:
         return topi.collapse_sum(data, shape)
 
+    def gradient(self, g: Term, y: Term, data: Term, shape: Term) -> Partials:
+        return g.broadcast_to(data.shape)
+
 
 @node("relax.collapse_sum_like")
 class CollapseSumLike(Operator):
@@ -146,6 +179,9 @@ class CollapseSumLike(Operator):
 
     def lower(self, data: te.Tensor, collapse_target: te.Tensor) -> te.Tensor:
         return topi.collapse_sum(data, collapse_target.shape)
+
+    def gradient(self, g: Term, y: Term, data: Term, collapse_target: Term) -> Partials:
+        return g.broadcast_to(data.shape)
 
 
 repeat = define(Repeat)

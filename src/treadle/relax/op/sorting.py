@@ -10,6 +10,7 @@ from treadle.errors import BadValueError
 from treadle.ir.node import node
 from treadle.relax.op.definition import Operator, define
 from treadle.relax.op.inference import extents, require_axes, require_rank, tensor
+from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
 from treadle.te.topi import shapes, sorting
@@ -28,6 +29,10 @@ class Sort(Operator):
 
     def lower(self, x: te.Tensor) -> te.Tensor:
         return topi.sort(x, self.axis, not self.descending)
+
+    def gradient(self, g: Term, y: Term, x: Term) -> Partials:
+        order = x.argsort(self.axis, self.descending, INT64)
+        return g.routed_back(x, lambda data: data.gather_elements(order, self.axis))
 
 
 @node("relax.argsort")
@@ -75,6 +80,13 @@ class TopK(Operator):
 
     def lower(self, data: te.Tensor) -> Any:
         return topi.topk(data, self.k, self.axis, self.ret_type, not self.largest, self.dtype)
+
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        if self.ret_type == "both":
+            g, order = g.fields[0], y.fields[1]
+        else:
+            order = call(self.replace(ret_type="indices", dtype=INT64), data)
+        return g.routed_back(data, lambda x: x.gather_elements(order, self.axis))
 
 
 @node("relax.bucketize")

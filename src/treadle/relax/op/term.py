@@ -109,7 +109,7 @@ class Term:
     __sub__, __rsub__ = _arithmetic("subtract")
     __mul__, __rmul__ = _arithmetic("multiply")
     __truediv__, __rtruediv__ = _arithmetic("divide")
-    __pow__, __mod__ = _arithmetic("power")[0], _arithmetic("floor_mod")[0]
+    __pow__, __rpow__ = _arithmetic("power")
     __lt__, __gt__ = _arithmetic("less")
     __le__, __ge__ = _arithmetic("less_equal")
     equal, not_equal = _arithmetic("equal")[0], _arithmetic("not_equal")[0]
@@ -148,14 +148,29 @@ class Term:
         """The number of elements that a reduction over `axes` takes in."""
         return shapes.size(self.shape[axis] for axis in shapes.normalize_axes(axes, self.ndim))
 
+    def along(self, axes: Sequence[int], rank: int) -> Term:
+        """With its axes at these places among `rank`, so that it broadcasts along the others."""
+        places = shapes.normalize_axes(axes, rank)
+        ordered = self.permute_dims(list(map(places.index, sorted(places))))
+        return ordered.expand_dims(shapes.without(range(rank), places))
+
+    def summed_to(self, axes: Sequence[int]) -> Term:
+        """The sum over all other axes, with these in this order."""
+        kept = shapes.normalize_axes(axes, self.ndim)
+        total = self.sum(shapes.without(range(self.ndim), kept))
+        return total.permute_dims(list(map(sorted(kept).index, kept)))
+
+    def positions(self) -> Term:
+        """The place of each element in row-major order."""
+        return call("arange", self.count(None), dtype="int64").reshape(self.shape)
+
     def routed_back(self, x: Term, copy: Callable[[Term], Term]) -> Term:
         """The gradient for `x`, where this is the gradient for `copy(x)`.
 
         `copy` may drop, repeat and reorder elements. Given their positions in place of their
         values, it tells where each part of this gradient belongs.
         """
-        positions = call("arange", x.count(None), dtype="int64").reshape(x.shape)
-        flat = self.flatten().take_backward(x.flatten(), copy(positions).flatten(), axis=0)
+        flat = self.flatten().take_backward(x.flatten(), copy(x.positions()).flatten(), axis=0)
         return flat.reshape(x.shape)
 
 
@@ -163,6 +178,11 @@ def call(operator: str | Callable[..., Call], *args: Any, **kwargs: Any) -> Term
     """Apply an operator, given by its name or with its attributes."""
     build = _function(operator) if isinstance(operator, str) else operator
     return Term(build(*(x.expr if isinstance(x, Term) else x for x in args), **kwargs))
+
+
+def no_gradient(g: Term, y: Term, *operands: Term) -> Partials:
+    """That of an operator whose result is flat wherever it is continuous."""
+    return [None] * len(operands)
 
 
 def primal_gradient(result: Expr, forward: Call, adjoint: Expr, builder: object) -> list[Expr]:
@@ -183,9 +203,20 @@ def _fitted(partial: Term | None, operand: Term) -> Term:
     """Sum a gradient over the axes along which its operand was broadcast, and give it its dtype."""
     info = operand.expr.struct_info
     if partial is not None and isinstance(info, TupleStructInfo):
-        return partial
+        is_spelled_out = isinstance(partial.expr, Tuple)
+        return (
+            Term.tuple(list(map(_fitted, partial.fields, operand.fields)))
+            if is_spelled_out
+            else partial
+        )
     if partial is None or not isinstance(info, TensorStructInfo) or not info.dtype.is_float:
         return operand.no_grad()
+    for axis, extent in enumerate(operand.shape, partial.ndim - operand.ndim):
+        if not (shapes.is_constant(extent, 1) or shapes.equal(extent, partial.shape[axis])):
+            # Only at run time is it known whether this axis was repeated.
+            sources = call("arange", partial.shape[axis], dtype="int64")
+            like = call("zeros", shapes.replaced(partial.shape, axis, extent), partial.dtype)
+            partial = partial.take_backward(like, sources.minimum(sources.like(extent - 1)), axis)
     if not partial.has_shape(operand.shape):
         partial = partial.collapse_sum_to(ShapeExpr(operand.shape))
     return partial.astype(info.dtype)

@@ -73,6 +73,12 @@ def is_constant(extent: PrimExpr, value: int) -> bool:
     return isinstance(extent, IntImm) and extent.value == value
 
 
+def constants(extents: Sequence[PrimExpr]) -> list[int] | None:
+    """The values, if all are known."""
+    known = [extent.value for extent in extents if isinstance(extent, IntImm)]
+    return known if len(known) == len(extents) else None
+
+
 def facts_of(shape: Iterable[PrimExpr], index: Index = ()) -> Facts:
     """What a shape's existence implies, and that `index` lies in its first axes."""
     facts, extents = Facts(), list(shape)

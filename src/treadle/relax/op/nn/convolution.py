@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
-from treadle import te
+from treadle import te, tir
 from treadle.dtype import VOID, DataType
 from treadle.errors import BadValueError
 from treadle.ir.node import node
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.expr import Expr
+from treadle.relax.op.arrangement import Arrangement, Rearranged, by_layout
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import common_dtype, extents, require_rank, tensor
+from treadle.relax.op.nn.correlation import cropped, exchanged, weight_gradient
 from treadle.relax.op.nn.sizes import sizes
+from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te import topi
+from treadle.te.topi import shapes
 from treadle.te.topi.nn.convolution import Convolution
 from treadle.te.topi.nn.padding import EDGE_MODES, edge_pad, padded_shape
 from treadle.te.topi.nn.transposed import TransposedConvolution
@@ -30,6 +36,9 @@ class Convolving(Operator):
     """
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    precision = Precision.HALF
+    layout_attributes = ("data_layout", "kernel_layout", "out_layout")
+    rearranged = by_layout
     rank: ClassVar[int]
     geometry: ClassVar[type[Convolution]]
     channels: ClassVar[str]
@@ -61,6 +70,12 @@ class Convolving(Operator):
     def lower(self, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
         return self.convolution()(data, weight, self["out_dtype"])
 
+    def reversed_attributes(self) -> dict[str, Any]:
+        """Those of the transpose of a convolution, or the reverse, with the same weight."""
+        shared = {name: self[name] for name in ("strides", "padding", "dilation", "groups")}
+        layouts = self["out_layout"], exchanged(self["kernel_layout"]), self["data_layout"]
+        return shared | dict(zip(self.layout_attributes, layouts, strict=True))
+
 
 @node()
 class Conv(Convolving):
@@ -76,6 +91,22 @@ class Conv(Convolving):
     out_dtype: DataType = VOID
 
     geometry, channels = Convolution, "OI"
+
+    def gradient(self, g: Term, y: Term, data: Term, weight: Term) -> Partials:
+        data, weight = data.astype(g.dtype), weight.astype(g.dtype)
+        transpose = partial(
+            call, f"conv{self.rank}d_transpose", g, weight, **self.reversed_attributes()
+        )
+        # The last elements, on which no window starts, come back as output padding.
+        source, _, target = self.convolution().layouts
+        whole, counts = source.extents(data.shape), target.extents(g.shape)
+        extra = []
+        for name, w in self.convolution().windows(weight.shape).items():
+            reached = (counts[name] - 1) * w.stride + w.span - w.before - w.after
+            missing = shapes.simplified(whole[name] - reached)
+            extra.append(missing.value if isinstance(missing, tir.IntImm) else w.stride - 1)
+        for_data = cropped(transpose(output_padding=extra), data.shape)
+        return [for_data, weight_gradient(self.convolution(), g, data, weight)]
 
 
 @node()
@@ -101,6 +132,12 @@ class ConvTranspose(Convolving):
         super()._finish()
         extra = per_axis(self.output_padding, self.rank, "output_padding", least=0)
         self._set("output_padding", sizes(extra))
+
+    def gradient(self, g: Term, y: Term, data: Term, weight: Term) -> Partials:
+        data, weight = data.astype(g.dtype), weight.astype(g.dtype)
+        attributes = self.reversed_attributes()
+        for_data = cropped(call(f"conv{self.rank}d", g, weight, **attributes), data.shape)
+        return [for_data, weight_gradient(Convolution(self.rank, **attributes), data, g, weight)]
 
 
 @node("relax.nn.conv1d")
@@ -142,6 +179,7 @@ class Pad(Operator):
     pad_value: float = 0.0
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         require_option("pad_mode", self.pad_mode, ["constant", *EDGE_MODES])
@@ -156,6 +194,17 @@ class Pad(Operator):
         if self.pad_mode == "constant":
             return topi.nn.pad(data, before, after, self.pad_value)
         return edge_pad(data, before, after, self.pad_mode)
+
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        if self.pad_mode == "constant":
+            return g.pad([-width for width in self.pad_width])
+        return g.routed_back(data, partial(call, self))
+
+    def rearranged(self, stored: Arrangement, data: Expr) -> Rearranged | None:
+        widths = [self.pad_width[2 * axis + side] for axis in stored.order for side in (0, 1)]
+        return (
+            None if stored.blocks else Rearranged(self.replace(pad_width=widths), [stored], stored)
+        )
 
 
 conv1d = define(Conv1d)

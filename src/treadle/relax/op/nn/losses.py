@@ -6,6 +6,7 @@ from treadle import te
 from treadle.ir.node import node
 from treadle.relax.op.definition import Operator, define
 from treadle.relax.op.inference import common_dtype, extents, require_integer, require_rank, tensor
+from treadle.relax.op.term import Partials, Term
 from treadle.relax.struct_info import UNKNOWN_NDIM, StructInfo, TensorStructInfo
 from treadle.te import topi
 from treadle.te.topi import shapes
@@ -29,6 +30,10 @@ class CrossEntropyWithLogits(Operator):
 
     def lower(self, predictions: te.Tensor, labels: te.Tensor) -> te.Tensor:
         return topi.nn.cross_entropy_with_logits(predictions, labels)
+
+    def gradient(self, g: Term, y: Term, predictions: Term, labels: Term) -> Partials:
+        share = -(g / predictions.shape[0] if predictions.ndim > 1 else g)
+        return [share * labels, share * predictions]
 
 
 @node("relax.nn.nll_loss")
@@ -68,6 +73,12 @@ class NllLoss(Operator):
         self, predictions: te.Tensor, targets: te.Tensor, weights: te.Tensor | None = None
     ) -> te.Tensor:
         return topi.nn.nll_loss(predictions, targets, weights, self.reduction, self.ignore_index)
+
+    def gradient(self, g: Term, y: Term, *operands: Term) -> Partials:
+        """As in PyTorch, the weights of the classes are taken to be constant."""
+        return g.nll_loss_backward(
+            *operands, reduction=self.reduction, ignore_index=self.ignore_index
+        )
 
 
 cross_entropy_with_logits = define(CrossEntropyWithLogits)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle import te
+from treadle import te, tir
 from treadle.errors import BadTypeError
 from treadle.ir.node import node
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.expr import Expr
+from treadle.relax.op.arrangement import Arrangement, Rearranged, along_axis
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import (
     extents,
     require_axes,
@@ -15,6 +17,8 @@ from treadle.relax.op.inference import (
     require_rank,
     tensor,
 )
+from treadle.relax.op.nn.standardization import Standardized, affine_gradients, over_axes
+from treadle.relax.op.term import Partials, Term
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
 from treadle.te.topi import shapes
@@ -26,6 +30,7 @@ class AlongAxis(Operator):
     axis: int = -1
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    rearranged = along_axis
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         require_float(data, "data")
@@ -38,11 +43,17 @@ class Softmax(AlongAxis):
     def lower(self, data: te.Tensor) -> te.Tensor:
         return topi.nn.softmax(data, self.axis)
 
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        return y * (g - (g * y).sum([self.axis], True))
+
 
 @node("relax.nn.log_softmax")
 class LogSoftmax(AlongAxis):
     def lower(self, data: te.Tensor) -> te.Tensor:
         return topi.nn.log_softmax(data, self.axis)
+
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        return g - g.sum([self.axis], True) * y.exp()
 
 
 def _parameters_fit(
@@ -78,6 +89,8 @@ class LayerNorm(Operator):
     scale: bool = True
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    precision = Precision.FOLLOW
+    rearranged = over_axes
 
     def infer(
         self, data: TensorStructInfo, gamma: TensorStructInfo, beta: TensorStructInfo
@@ -90,6 +103,11 @@ class LayerNorm(Operator):
         affine = gamma if self.scale else None, beta if self.center else None
         return topi.nn.layer_norm(data, *affine, self.axes, self.epsilon)
 
+    def gradient(self, g: Term, y: Term, data: Term, gamma: Term, beta: Term) -> Partials:
+        standard = Standardized(data, self.axes, self.epsilon)
+        g, *affine = affine_gradients(self, g, standard.value, gamma, self.axes)
+        return [standard.gradient(g), *affine]
+
 
 @node("relax.nn.rms_norm")
 class RmsNorm(Operator):
@@ -99,12 +117,19 @@ class RmsNorm(Operator):
     epsilon: float = 1e-5
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    precision = Precision.FOLLOW
+    rearranged = over_axes
 
     def infer(self, data: TensorStructInfo, weight: TensorStructInfo) -> StructInfo:
         return data if _parameters_fit(data, self.axes, weight=weight) else _rank_only(data)
 
     def lower(self, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
         return topi.nn.rms_norm(data, weight, self.axes, self.epsilon)
+
+    def gradient(self, g: Term, y: Term, data: Term, weight: Term) -> Partials:
+        standard = Standardized(data, self.axes, self.epsilon, centred=False)
+        g, for_weight, _ = affine_gradients(self, g, standard.value, weight, self.axes)
+        return [standard.gradient(g), for_weight]
 
 
 @node("relax.nn.batch_norm")
@@ -146,6 +171,31 @@ class BatchNorm(Operator):
     ) -> list[te.Tensor]:
         return topi.nn.batch_norm(data, gamma, beta, mean, var, **dict(self.items()))
 
+    def gradient(
+        self, g: Term, y: Term, data: Term, gamma: Term, beta: Term, *moving: Term
+    ) -> Partials:
+        channel = [shapes.normalize_axis(self.axis, data.ndim)]
+        g, for_mean, for_variance = (field.precise() for field in g.fields)
+        if not self.training:
+            mean, variance = (x.precise().along(channel, data.ndim) for x in moving)
+            factor = (variance + self.epsilon).rsqrt()
+            value = (data.precise() - mean) * factor
+            g, *affine = affine_gradients(self, g, value, gamma, channel)
+            for_mean -= (g * factor).summed_to(channel)
+            for_variance -= (g * value * factor * factor).summed_to(channel) / 2
+            return [g * factor, *affine, for_mean, for_variance]
+        batch = shapes.without(range(data.ndim), channel)
+        standard = Standardized(data, batch, self.epsilon)
+        g, *affine = affine_gradients(self, g, standard.value, gamma, channel)
+        mean, variance = (x.along(channel, data.ndim) for x in (for_mean, for_variance))
+        moved = (mean + 2 * variance * standard.deviation) * self.momentum / data.count(batch)
+        kept = 1 - self.momentum
+        return [standard.gradient(g) + moved, *affine, for_mean * kept, for_variance * kept]
+
+    def rearranged(self, stored: Arrangement, *operands: Expr) -> Rearranged | None:
+        moved = self.replace(axis=stored.position(self.axis))
+        return None if stored.blocks else Rearranged(moved, [stored], [stored, None, None])
+
 
 @node("relax.nn.group_norm")
 class GroupNorm(Operator):
@@ -162,6 +212,8 @@ class GroupNorm(Operator):
     scale: bool = True
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    precision = Precision.FOLLOW
+    rearranged = over_axes
 
     def infer(
         self, data: TensorStructInfo, gamma: TensorStructInfo, beta: TensorStructInfo
@@ -177,6 +229,20 @@ class GroupNorm(Operator):
         axes = self.channel_axis, self.axes
         return topi.nn.group_norm(data, *affine, self.num_groups, *axes, self.epsilon)
 
+    def gradient(self, g: Term, y: Term, data: Term, gamma: Term, beta: Term) -> Partials:
+        channel, *spatial = shapes.normalize_axes([self.channel_axis, *self.axes], data.ndim)
+        size = shapes.simplified(data.shape[channel] // self.num_groups)
+        grouped: list[tir.ExprLike] = [
+            *data.shape[:channel],
+            self.num_groups,
+            size,
+            *data.shape[channel + 1 :],
+        ]
+        axes = [channel + 1, *(axis + (axis > channel) for axis in spatial)]
+        standard = Standardized(data.reshape(grouped), axes, self.epsilon)
+        g, *affine = affine_gradients(self, g, standard.value.reshape(data.shape), gamma, [channel])
+        return [standard.gradient(g.reshape(grouped)).reshape(data.shape), *affine]
+
 
 @node("relax.nn.instance_norm")
 class InstanceNorm(Operator):
@@ -189,6 +255,8 @@ class InstanceNorm(Operator):
     scale: bool = True
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    precision = Precision.FOLLOW
+    rearranged = over_axes
 
     def infer(
         self, data: TensorStructInfo, gamma: TensorStructInfo, beta: TensorStructInfo
@@ -200,6 +268,11 @@ class InstanceNorm(Operator):
     def lower(self, data: te.Tensor, gamma: te.Tensor, beta: te.Tensor) -> te.Tensor:
         affine = gamma if self.scale else None, beta if self.center else None
         return topi.nn.instance_norm(data, *affine, self.channel_axis, self.axes, self.epsilon)
+
+    def gradient(self, g: Term, y: Term, data: Term, gamma: Term, beta: Term) -> Partials:
+        standard = Standardized(data, self.axes, self.epsilon)
+        g, *affine = affine_gradients(self, g, standard.value, gamma, [self.channel_axis])
+        return [standard.gradient(g), *affine]
 
 
 softmax = define(Softmax)

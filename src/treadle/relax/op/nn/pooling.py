@@ -7,9 +7,11 @@ from typing import ClassVar
 
 from treadle import te
 from treadle.ir.node import node
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.arrangement import by_layout
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import extents, require_rank, tensor
 from treadle.relax.op.nn.sizes import sizes
+from treadle.relax.op.term import Partials, Term
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te.topi.layout import Layout
 from treadle.te.topi.nn.pooling import AdaptivePooling, Pooling, SlidingPooling
@@ -21,6 +23,9 @@ class Pool(Operator):
     """A subclass ends its attributes with the two layouts. Once built, all are complete."""
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    precision = Precision.FOLLOW
+    layout_attributes = ("layout", "out_layout")
+    rearranged = by_layout
     rank: ClassVar[int]
     pool_type: ClassVar[str]
 
@@ -43,6 +48,9 @@ class Pool(Operator):
 
     def lower(self, data: te.Tensor) -> te.Tensor:
         return self.pooling()(data, self.pool_type)
+
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        return g.pool_backward(data, self)
 
 
 @node()

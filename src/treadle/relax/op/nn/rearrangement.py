@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from treadle import te
 from treadle.ir.node import node
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
 from treadle.relax.op.inference import extents, tensor
+from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te import topi
 from treadle.te.topi.nn.dense import flattened_shape
@@ -19,6 +22,7 @@ class PixelShuffle(Operator):
     upscale_factor: int
 
     fusion = OpPatternKind.INJECTIVE
+    precision = Precision.FOLLOW
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         shape = extents(data)
@@ -28,6 +32,9 @@ class PixelShuffle(Operator):
     def lower(self, data: te.Tensor) -> te.Tensor:
         return topi.nn.pixel_shuffle(data, self.upscale_factor)
 
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        return g.routed_back(data, partial(call, self))
+
 
 @node("relax.nn.batch_flatten")
 class BatchFlatten(Operator):
@@ -35,6 +42,7 @@ class BatchFlatten(Operator):
 
     fusion = OpPatternKind.INJECTIVE
     is_view = True
+    precision = Precision.FOLLOW
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         shape = extents(data)
@@ -42,6 +50,9 @@ class BatchFlatten(Operator):
 
     def lower(self, data: te.Tensor) -> te.Tensor:
         return topi.nn.flatten(data)
+
+    def gradient(self, g: Term, y: Term, data: Term) -> Partials:
+        return g.reshape(data.shape)
 
 
 pixel_shuffle = define(PixelShuffle)

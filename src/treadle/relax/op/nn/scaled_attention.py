@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from treadle import te
+from math import inf
+
+from treadle import te, tir
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
-from treadle.relax.op.definition import Operator, define
+from treadle.relax.op.definition import Operator, Precision, define
 from treadle.relax.op.inference import (
     common_dtype,
     require_float,
@@ -13,8 +15,10 @@ from treadle.relax.op.inference import (
     require_rank,
     tensor,
 )
+from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te import topi
+from treadle.te.topi import shapes
 from treadle.te.topi.nn.scaled_attention import Mask, attention_shape, ragged_attention_shape
 
 
@@ -29,6 +33,8 @@ class Attention(Operator):
     scale: float | None = None
     causal_mask: str | None = None
     window_size: int | None = None
+
+    precision = Precision.HALF
 
     def infer(
         self,
@@ -51,6 +57,38 @@ class Attention(Operator):
         self, query: te.Tensor, key: te.Tensor, value: te.Tensor, bias: te.Tensor | None = None
     ) -> te.Tensor:
         return topi.nn.attention(query, key, value, bias, **dict(self.items()))
+
+    def gradient(
+        self, g: Term, y: Term, query: Term, key: Term, value: Term, *bias: Term
+    ) -> Partials:
+        (batch, queries, heads, depth), (_, keys, groups, _) = query.shape, key.shape
+        sharing = shapes.ONE if shapes.equal(heads, groups) else shapes.simplified(heads // groups)
+
+        def by_head(x: Term, count: tir.PrimExpr) -> Term:
+            return x.precise().swapped(1, 2).reshape([batch, groups, count, x.shape[1], x.shape[3]])
+
+        def by_position(x: Term, like: Term) -> Term:
+            return x.reshape(like.swapped(1, 2).shape).swapped(1, 2)
+
+        q, g = by_head(query, sharing), by_head(g, sharing)
+        k, v = by_head(key, shapes.ONE), by_head(value, shapes.ONE)
+        scale = q.full_like(q.like(depth)).rsqrt() if self.scale is None else self.scale
+        products = (q * scale).matmul(k.swapped())
+        scores = products.reshape([batch, heads, queries, keys])
+        scores = scores + bias[0].astype(q.dtype) if bias else scores
+        if self.causal_mask is not None:
+            own = Mask(self.causal_mask, self.window_size).own_key(shapes.ZERO, queries, keys)
+            seen = call("ones", [queries, keys], "bool").tril(own)
+            seen = seen.triu(own - (self.window_size - 1)) if self.window_size else seen
+            scores = scores.where(seen, -inf)
+        weights, for_weights = scores.softmax().reshape(products.shape), g.matmul(v.swapped())
+        for_scores = weights * (for_weights - (for_weights * weights).sum([-1], True))
+        return [
+            by_position(for_scores.matmul(k) * scale, query),
+            by_position(for_scores.swapped().matmul(q * scale).sum([2]), key),
+            by_position(weights.swapped().matmul(g).sum([2]), value),
+            for_scores.reshape(scores.shape),
+        ]
 
 
 @node("relax.nn.attention_var_len")

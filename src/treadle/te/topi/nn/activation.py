@@ -11,7 +11,7 @@ from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import mapped, precise
 from treadle.tir import PrimExpr, Select, const, math, op
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _activation(x: Tensor, formula: Callable[[PrimExpr], PrimExpr], name: str) -> Tensor:
@@ -55,7 +55,7 @@ def silu(x: Tensor) -> Tensor:
 
 def selu(x: Tensor) -> Tensor:
     def formula(v: PrimExpr) -> PrimExpr:
-        return Select(v > 0, v, (math.exp(v) - 1) * _SELU_ALPHA) * _SELU_SCALE
+        return Select(v > 0, v, (math.exp(v) - 1) * SELU_ALPHA) * SELU_SCALE
 
     return _activation(x, formula, "selu")
 

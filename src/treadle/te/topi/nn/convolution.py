@@ -45,7 +45,7 @@ class Convolution:
             Layout(self.out_layout, f"NC{spatial}"),
         )
 
-    def _windows(self, weight: Shape) -> dict[str, Window]:
+    def windows(self, weight: Shape) -> dict[str, Window]:
         kernel = self.layouts[1].extents(weight)
         sizes = [kernel[name] for name in SPATIAL[self.rank]]
         return windows(sizes, self.strides, self.dilation, self.padding, ceil_mode=False)
@@ -53,7 +53,7 @@ class Convolution:
     def shape(self, data: Shape, weight: Shape) -> tuple[list[PrimExpr], Checks]:
         source, taps, target = self.layouts
         given, kernel = source.extents(data), taps.extents(weight)
-        result = {name: w.count(given[name]) for name, w in self._windows(weight).items()}
+        result = {name: w.count(given[name]) for name, w in self.windows(weight).items()}
         result |= {"N": given["N"], "C": kernel["O"]}
         shape = target.shape(result)
         what = "the channels of `data`, and those of `weight` in all its groups,"
@@ -69,7 +69,7 @@ class Convolution:
     def __call__(self, data: Tensor, weight: Tensor, out_dtype: str | None = None) -> Tensor:
         shape, checks = self.shape(data.shape, weight.shape)
         source, taps, target = self.layouts
-        kernel, along = taps.extents(weight.shape), self._windows(weight.shape)
+        kernel, along = taps.extents(weight.shape), self.windows(weight.shape)
         image, dtype = padded(data, source, along, 0), out_dtype or data.dtype
         # The sum runs through the data in the order of its layout.
         summed = [name.replace("C", "I") for name in source.axes if name in ("C", *along)]

@@ -38,14 +38,14 @@ class Mask:
                 f"{self.window_size} and {self.causal_mask}"
             )
 
-    def _own_key(self, row: PrimExpr, queries: PrimExpr, keys: PrimExpr) -> PrimExpr:
+    def own_key(self, row: PrimExpr, queries: PrimExpr, keys: PrimExpr) -> PrimExpr:
         return row + (keys - queries) if self.causal_mask == "BottomRight" else row
 
     def seen(self, row: PrimExpr, queries: PrimExpr, keys: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
         """The first key that a query sees, and the one after the last."""
         if self.causal_mask is None:
             return shapes.ZERO, keys
-        end = self._own_key(row, queries, keys) + 1
+        end = self.own_key(row, queries, keys) + 1
         first = shapes.ZERO if self.window_size is None else op.maximum(end - self.window_size, 0)
         return first, op.minimum(end, keys)
 
@@ -54,7 +54,7 @@ class Mask:
     ) -> PrimExpr:
         if self.causal_mask is None:
             return score
-        age = self._own_key(row, queries, keys) - column
+        age = self.own_key(row, queries, keys) - column
         seen = op.all(age >= 0, self.window_size is None or age < self.window_size)
         return tir.Select(seen, score, tir.const(-inf, score.dtype))
 

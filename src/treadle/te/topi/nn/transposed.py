@@ -37,7 +37,7 @@ class TransposedConvolution(Convolution):
         checks += shapes.require(kernel["I"] % self.groups == 0, message, kernel["I"])
         result = {"N": given["N"], "C": kernel["O"] * self.groups}
         extras = per_axis(self.output_padding, self.rank, "output_padding", least=0)
-        for (name, w), extra in zip(self._windows(weight).items(), extras, strict=True):
+        for (name, w), extra in zip(self.windows(weight).items(), extras, strict=True):
             if extra >= max(w.stride, w.dilation):
                 raise BadValueError(
                     f"`output_padding` must be less than the stride {w.stride} or the dilation "
@@ -57,7 +57,7 @@ class TransposedConvolution(Convolution):
     def __call__(self, data: Tensor, weight: Tensor, out_dtype: str | None = None) -> Tensor:
         shape, checks = self.shape(data.shape, weight.shape)
         source, _, target = self.layouts
-        given, along = source.extents(data.shape), self._windows(weight.shape)
+        given, along = source.extents(data.shape), self.windows(weight.shape)
         dtype, order = out_dtype or data.dtype, [name for name in target.axes if name.isupper()]
         parts = self._contributions(data, weight, order, dtype, checks)
 
