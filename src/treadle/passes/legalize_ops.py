@@ -169,7 +169,7 @@ class _Lowerer:
         if any(isinstance(leaf, TensorStructInfo) and not leaf.dtype for leaf in leaves(*infos)):
             raise CheckError(
                 f"To legalize R.{operator.op.name.removeprefix('relax.')}, each dtype must be "
-                f"known, but the operands are {infos[1:]}: use match_cast first"
+                f"known, but it takes {infos[1:]} and gives {infos[0]}: use match_cast first"
             )
         args = [spelled_out(arg) for arg in call.args]
         operands = list(_flattened(args))

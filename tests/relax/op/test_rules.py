@@ -95,10 +95,12 @@ REFUSALS = {
     "einsum: the extents of 'i' .* 2 and 3": lambda: op.einsum([x(2, 3)], "ii"),
     "einsum: .* distinct axes of the operands": lambda: op.einsum([x(2)], "i->j"),
     "einsum: .* 'i1' is not letters": lambda: op.einsum([x(2, 3)], "i1"),
-    r"collapse_sum_to: \(2, 3\) does not collapse to \(2\)": lambda: op.collapse_sum_to(
+    "collapse_sum_to: an extent of 2 does not broadcast to 3": lambda: op.collapse_sum_to(
         x(2, 3), [2]
     ),
-    "tile: `repeats` cannot be negative": lambda: op.tile(x(2), -1),
+    "collapse_sum_like: .* whether m collapses to n": lambda: op.collapse_sum_like(x(m), x(n)),
+    "scatter_nd: `reduction` is one of .* 'sum'": lambda: op.scatter_nd(x(2), at(1), x(), "sum"),
+    "tile: `repeats` must lie in": lambda: op.tile(x(2), -1),
     "topk: `ret_type` is one of": lambda: op.topk(x(2), ret_type="all"),
     "meshgrid: `indexing` is 'ij' or 'xy', not 'yx'": lambda: op.meshgrid([x(2)], "yx"),
     "eye: `m` cannot be negative, but is -1": lambda: op.eye(2, -1),

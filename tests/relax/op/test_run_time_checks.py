@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import treadle
+import tvm
 from treadle import relax, tir
 from treadle.relax import TensorStructInfo as Info
 from treadle.relax import op
@@ -123,6 +124,22 @@ ROWS = {
         [(4,), (2,)],
         "3, not 2",
     ),
+    "collapsed": (
+        op.collapse_sum_like,
+        lambda x, _: x.sum(1, keepdims=True),
+        [(2, 3), (2, n)],
+        [(2, 3), (2, 1)],
+        [(2, 3), (2, 2)],
+        "2 does not broadcast to 3",
+    ),
+    "not-collapsed": (
+        op.collapse_sum_like,
+        lambda x, _: x.sum(0),
+        [(2, 3), (n,)],
+        [(2, 3), (3,)],
+        [(2, 3), (4,)],
+        "4 does not broadcast to 3",
+    ),
     "window": (
         lambda x: op.nn.max_pool1d(x, 4),
         lambda x: x[..., 3:],
@@ -192,3 +209,13 @@ def test_a_size_named_in_one_branch_is_named_again_in_the_other():
     for taken, expected in [(True, [2, 1]), (False, [2, 3, 5])]:
         results = model(given, np.array(taken))
         assert [result.tolist() for result in results] == [expected, [2, 1, 2]]
+
+
+def test_bounds_may_be_scalar_parameters():
+    x, start = relax.Var("x", Info([5])), relax.Var("start", relax.PrimStructInfo("int64"))
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x, start]):
+        builder.emit_func_output((op.strided_slice(x, [0], [start], [5]), op.arange(start, 1)))
+    machine = tvm.relax.VirtualMachine(tvm.compile(builder.get()), tvm.cpu())
+    sliced, counted = machine["main"](ramp(5), -2)
+    assert (sliced.numpy().tolist(), counted.numpy().tolist()) == ([3, 4], [-2, -1, 0])

@@ -160,6 +160,7 @@ class ScatterElements(Operator):
     def infer(
         self, data: TensorStructInfo, indices: TensorStructInfo, updates: TensorStructInfo
     ) -> StructInfo:
+        gathering.require_reduction(self.reduction)
         return _updated(data, updates, _elements(data, indices, self.axis))
 
     def lower(self, data: te.Tensor, indices: te.Tensor, updates: te.Tensor) -> te.Tensor:
@@ -178,6 +179,7 @@ class ScatterND(Operator):
     def infer(
         self, data: TensorStructInfo, indices: TensorStructInfo, updates: TensorStructInfo
     ) -> StructInfo:
+        gathering.require_reduction(self.reduction)
         return _updated(data, updates, _slices(data, indices, 0))
 
     def lower(self, data: te.Tensor, indices: te.Tensor, updates: te.Tensor) -> te.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from treadle import te
+from treadle import te, tir
 from treadle.errors import BadValueError
 from treadle.ir.node import node
 from treadle.relax.expr import Expr
@@ -144,6 +144,17 @@ class Meshgrid(Operator):
         return Term.tuple([grid.summed_to([n]) for grid, n in zip(g.fields, axes, strict=True)])
 
 
+def _require_collapse(shape: shapes.Shape, target: shapes.Shape) -> None:
+    shapes.require_broadcast(target, shape)
+    for old, new in zip(reversed(shape), reversed(target), strict=False):
+        if not (
+            isinstance(old, tir.IntImm) or isinstance(new, tir.IntImm) or shapes.equal(old, new)
+        ):
+            raise BadValueError(
+                f"it is not known whether {shapes.shown(old)} collapses to {shapes.shown(new)}"
+            )
+
+
 @node("relax.collapse_sum_to")
 class CollapseSumTo(Operator):
     """Sum over the axes along which a tensor of this shape would be broadcast to `data`."""
@@ -154,7 +165,7 @@ class CollapseSumTo(Operator):
     def infer(self, data: TensorStructInfo, shape: Expr) -> StructInfo:
         target = shape_info(shape).values
         if data.extents is not None and target is not None:
-            repetition.collapsed_axes(data.extents, target)
+            _require_collapse(data.extents, target)
         return tensor(shape, data.dtype, data)
 
     def lower(self, data: te.Tensor, shape: shapes.Shape) -> te.Tensor:
@@ -174,7 +185,7 @@ class CollapseSumLike(Operator):
     def infer(self, data: TensorStructInfo, collapse_target: TensorStructInfo) -> StructInfo:
         like = collapse_target
         if data.extents is not None and like.extents is not None:
-            repetition.collapsed_axes(data.extents, like.extents)
+            _require_collapse(data.extents, like.extents)
         return tensor(like.ndim if like.shape is None else like.shape, data.dtype, data, like)
 
     def lower(self, data: te.Tensor, collapse_target: te.Tensor) -> te.Tensor:

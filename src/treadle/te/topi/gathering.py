@@ -22,13 +22,18 @@ from treadle.tir.builtin import checked_index
 
 _COMBINATIONS: dict[str, Callable[[PrimExpr, PrimExpr], PrimExpr]] = {
     "update": lambda old, new: new,
+    "updates": lambda old, new: new,
     "add": op.add,
     "mul": op.multiply,
     "min": op.minimum,
     "max": op.maximum,
     "mean": op.add,
 }
-REDUCTIONS = tuple(_COMBINATIONS)
+
+
+def require_reduction(reduction: str) -> None:
+    if reduction not in _COMBINATIONS:
+        raise BadValueError(f"`reduction` is one of {list(_COMBINATIONS)}, not {reduction!r}")
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,7 @@ class _Selection:
         self, update: Callable[[Index], PrimExpr], reduction: str, name: str, checks: Checks
     ) -> Tensor:
         """A copy of the tensor, with the updates applied in row-major order."""
-        if reduction not in REDUCTIONS:
-            raise BadValueError(f"`reduction` is one of {REDUCTIONS}, not {reduction!r}")
+        require_reduction(reduction)
         data, rounds = self.data, reduction in ("add", "mul", "mean")
         working = precise(tir.const(0, data.dtype)).dtype if rounds else data.dtype
         if rounds and (data.dtype.is_bool or (data.dtype.is_int and reduction == "mean")):

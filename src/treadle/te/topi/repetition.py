@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from treadle import tir
 from treadle.errors import BadValueError
 from treadle.te import reduction
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import converted, precise
-from treadle.te.topi.shapes import ONE, Checks, Index, Shape
+from treadle.te.topi.shapes import ONE, ZERO, Checks, Index, Shape
 from treadle.te.topi.transform import along, choose
 from treadle.tir import ExprLike, PrimExpr
 
 
 def require_counts(counts: Sequence[int]) -> None:
-    if any(count < 0 for count in counts):
-        raise BadValueError(f"`repeats` cannot be negative, but is {list(counts)}")
+    if any(not 0 <= count < 2**31 for count in counts):
+        raise BadValueError(f"`repeats` must lie in [0, 2**31), but is {list(counts)}")
 
 
 def repeat(a: Tensor, repeats: int, axis: int | None) -> Tensor:
@@ -88,29 +89,25 @@ def meshgrid(a_tuple: Sequence[Tensor], indexing: str) -> list[Tensor]:
     return list(map(spread, a_tuple, axes))
 
 
-def collapsed_axes(shape: Shape, target: Shape) -> list[int]:
-    """The axes along which `target` broadcasts to `shape`."""
-    added = len(shape) - len(target)
-    axes = [n + added for n, extent in enumerate(target) if shapes.is_constant(extent, 1)]
-    if added < 0 or not all(
-        axis in axes or shapes.equal(shape[axis], extent)
-        for axis, extent in enumerate(target, added)
-    ):
-        raise BadValueError(
-            f"{shapes.shown(shape)} does not collapse to {shapes.shown(target)}: "
-            "each extent must be 1, or be known to stay"
-        )
-    return [*range(added), *axes]
-
-
 def collapse_sum(data: Tensor, target_shape: Sequence[ExprLike]) -> Tensor:
+    """Sum over the axes along which a tensor of that shape would be broadcast to `data`."""
     target = shapes.wide(target_shape)
-    axes = collapsed_axes(data.shape, target)
+    checks = shapes.require_broadcast(target, data.shape)
     added = data.ndim - len(target)
-    over = {axis: reduction.reduce_axis((0, data.shape[axis]), f"k{axis}") for axis in axes}
+    over = {
+        axis: reduction.reduce_axis((0, shapes.simplified(tir.Select(new == 1, old, ONE))), "k")
+        for axis, (old, new) in enumerate(
+            zip(shapes.wide(data.shape), [ONE] * added + target, strict=True)
+        )
+        if not shapes.equal(old, new)
+    }
 
     def element(i: Index) -> PrimExpr:
-        term = data(*(over[n] if n in over else i[n - added] for n in range(data.ndim)))
+        source = [ZERO] * added + [
+            ZERO if shapes.is_constant(extent, 1) else position
+            for position, extent in zip(i, target, strict=True)
+        ]
+        term = data(*(at + over[n].var if n in over else at for n, at in enumerate(source)))
         return reduction.sum(precise(term), list(over.values())) if over else term
 
-    return converted(tabulate(target, element, "T_collapse_sum"), data.dtype)
+    return converted(tabulate(target, element, "T_collapse_sum", checks), data.dtype)
