@@ -27,7 +27,7 @@ TOLERANCES = {"float16": 3e-2, "float32": 3e-4, "float64": 1e-9}
 """For the narrowest float in a graph, as a share of the largest value of an output."""
 
 THEMES = {
-    "image": {"convolution", "pooling", "join"},
+    "image": {"convolution", "residual", "pooling", "join"},
     "sequence": {"dense", "spelled_attention", "spelled_norm", "spelled_activation", "heads"},
 }
 """The steps that some graphs favour, on inputs large enough for every algorithm to be chosen."""
@@ -60,7 +60,7 @@ def named(names):
 class RandomGraph:
     def __init__(self, seed):
         self.pool = pool = Pool(seed)
-        self.theme = pool.pick(None, None, None, *THEMES)
+        self.theme = pool.pick(None, None, None, None, "image", *THEMES)
         with pool.builder.function("main"):
             with pool.builder.dataflow():
                 pool.tensors.append(self._input())

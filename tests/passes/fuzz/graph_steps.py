@@ -206,7 +206,7 @@ def _window(pool, extents):
     size = pool.pick(
         [3] * len(extents), [1] * len(extents), [pool.pick(1, 2, 3, 5) for _ in extents]
     )
-    is_plain = pool.chance(0.5)
+    is_plain = pool.chance(0.6)
     strides, dilation = ([1 if is_plain else pool.pick(1, 1, 2) for _ in extents] for _ in "sd")
     padding = [k // 2 if is_plain else pool.random.randint(0, k // 2) for k in size * 2]
     fits = all(
@@ -253,6 +253,19 @@ def convolution(pool, x, shape):
     if pool.chance(0.25):
         result = _batch_norm(pool, pool.emit(result), layout.index("C"))
     return op.nn.relu(result) if pool.chance(0.4) else result
+
+
+@step(4, rank=4)
+def residual(pool, x, shape):
+    """The 3 x 3 convolution of most networks, which Winograd's algorithm may take."""
+    channels, padding = shape[1], [pool.pick(1, 1, 1, 1, 0, 2) for _ in range(4)]
+    if len(shape) > 4 or not is_static(channels) or min(pool.at(n, pool.least) for n in shape) < 1:
+        return None
+    if min(pool.at(n, pool.least) for n in shape[2:]) < 3 or pool.chance(0.6):
+        padding = [1] * 4
+    weight = pool.weights([channels, channels, 3, 3], dtype_of(x), 9 * channels)
+    result = op.nn.conv2d(x, weight, padding=padding) + pool.weights([channels, 1, 1], dtype_of(x))
+    return op.nn.relu(result + x if padding == [1] * 4 else result)
 
 
 @step(5, rank=3)

@@ -59,6 +59,12 @@ class Mask:
         return tir.Select(seen, score, tir.const(-inf, score.dtype))
 
 
+def _is_multiple(count: PrimExpr, part: PrimExpr) -> PrimExpr:
+    if shapes.equal(count, part) or shapes.equal(part, shapes.ZERO):
+        return count == part
+    return count % part == 0
+
+
 def attention_shape(
     query: Shape, key: Shape, value: Shape, bias: Shape = ()
 ) -> tuple[list[PrimExpr], Checks]:
@@ -71,7 +77,7 @@ def attention_shape(
     return [batch, queries, heads, value[3]], [
         *shapes.require_shape(key, [batch, *key[1:3], depth], "key"),
         *shapes.require_shape(value, [*key[:3], value[3]], "value"),
-        *shapes.require(heads % key[2] == 0, message, heads, key[2]),
+        *shapes.require(_is_multiple(heads, key[2]), message, heads, key[2]),
         *shapes.require_broadcast(bias, [batch, heads, queries, key[1]]),
     ]
 
