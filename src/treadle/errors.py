@@ -13,6 +13,10 @@ class BadTypeError(Error, TypeError):
     """An argument is of the wrong Python type, dtype or kind of struct info."""
 
 
+class BadDtypeError(BadTypeError, BadValueError):
+    """A tensor that is given to a running program has the wrong dtype."""
+
+
 class BadIndexError(Error, IndexError):
     """A position lies outside its sequence."""
 

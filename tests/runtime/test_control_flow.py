@@ -195,7 +195,7 @@ def test_a_closure_outlives_its_call():
     x, y = np.float32([5, 7]), np.float32([-1, 2])
     closure = vm["make"](y)
     assert closure(x).numpy().tolist() == vm["use"](closure, x).numpy().tolist() == [4, 5]
-    with pytest.raises(treadle.Error, match="must be a function, but is a str"):
+    with pytest.raises(treadle.Error, match="must be a function, but is of type str"):
         vm["use"]("minus", x)
 
 

@@ -25,6 +25,7 @@ from treadle.relax.struct_info import (
     ShapeStructInfo,
     StructInfo,
     TensorStructInfo,
+    TupleStructInfo,
 )
 from treadle.runtime.program import Instruction, Kind
 
@@ -61,7 +62,8 @@ class Held:
 
     register: int
     info: StructInfo = field(default_factory=ObjectStructInfo)
-    name: str = "value"
+    what: str = "a value"
+    """The words by which an error refers to it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,7 +192,9 @@ class Code:
     def _inherit(self, size: tir.Var) -> None:
         """Pass a size that an earlier stretch defines to the open one."""
         if (home := self._sizes.get(size)) is not None:
-            passed = self._input(self.register(size), size.name, "scalar", size.dtype, [])
+            passed = self._input(
+                self.register(size), f"the size {size.name!r}", "scalar", size.dtype, []
+            )
             assert isinstance(passed, tir.PrimExpr)
             self.stretch.sizes.inherit(size, passed, home.run.builder.sizes)
 
@@ -206,7 +210,7 @@ class Code:
             case Computed():
                 return self._exported(value.tensor, value.home)
             case list():
-                return self._tuple(tuple(map(self.register, value)))
+                return self.emit_early("tuple", value).register
             case Weight(array):
                 number = self._assembly.constant(array)
                 dtype = str(DataType(array.dtype))
@@ -220,8 +224,11 @@ class Code:
                 return self.emit_early("shape", [], *map(described, extents)).register
         return self._exported(self.leaf(value), _Home(self._run))
 
-    def _tuple(self, fields: tuple[int, ...]) -> int:
-        return self.emit_early("tuple", [Held(field) for field in fields]).register
+    def fields(self, held: Held, info: TupleStructInfo) -> list[Held]:
+        return [
+            Held(self.emit_early("field", [held], i).register, part, f"field {i} of {held.what}")
+            for i, part in enumerate(info.fields)
+        ]
 
     def _exported(self, leaf: Leaf, home: _Home) -> int:
         if home.register is None:
@@ -233,25 +240,25 @@ class Code:
     def _input(
         self,
         register: int,
-        name: str,
+        what: str,
         kind: Kind,
         dtype: DataType,
         declared: Sequence[tir.PrimExpr | None],
     ) -> Leaf:
         self._run.operands.append(register)
-        return self.stretch.input(name, kind, dtype, declared)
+        return self.stretch.input(what, kind, dtype, declared)
 
     def taken(self, held: Held) -> Value:
         """A held value as an input of the open stretch, with the extents that it really has."""
         if not is_native(held.info):
             raise UnsupportedError(
-                f"a kernel needs the dtype and rank of {held.name!r}, but it has {held.info}: "
+                f"a kernel needs the dtype and rank of {held.what}, but it has {held.info}: "
                 "give it a match_cast"
             )
         kind, dtype, ndim = form(held.info)
         declared: Sequence[tir.PrimExpr | None] = [None] * ndim
         declared = declared_extents(held.info) or declared
-        leaf = self._input(held.register, held.name, kind, dtype, declared)
+        leaf = self._input(held.register, held.what, kind, dtype, declared)
         if isinstance(leaf, TensorValue):
             return Computed(leaf, _Home(self._run, held.register))
         return leaf
@@ -267,7 +274,10 @@ class Code:
                 return tensor
             case Computed(tensor):
                 info = TensorStructInfo(tensor.extents, tensor.dtype)
-                return self._imported(Held(self.register(value), info, tensor.storage.input_name))
+                imported = self._imported(Held(self.register(value), info))
+                assert isinstance(imported, TensorValue)
+                imported.storage.input_name = tensor.storage.input_name
+                return imported
             case Held():
                 return self._imported(value)
             case ShapeValue():
@@ -288,7 +298,7 @@ class Code:
         leaf, declared = imported[held.register], declared_extents(held.info)
         if declared is None or isinstance(leaf, tir.PrimExpr):
             return leaf
-        self.stretch.sizes.match(claims(repr(held.name), declared, leaf.extents))
+        self.stretch.sizes.match(claims(held.what, declared, leaf.extents))
         return replace(leaf, extents=declared)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from treadle import tir
 from treadle.backend.assembly import Assembly
 from treadle.backend.stretch import StretchBuilder
@@ -12,19 +14,19 @@ from treadle.runtime.program import Instruction, Routine, ValueSpec
 def add_kernel_entry(name: str, kernel_name: str, assembly: Assembly) -> None:
     kernel, returns = assembly.kernels[kernel_name], kernel_name in assembly.returning
     builder, operands = StretchBuilder(name, assembly), []
-    for param in kernel.params[: -1 if returns else None]:
+    params = kernel.params[: -1 if returns else None]
+    for param in params:
         buffer = kernel.buffer_map.get(param)
         if buffer is None:
             if param.dtype.is_handle:
                 raise UnsupportedError(
                     f"the parameter {param.name} of {name} is not matched to a buffer"
                 )
-            operands.append(builder.input(param.name, "scalar", param.dtype, []))
+            operands.append(builder.input(f"input {param.name!r}", "scalar", param.dtype, []))
             continue
         lanes = [tir.index(buffer.dtype.lanes)] if buffer.dtype.lanes > 1 else []
-        operands.append(
-            builder.input(buffer.name, "tensor", buffer.dtype.scalar, [*buffer.shape, *lanes])
-        )
+        what, shape = f"input {buffer.name!r}", [*buffer.shape, *lanes]
+        operands.append(builder.input(what, "tensor", buffer.dtype.scalar, shape))
     inputs = tuple(range(len(operands)))
     if returns:
         dtype = kernel.buffer_map[kernel.params[-1]].dtype
@@ -34,11 +36,12 @@ def add_kernel_entry(name: str, kernel_name: str, assembly: Assembly) -> None:
         builder.output(operands[-1])
     number, results = builder.finish(returns), (len(inputs),) if returns else ()
     stretch = assembly.stretches[number]
+    names = tuple(kernel.buffer_map.get(param, param).name for param in params)
     assembly.routines[name] = Routine(
-        tuple(spec.name for spec in stretch.inputs),
+        names,
         len(operands),
         (Instruction("run", inputs, results, (number,)), Instruction("return", results)),
-        stretch.inputs,
+        tuple(replace(spec, name=n) for spec, n in zip(stretch.inputs, names, strict=True)),
         tuple(ValueSpec("result", spec.dtype, (), "scalar") for spec in stretch.outputs),
         list(inputs),
         0 if returns else None,

@@ -45,18 +45,16 @@ class _Reader:
         params = [*func.params, *captured]
         names = [*(func.attrs.get("input_names") or (p.name_hint for p in func.params))]
         names += (var.name_hint for var in captured)
-        held = [
-            Held(code.fresh_register(), param.struct_info, name)
-            for param, name in zip(params, names, strict=True)
-        ]
+        held = [Held(code.fresh_register(), param.struct_info) for param in params]
         count = len(func.params)
-        for param, value in zip(captured, held[count:], strict=True):
-            is_size = isinstance(param.struct_info, PrimStructInfo)
-            self._values[param] = self._matcher.parameter(value) if is_size else value
         if own_name is not None:
             self._values[own_name] = code.emit_early("closure", held[count:], self._name)
-        for param, value in zip(func.params, held, strict=False):
-            self._values[param] = self._matcher.parameter(value)
+        # What is captured comes first, since it may define sizes that the parameters mention.
+        for i in [*range(count, len(params)), *range(count)]:
+            is_checked = i < count or isinstance(held[i].info, PrimStructInfo)
+            self._values[params[i]] = (
+                self._matcher.parameter(i, held[i].info, names[i]) if is_checked else held[i]
+            )
         self._matcher.settle()
         self._return(func.body)
         inputs, input_layout = signature.inputs(names, [value.info for value in held])
@@ -81,7 +79,9 @@ class _Reader:
             else:
                 value = self._evaluate(binding.value)
             if isinstance(value, Held):
-                value = Held(value.register, var.struct_info, var.name_hint)
+                value = Held(
+                    value.register, var.struct_info, origin(binding.span) or repr(var.name_hint)
+                )
             if isinstance(binding, rx.MatchCast):
                 what = origin(binding.span) or f"the match_cast to {var.name_hint!r}"
                 value = self._matcher.match(value, binding.struct_info, what)

@@ -72,8 +72,7 @@ class KernelCaller:
         assert isinstance(source, TensorValue)
         view = replace(source, extents=self._result_extents(call.struct_info, what))
         sizes = self._code.stretch.sizes
-        for extent in view.extents:
-            sizes.require_extent(extent, what)
+        sizes.require_shape(view.extents, view.dtype, what)
         sizes.require_equal(f"the size in bytes of {what}", source.size, view.size)
         return self._code.computed(view)
 
@@ -119,10 +118,7 @@ class KernelCaller:
 
     def _flat(self, value: Value) -> Iterator[Value]:
         if isinstance(value, Held) and isinstance(value.info, TupleStructInfo):
-            value = [
-                replace(self._code.emit_early("field", [value], i), info=info, name=value.name)
-                for i, info in enumerate(value.info.fields)
-            ]
+            value = [*self._code.fields(value, value.info)]
         if isinstance(value, list):
             for item in value:
                 yield from self._flat(item)

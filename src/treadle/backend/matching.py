@@ -47,12 +47,16 @@ class Matcher:
             self._code.stretch.sizes.match(self._claims)
         self._claims = []
 
-    def parameter(self, held: Held) -> Value:
+    def parameter(self, register: int, info: StructInfo, name: str) -> Value:
         """As `match`. A stretch checks its own inputs, so a simple function is nothing else."""
-        what, info = f"input {held.name!r}", held.info
+        held = Held(register, info, f"input {name!r}")
         if isinstance(info, TupleStructInfo):
-            return list(map(self.parameter, self._fields(held, info, what)))
-        return self.match(self._code.taken(held) if is_native(info) else held, info, what)
+            fields = enumerate(self._fields(held, info))
+            return [self.parameter(f.register, f.info, f"{name}[{i}]") for i, f in fields]
+        value = self._code.taken(held) if is_native(info) else held
+        if isinstance(value, Computed):
+            value.tensor.storage.input_name = name
+        return self.match(value, info, held.what)
 
     def match(self, value: Value, info: StructInfo, what: str) -> Value:
         """Claim that a value has this struct info, and give it the extents that are named there."""
@@ -73,8 +77,7 @@ class Matcher:
             case Weight(array), _ if _fits(info, DataType(array.dtype), array.ndim):
                 self._claimed(list(map(tir.index, array.shape)), info, what)
                 return value
-        name = value.name if isinstance(value, Held) else what
-        return self._checked(Held(self._code.register(value), info, name), what)
+        return self._checked(Held(self._code.register(value), info, what))
 
     def _claimed(
         self, actual: Sequence[tir.PrimExpr], info: StructInfo, what: str
@@ -90,17 +93,14 @@ class Matcher:
         self._claims += claims(what, declared, actual)
         return declared
 
-    def _fields(self, held: Held, info: TupleStructInfo, what: str) -> list[Held]:
-        self._code.emit_early("check_tuple", [held], what, len(info.fields))
-        return [
-            Held(self._code.emit_early("field", [held], i).register, part, f"{held.name}[{i}]")
-            for i, part in enumerate(info.fields)
-        ]
+    def _fields(self, held: Held, info: TupleStructInfo) -> list[Held]:
+        self._code.emit_early("check_tuple", [held], held.what, len(info.fields))
+        return self._code.fields(held, info)
 
-    def _checked(self, held: Held, what: str) -> Value:
-        code, info = self._code, held.info
+    def _checked(self, held: Held) -> Value:
+        code, info, what = self._code, held.info, held.what
         if isinstance(info, TupleStructInfo):
-            return [self._checked(part, what) for part in self._fields(held, info, what)]
+            return list(map(self._checked, self._fields(held, info)))
         if isinstance(info, FuncStructInfo):
             code.emit_early("check_function", [held], what)
         kind, dtype, ndim = form(info)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from treadle import tir
 from treadle.arith import Facts
-from treadle.dtype import INT64
+from treadle.dtype import INT64, DataType
 from treadle.errors import BadValueError
+from treadle.ir.traversal import Steps, trampoline
 from treadle.runtime.program import UNKNOWN_EXTENT
 from treadle.tir import IntImm, PrimExpr, Stmt, Var, builtin, op
 from treadle.tir.stmt import no_op
+
+MAX_BYTES = 1 << 48
+"""More than a machine can address, and little enough that sums of sizes cannot overflow."""
+_ONE = tir.const(1, "float64")
 
 
 def literal(text: object) -> str:
@@ -85,9 +91,19 @@ class Sizes:
             message = f"{literal(what)} must be %d{literal(reason)}, but is %d"
             self.require(op.equal(declared, actual), message, declared, actual)
 
-    def require_extent(self, extent: PrimExpr, what: str) -> None:
-        self.require_defined(extent, what)
-        self.require(extent >= 0, f"{literal(what)} would have the negative extent %d", extent)
+    def require_shape(self, extents: Sequence[PrimExpr], dtype: DataType, what: str) -> None:
+        """No extent is negative, and neither an extent nor the size in bytes has overflowed."""
+        for extent in extents:
+            self.require_defined(extent, what)
+        key = dtype, *map(self.facts.poly, extents)
+        if key in self._checked:
+            return
+        self._checked.add(key)
+        for extent in extents:
+            self.require(extent >= 0, f"{literal(what)} would have the negative extent %d", extent)
+        factors = (op.maximum(trampoline(_rough(extent)), _ONE) for extent in extents)
+        size = math.prod(factors, start=_ONE * dtype.itemsize)
+        self.require(size < float(MAX_BYTES), f"{literal(what)} would be too large to address")
 
     def require_defined(self, expr: PrimExpr, what: str) -> None:
         for var in () if isinstance(expr, IntImm) else tir.variables(expr):
@@ -104,6 +120,15 @@ class Sizes:
         for var, value in reversed(self.values.items()):
             body = tir.LetStmt(var, value, body)
         return body
+
+
+def _rough(extent: PrimExpr) -> Steps[PrimExpr]:
+    """An extent in floating point, where a result that is too large does not wrap around."""
+    if isinstance(extent, tir.Add | tir.Sub | tir.Mul | tir.Min | tir.Max):
+        return type(extent)((yield _rough(extent.a)), (yield _rough(extent.b)))
+    if isinstance(extent, tir.FloorDiv) and isinstance(extent.b, IntImm) and extent.b.value:
+        return tir.Div((yield _rough(extent.a)), extent.b.astype(_ONE.dtype))
+    return extent.astype(_ONE.dtype)
 
 
 _INFIX: dict[type, str] = {
@@ -123,10 +148,18 @@ def described(extent: PrimExpr | None) -> int | str:
 
 def spelled(extent: PrimExpr) -> str:
     """An extent as a user would write it, with the sizes' own names."""
+    return trampoline(_spelled(extent))
+
+
+def _spelled(extent: PrimExpr) -> Steps[str]:
     if isinstance(extent, Var | IntImm):
         return extent.name if isinstance(extent, Var) else str(extent.value)
-    operands = [child for child in extent.children() if isinstance(child, PrimExpr)]
+    texts = []
+    for operand in extent.children():
+        if isinstance(operand, PrimExpr):
+            text = yield _spelled(operand)
+            is_nested = type(extent) in _INFIX and type(operand) in _INFIX
+            texts.append(f"({text})" if is_nested else text)
     if type(extent) not in _INFIX:
-        return f"{type(extent).__name__.lower()}({', '.join(map(spelled, operands))})"
-    texts = [f"({spelled(x)})" if type(x) in _INFIX else spelled(x) for x in operands]
+        return f"{type(extent).__name__.lower()}({', '.join(texts)})"
     return f" {_INFIX[type(extent)]} ".join(texts)

@@ -19,6 +19,7 @@ from treadle.dtype import HANDLE, INT64, DataType
 from treadle.errors import BadTypeError
 from treadle.ir.expr import GlobalVar
 from treadle.lowering import size_parameters
+from treadle.lowering.checking import is_checking, poison
 from treadle.runtime.program import Kind, Stretch, ValueSpec
 from treadle.tir import PrimExpr, PrimFunc, Stmt, Var, builtin
 
@@ -32,6 +33,7 @@ class Storage:
     input: int | None = None
     """The position of the input that this is."""
     input_name: str = ""
+    """The parameter of the function that this is, for errors to name."""
     is_constant: bool = False
     is_written: bool = False
     pointer: Var = field(default_factory=lambda: Var("data", HANDLE))
@@ -96,23 +98,21 @@ class StretchBuilder:
     # Values
 
     def input(
-        self, name: str, kind: Kind, dtype: DataType, declared: Sequence[PrimExpr | None]
+        self, what: str, kind: Kind, dtype: DataType, declared: Sequence[PrimExpr | None]
     ) -> Leaf:
         """The next input, with the extents that it really has. `declared` only describes it."""
         shape = tuple(map(described, declared))
-        self._inputs.append(ValueSpec(name, str(dtype), shape, kind))
+        self._inputs.append(ValueSpec(what, str(dtype), shape, kind))
         if kind == "scalar":
-            word, scalar = self._next("words"), Var(name, dtype)
+            word, scalar = self._next("words"), Var("scalar", dtype)
             self.sizes.values[scalar] = (
                 builtin.reinterpret("float64", word) if dtype.is_float else word
             ).astype(dtype)
             return scalar
-        extents = [self.sizes.fresh(name, self._next("words")) for _ in declared]
+        extents = [self.sizes.fresh("extent", self._next("words")) for _ in declared]
         if kind == "shape":
             return ShapeValue(extents)
-        storage = self._storage(
-            address=self._next("pointers"), input=len(self._inputs) - 1, input_name=name
-        )
+        storage = self._storage(address=self._next("pointers"), input=len(self._inputs) - 1)
         return TensorValue(storage, extents, dtype)
 
     def constant(self, array: NDArray[Any]) -> TensorValue:
@@ -122,8 +122,7 @@ class StretchBuilder:
 
     def allocate(self, extents: Sequence[PrimExpr], dtype: DataType, what: str) -> TensorValue:
         """A tensor for the next kernel to write."""
-        for extent in extents:
-            self.sizes.require_extent(extent, what)
+        self.sizes.require_shape(extents, dtype, what)
         value, now = TensorValue(self._storage(), extents, dtype), len(self._steps)
         value.storage.life = Lifetime(self.sizes.facts.poly(value.size), now, now)
         return value
@@ -203,6 +202,17 @@ class StretchBuilder:
             step if where is None else tir.AttrStmt(None, WHERE, tir.StringImm(where), step)
         )
 
+    def _poisoned(self) -> list[Stmt]:
+        """The steps, with each tensor spoilt before its life and, in the arena, after it."""
+        gaps: list[list[Stmt]] = [[] for _ in range(len(self._steps) + 2)]
+        for storage in self._storages:
+            if (life := storage.life) is not None:
+                fill = poison(storage.pointer, self.sizes.facts.expr(life.size))
+                gaps[life.first].append(fill)
+                if storage.address is None:
+                    gaps[life.last + 1].append(fill)
+        return [x for gap, step in zip(gaps, self._steps, strict=False) for x in (*gap, step)]
+
     def finish(self, returns_number: bool = False) -> int:
         """Add the stretch and its two functions to the assembly, and give its number."""
         tables, sizes = self._tables, self.sizes
@@ -211,7 +221,7 @@ class StretchBuilder:
         starts = [tir.index(0)]
         for slot in slots:
             starts.append(sizes.fresh("offset", starts[-1] + sizes.facts.expr(slot)))
-        body = tir.sequence(self._steps)
+        body = tir.sequence(self._poisoned() if is_checking() else self._steps)
         for storage in self._storages:
             if storage.address is None:
                 assert storage.life is not None
@@ -231,7 +241,7 @@ class StretchBuilder:
         self._assembly.stretches.append(
             Stretch(
                 function("plan", "words planned", tir.sequence([*sizes.checks, *answers])),
-                function("run", "words pointers constants arena", body),
+                function("run", "words pointers constants arena", body) if self._steps else None,
                 tuple(self._inputs),
                 tuple(self._outputs),
                 tuple(s.input for s in self._storages if s.input is not None and s.is_written),

@@ -59,7 +59,11 @@ def add_checks(body: Stmt) -> Stmt:
     return rewrite(body, change)  # type: ignore[no-any-return]
 
 
+def poison(pointer: PrimExpr, size: PrimExpr) -> Stmt:
+    return tir.Evaluate(builtin.call_extern(HANDLE, "memset", pointer, _POISON, size))
+
+
 def _poisoned(allocation: tir.Allocate) -> Stmt:
     size = math.prod(allocation.extents, start=tir.index(allocation.dtype.itemsize))
-    fill = builtin.call_extern(HANDLE, "memset", allocation.buffer_var, _POISON, size)
-    return allocation.replace(body=tir.sequence([tir.Evaluate(fill), allocation.body]))
+    fill = poison(allocation.buffer_var, size)
+    return allocation.replace(body=tir.sequence([fill, allocation.body]))

@@ -7,7 +7,6 @@ from typing import Any
 
 from treadle.errors import BadKeyError
 from treadle.runtime import kv_cache, sampling
-from treadle.runtime.kv_cache import KeyValueCache
 from treadle.runtime.primitives import PRIMITIVES, field, view
 from treadle.runtime.registry import get_global_func, register_global_func
 from treadle.runtime.tensor import Tensor, as_array, device
@@ -51,12 +50,7 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
     "to_device": _to_device,
     "register_py_func": _py_funcs.__setitem__,
     "clear_py_func_registry": _py_funcs.clear,
-    "attention_kv_cache_create": KeyValueCache,
-    "attention_kv_cache_append": KeyValueCache.append,
-    "attention_kv_cache_update": KeyValueCache.update,
-    "attention_kv_cache_view": KeyValueCache.view,
-    "attention_kv_cache_array_popn": kv_cache.drop_from_each,
-    "attention_kv_cache_array_clear": kv_cache.clear_each,
+    **{f"attention_kv_cache_{name}": function for name, function in kv_cache.FUNCTIONS.items()},
     "invoke_debug_func": _invoke_debug_func,
     "debug_print": _debug_print,
     "multinomial_from_uniform": sampling.multinomial_from_uniform,

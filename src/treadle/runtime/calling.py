@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.errors import BadTypeError, Error
 from treadle.runtime.interpreter import Interpreter, wrong_count
@@ -27,18 +28,26 @@ def on_arrays(interpreter: Interpreter, name: str, routine: Routine) -> ArrayFun
     def call(values: Sequence[Any]) -> list[Any]:
         inputs = list(map(_argument, routine.inputs, values))
         result = interpreter.call(name, list(_nested(routine.input_layout, inputs)))
-        taken = [value.array for value in inputs if isinstance(value, Tensor)]
+        taken = {_owner(value.array) for value in inputs if isinstance(value, Tensor)}
         outputs = []
         for value in _flat(routine.output_layout, result, "the result"):
             if isinstance(value, Tensor):
                 # What a Python function gave, it may also have kept.
-                is_shared = calls_python or any(np.may_share_memory(value.array, x) for x in taken)
-                taken.append(value := value.numpy() if is_shared else value.array)
+                is_shared = calls_python or _owner(value.array) in taken
+                taken.add(_owner(value.array))
+                value = value.numpy() if is_shared else value.array
             outputs.append(value)
         return outputs
 
     calls_python = interpreter.calls_python or any(s.kind == "object" for s in routine.inputs)
     return call
+
+
+def _owner(array: NDArray[Any]) -> int:
+    """Tells apart the storages that arrays are views of."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return id(array)
 
 
 def on_tensors(interpreter: Interpreter, name: str, routine: Routine) -> Callable[..., Any]:
@@ -67,9 +76,11 @@ def _argument(spec: ValueSpec, value: Any) -> Any:
         return value
     try:
         array = as_array(value)
+        return Tensor(np.asarray(array, array.dtype.newbyteorder("=")))
     except Error as error:
         raise BadTypeError(f"input {spec.name!r}: {error}") from None
-    return Tensor(np.asarray(array, array.dtype.newbyteorder("=")))
+    except MemoryError:
+        raise Error(f"there is not enough memory for a dense copy of input {spec.name!r}") from None
 
 
 def _flat(layout: Layout | None, value: Any, what: str) -> Iterator[Any]:

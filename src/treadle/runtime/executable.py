@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from treadle.runtime.calling import ArrayFunction, on_arrays
 from treadle.runtime.interpreter import Interpreter
 from treadle.runtime.native import Library
 from treadle.runtime.program import Routine, Stretch
-from treadle.runtime.stretch import NativeFunction, constant_addresses
+from treadle.runtime.stretch import Memory, NativeFunction
 from treadle.runtime.threads import PARALLEL_FOR, parallel_for_address
 
 
@@ -37,6 +37,10 @@ class Executable:
     render: Callable[[str], bytes] | None = None
     """Gives the kernels as LLVM IR, assembly or one object file. It is not saved."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What `multiprocessing` sends to another process, which loads the code for itself."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "render"}
+
     def routine(self, name: str) -> Routine:
         if name not in self.functions:
             raise BadKeyError(f"there is no function {name!r}; there are {sorted(self.functions)}")
@@ -48,11 +52,8 @@ class Executable:
 
     @cached_property
     def interpreter(self) -> Interpreter:
-        library = self._load()
-        addresses = constant_addresses(self.constants)
-        natives = [
-            NativeFunction(one, library, self.constants, addresses) for one in self.stretches
-        ]
+        library, memory = self._load(), Memory(self.constants)
+        natives = [NativeFunction(stretch, library, memory) for stretch in self.stretches]
         return Interpreter(self.functions, natives, self.constants)
 
     def _load(self) -> Library:
@@ -65,7 +66,7 @@ class Executable:
                 f"this was compiled for a processor with {', '.join(missing)}, which this one "
                 "lacks: compile it again here, or for a target such as 'llvm -mcpu=x86-64-v2'"
             )
-        exports = [name for f in self.stretches for name in (f.plan, f.run)]
+        exports = [name for f in self.stretches for name in (f.plan, f.run) if name]
         imports = {PARALLEL_FOR: parallel_for_address(self.pool), CALL_PYTHON: CALL_PYTHON_ADDRESS}
         return Library(self.objects, exports, imports)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from treadle.errors import BadValueError
+from treadle.errors import BadTypeError, BadValueError
 from treadle.runtime.primitives import allocate
 from treadle.runtime.tensor import Tensor, as_array
 
@@ -63,11 +63,26 @@ class KeyValueCache:
         self._length = 0
 
 
-def drop_from_each(caches: Iterable[KeyValueCache], count: int) -> None:
-    for cache in caches:
-        cache.drop(count)
+def _checked(cache: object) -> KeyValueCache:
+    if not isinstance(cache, KeyValueCache):
+        raise BadTypeError(f"expected a key-value cache, not {type(cache).__name__}")
+    return cache
 
 
-def clear_each(caches: Iterable[KeyValueCache]) -> None:
-    for cache in caches:
-        cache.clear()
+def _for_each(method: Callable[..., None]) -> Callable[..., None]:
+    def call(caches: Iterable[object], *args: Any) -> None:
+        for cache in caches:
+            method(_checked(cache), *args)
+
+    return call
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "create": KeyValueCache,
+    "append": lambda cache, rows: _checked(cache).append(rows),
+    "update": lambda cache, rows: _checked(cache).update(rows),
+    "view": lambda cache, shape=None: _checked(cache).view(shape),
+    "array_popn": _for_each(KeyValueCache.drop),
+    "array_clear": _for_each(KeyValueCache.clear),
+}
+"""What programs call as `vm.builtin.attention_kv_cache_*`."""

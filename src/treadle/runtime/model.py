@@ -73,6 +73,9 @@ class Model:
         """Write the code and the weights as one file, for `treadle.load`."""
         artifact.save(self._executable, path)
 
+    def __reduce__(self) -> tuple[type[Model], tuple[Executable]]:
+        return Model, (self._executable,)
+
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{s.name}: {s.dtype}[{', '.join(map(str, s.shape))}]" for s in side)
@@ -83,8 +86,6 @@ class Model:
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Open a saved model. The file holds native code: trust it as you would a shared library."""
-    if not isinstance(path, str | os.PathLike):
-        raise BadTypeError(f"`load` takes the path of a saved model, not {type(path).__name__}")
     model = Model(artifact.read(path))
     model._function  # noqa: B018 - so that a processor that cannot run it is reported now
     return model

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import BadKeyError, BadTypeError, Error, UnsupportedError
+from treadle.errors import BadKeyError, Error, UnsupportedError
 from treadle.runtime import artifact
 from treadle.runtime.calling import on_tensors
 from treadle.runtime.executable import Executable
@@ -108,6 +108,4 @@ class Module:
 
 def load_module(path: str | os.PathLike[str]) -> Module:
     """Open what `export_library` wrote. It holds native code: trust it as a shared library."""
-    if not isinstance(path, str | os.PathLike):
-        raise BadTypeError(f"load_module takes a path, not {type(path).__name__}")
     return Module(artifact.read(path))

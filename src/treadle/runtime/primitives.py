@@ -13,7 +13,14 @@ from typing import Any
 import numpy as np
 
 from treadle.dtype import DataType
-from treadle.errors import BadIndexError, BadTypeError, BadValueError, CheckError, Error
+from treadle.errors import (
+    BadDtypeError,
+    BadIndexError,
+    BadTypeError,
+    BadValueError,
+    CheckError,
+    Error,
+)
 from treadle.runtime.program import Kind
 from treadle.runtime.registry import ShapeTuple, get_global_func
 from treadle.runtime.tensor import Tensor, aligned_empty, as_array, tensor
@@ -25,12 +32,14 @@ def _is_tuple(value: object) -> bool:
 
 def _described(value: object) -> str:
     kind = type(value).__name__
-    return f"a {kind} of {len(value)}" if isinstance(value, tuple | list) else f"a {kind}"
+    return f"a {kind} of {len(value)}" if isinstance(value, tuple | list) else f"of type {kind}"
 
 
 def field(position: int, whole: Any) -> Any:
     if not _is_tuple(whole) or position >= len(whole):
-        raise BadTypeError(f"expected a tuple with a field {position}, not {_described(whole)}")
+        raise BadTypeError(
+            f"expected a tuple with a field {position}, but this is {_described(whole)}"
+        )
     return whole[position]
 
 
@@ -48,8 +57,8 @@ def check_function(what: str, value: object) -> None:
 def check(what: str, kind: Kind, dtype: str, ndim: int, value: Any) -> None:
     """An empty `dtype` and a negative `ndim` stand for any."""
     if kind == "tensor" and isinstance(value, Tensor | np.ndarray | np.generic):
-        if dtype and DataType(value.dtype) != dtype:
-            raise BadValueError(f"{what} must have dtype {dtype}, but has {value.dtype}")
+        if dtype and str(value.dtype) != dtype:
+            raise BadDtypeError(f"{what} must have dtype {dtype}, but has {value.dtype}")
         rank = len(value.shape)
     elif kind == "shape" and _is_shape(value):
         rank = len(value)
@@ -133,10 +142,6 @@ def _shape_from(data: Any) -> ShapeTuple:
     return ShapeTuple(extents.tolist())
 
 
-def _storage(size: Sequence[int], *placement: object) -> Tensor:
-    return allocate([math.prod(size)], "uint8")
-
-
 def _tensor_in(storage: Any, offset: int, shape: Sequence[int], dtype: str, device: int) -> Tensor:
     return view(storage, shape, dtype, offset)
 
@@ -159,7 +164,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "relax.shape_to_tensor": lambda shape: tensor(np.array(shape, np.int64)),
     "relax.tensor_to_shape": _shape_from,
     "relax.builtin.alloc_tensor": lambda shape, dtype, *placement: allocate(shape, dtype),
-    "relax.memory.alloc_storage": _storage,
+    "relax.memory.alloc_storage": lambda size, *placement: allocate(size, "uint8"),
     "relax.memory.alloc_tensor": _tensor_in,
     "relax.memory.view": view,
     "relax.memory.ensure_zero_offset": lambda data: tensor(data) if data.byte_offset else data,
@@ -171,6 +176,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "relax.inspect.tensor_stride_i": lambda data, i: math.prod(data.shape[_axis(data, i) + 1 :]),
     "relax.inspect.tensor_byte_offset": lambda data: data.byte_offset,
     "relax.inspect.tensor_elem_offset": lambda data: data.byte_offset // data.dtype.itemsize,
-    "relax.vm.alloc_storage": _storage,
+    "relax.vm.alloc_storage": lambda shape, device, dtype, scope: allocate(shape, dtype),
     "relax.vm.alloc_tensor": _tensor_in,
 }

@@ -33,12 +33,13 @@ class Stretch:
     `plan(fault, words, planned)` checks the sizes, and writes the arena's size in bytes, then the
     words of each output. `run(fault, words, pointers, constants, arena)` computes. The words of a
     tensor or a shape are its extents, and of a scalar its value; `pointers` has the data of each
-    tensor, inputs first.
+    tensor, inputs first. A stretch with no kernel has no `run`.
     """
 
     plan: str
-    run: str
+    run: str | None
     inputs: tuple[ValueSpec, ...]
+    """Each has for its name the words by which an error refers to it."""
     outputs: tuple[ValueSpec, ...]
     written: tuple[int, ...] = ()
     """The positions of the inputs that the function writes into."""

@@ -7,17 +7,18 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.dtype import DataType
-from treadle.errors import BadTypeError, BadValueError, Error
+from treadle.errors import BadDtypeError, BadTypeError, BadValueError, Error
 from treadle.runtime.native import Fault, Library
 from treadle.runtime.program import Stretch, ValueSpec
 from treadle.runtime.registry import ShapeTuple
-from treadle.runtime.tensor import ALIGNMENT, Tensor, aligned_empty, as_array
+from treadle.runtime.tensor import Tensor, address, aligned_empty, as_array
 
 _REMEMBERED_PLANS = 256
 _ALIGN_RESULTS_FROM = 1 << 14
@@ -28,29 +29,40 @@ _ALIGN_RESULTS_FROM = 1 << 14
 class _Plan:
     words: bytes
     arena_bytes: int
-    outputs: list[tuple[int, ...]]
+    outputs: list[Any]
+    """The extents of each tensor, as a plain tuple, and the value of each shape and scalar."""
+
+
+class Memory:
+    """The weights of an executable, and the arenas that its stretches take turns to use."""
+
+    def __init__(self, constants: Sequence[NDArray[Any]]) -> None:
+        self._constants = constants
+        self.constant_addresses = _packed(list(map(address, constants)))
+        self.idle_arenas: list[NDArray[Any]] = []
+
+    def take_arena(self, size: int) -> NDArray[Any]:
+        try:
+            if (idle := self.idle_arenas.pop()).size >= size:
+                return idle
+            del idle  # before its successor is allocated
+        except IndexError:
+            pass
+        return aligned_empty([size], np.dtype(np.uint8))
 
 
 class NativeFunction:
     """Any number of threads may call this at once: each call has an arena to itself."""
 
-    def __init__(
-        self,
-        stretch: Stretch,
-        library: Library,
-        constants: Sequence[NDArray[Any]],
-        addresses: bytes,
-    ) -> None:
-        self.stretch = stretch
+    def __init__(self, stretch: Stretch, library: Library, memory: Memory) -> None:
+        self.stretch, self._memory = stretch, memory
         pointer = ctypes.c_void_p
-        self._run = library.function(stretch.run, ctypes.c_int32, *[pointer] * 5)
+        self._run = stretch.run and library.function(stretch.run, ctypes.c_int32, *[pointer] * 5)
         self._plan = lru_cache(_REMEMBERED_PLANS)(
             _Planner(stretch, library.function(stretch.plan, ctypes.c_int32, *[pointer] * 3))
         )
-        self._constants, self._constant_addresses = constants, addresses
         self._input_dtypes = [DataType(spec.dtype).numpy for spec in stretch.inputs]
         self._output_dtypes = [DataType(spec.dtype).numpy for spec in stretch.outputs]
-        self._idle_arenas: list[tuple[NDArray[Any], int]] = []
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         """From one value for each input to one for each output."""
@@ -62,26 +74,25 @@ class NativeFunction:
                 words += tensors[-1].shape
             else:
                 words += _words_of(spec, values[position])
-        plan = self._plan(tuple(words))
+        plan, memory = self._plan(tuple(words)), self._memory
         results: list[Any] = []
         try:
-            for spec, dtype, shape in zip(
-                self.stretch.outputs, self._output_dtypes, plan.outputs, strict=True
-            ):
-                if spec.kind == "tensor":
-                    tensors.append(_result(shape, dtype))
-                results.append(tensors[-1] if spec.kind == "tensor" else _value_of(spec, shape))
-            arena = self._take_arena(plan.arena_bytes)
+            for dtype, planned in zip(self._output_dtypes, plan.outputs, strict=True):
+                if type(planned) is tuple:
+                    tensors.append(planned := _result(planned, dtype))
+                results.append(planned)
+            if not self._run:
+                return results
+            arena = memory.take_arena(plan.arena_bytes)
         except (MemoryError, ValueError):
             raise Error(
                 "there is not enough memory to run the model on inputs of this size"
             ) from None
-        fault = Fault()
-        addresses = _packed([tensor.ctypes.data for tensor in tensors])
+        fault, addresses = Fault(), _packed(list(map(address, tensors)))
         status = self._run(
-            ctypes.byref(fault), plan.words, addresses, self._constant_addresses, arena[1]
+            ctypes.byref(fault), plan.words, addresses, memory.constant_addresses, address(arena)
         )
-        self._idle_arenas.append(arena)
+        memory.idle_arenas.append(arena)
         if status:
             raise fault.error()
         return results
@@ -95,33 +106,25 @@ class NativeFunction:
     def _tensor(self, position: int, value: Any) -> NDArray[Any]:
         spec, dtype = self.stretch.inputs[position], self._input_dtypes[position]
         try:
-            array = value if type(value) is np.ndarray else as_array(value)
+            array = value.array if type(value) is Tensor else value
+            array = array if type(array) is np.ndarray else as_array(array)
         except Error as error:
-            raise BadTypeError(f"input {spec.name!r}: {error}") from None
+            raise BadTypeError(f"{spec.name}: {error}") from None
         if array.dtype != dtype and array.dtype.newbyteorder() != dtype:
-            raise BadTypeError(f"input {spec.name!r} must be {spec.dtype}, but is {array.dtype}")
+            raise BadDtypeError(f"{spec.name} must be {spec.dtype}, but is {array.dtype}")
         if array.ndim != len(spec.shape):
             raise BadValueError(
-                f"input {spec.name!r} must have rank {len(spec.shape)}, shape "
+                f"{spec.name} must have rank {len(spec.shape)}, shape "
                 f"({', '.join(map(str, spec.shape))}), but has rank {array.ndim}, "
                 f"shape {array.shape}"
             )
-        dense = np.asarray(array, dtype, order="C")
-        if position in self.stretch.written and not (dense is array and array.flags.writeable):
-            raise BadValueError(
-                f"{spec.name!r} is written to, so it must be contiguous and writable"
-            )
-        return dense
-
-    def _take_arena(self, size: int) -> tuple[NDArray[Any], int]:
         try:
-            idle = self._idle_arenas.pop()
-            if idle[0].size >= size:
-                return idle
-        except IndexError:
-            pass
-        memory = aligned_empty([max(size, ALIGNMENT)], np.dtype(np.uint8))
-        return memory, memory.ctypes.data
+            dense = np.asarray(array, dtype, order="C")
+        except MemoryError:
+            raise Error(f"there is not enough memory for a dense copy of {spec.name}") from None
+        if position in self.stretch.written and not (dense is array and array.flags.writeable):
+            raise BadValueError(f"{spec.name} is written to, so it must be contiguous and writable")
+        return dense
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,11 +138,11 @@ class _Planner:
         if self.native(ctypes.byref(fault), packed, planned):
             raise fault.error()
         remaining = iter(planned[1:])
-        return _Plan(packed, planned[0], [tuple(next(remaining) for _ in range(n)) for n in counts])
-
-
-def constant_addresses(constants: Sequence[NDArray[Any]]) -> bytes:
-    return _packed([constant.ctypes.data for constant in constants])
+        outputs = [
+            _planned(spec, tuple(islice(remaining, count)))
+            for spec, count in zip(self.stretch.outputs, counts, strict=True)
+        ]
+        return _Plan(packed, planned[0], outputs)
 
 
 def _packed(words: Sequence[int]) -> bytes:
@@ -162,19 +165,18 @@ def _words_of(spec: ValueSpec, value: Any) -> list[int]:
             return list(struct.unpack("q", struct.pack("d", value)))
         elif DataType(spec.dtype).limits[0] <= value <= DataType(spec.dtype).limits[1]:
             return list(struct.unpack("q", struct.pack("q" if value < 0 else "Q", value)))
-    except (struct.error, TypeError, ValueError):
+    except (struct.error, TypeError, ValueError, OverflowError):
         pass
-    expected = (
-        f"a shape of {len(spec.shape)} extents" if spec.kind == "shape" else f"a {spec.dtype}"
-    )
+    shape = f"a shape of {len(spec.shape)} extents that are not negative"
+    expected = shape if spec.kind == "shape" else f"a scalar of {spec.dtype}"
     is_kind = isinstance(value, tuple | list) if spec.kind == "shape" else type(value) is int
     error = BadValueError if is_kind else BadTypeError
-    raise error(f"input {spec.name!r} must be {expected}, but is {value!r}")
+    raise error(f"{spec.name} must be {expected}, but is {value!r}")
 
 
-def _value_of(spec: ValueSpec, words: tuple[int, ...]) -> Any:
-    if spec.kind == "shape":
-        return ShapeTuple(words)
+def _planned(spec: ValueSpec, words: tuple[int, ...]) -> Any:
+    if spec.kind != "scalar":
+        return ShapeTuple(words) if spec.kind == "shape" else words
     dtype = DataType(spec.dtype)
     [value] = struct.unpack(
         "d" if dtype.is_float else "q" if dtype.is_signed else "Q", _packed(words)

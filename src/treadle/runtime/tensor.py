@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,11 +55,17 @@ def cpu(dev_id: int = 0) -> Device:
     return Device("cpu", dev_id)
 
 
+def address(array: NDArray[Any]) -> int:
+    """Where the elements start. `array.ctypes.data` says the same, and takes ten times as long."""
+    # NumPy's ABI has this pointer as the first field after the header of every Python object.
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Like `numpy.empty`, but starting on a cache line."""
     size = math.prod(shape) * dtype.itemsize
     storage = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, storage, -storage.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, storage, -address(storage) % ALIGNMENT)
 
 
 def as_array(value: Any) -> NDArray[Any]:
