@@ -43,7 +43,7 @@ def extents_of(shape: Sequence[Extent]) -> list[tir.PrimExpr]:
     found = [tir.Var(n, INT64) if isinstance(n, str) else tir.index(n) for n in shape]
     for extent in found:
         if not extent.dtype.is_int or (isinstance(extent, tir.IntImm) and extent.value < 0):
-            raise BadValueError(f"an extent is a name or an integer from 0 up, not {extent}")
+            raise BadValueError(f"an extent is a name or a count, not {shapes.shown(extent)}")
     return shapes.wide(found)
 
 

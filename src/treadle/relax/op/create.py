@@ -80,7 +80,7 @@ class Filled(Operator):
 
     def _finish(self) -> None:
         if self.dtype.is_void:
-            raise BadValueError(f"{self.op.name}: `dtype` must be known")
+            raise BadValueError("`dtype` must be known")
 
     def infer(self, shape: Expr) -> StructInfo:
         shape_info(shape)

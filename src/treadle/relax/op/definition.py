@@ -185,7 +185,11 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
                 del given[name]
         if "shape" in operands:
             operands["shape"] = shape_operand(operands["shape"])
-        return cls(**given)(*(x for x in operands.values() if x is not None))
+        try:
+            operator = cls(**given)
+        except Error as error:
+            raise type(error)(f"{cls.type_key}: {error}") from None
+        return operator(*(x for x in operands.values() if x is not None))
 
     build.__name__ = build.__qualname__ = cls.type_key.rpartition(".")[2]
     build.__doc__ = cls.__doc__

@@ -15,6 +15,7 @@ from treadle.relax.op.term import Partials, Term
 from treadle.relax.op.unary import clip
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
+from treadle.te.topi import shapes
 from treadle.te.topi.nn.activation import SELU_ALPHA, SELU_SCALE
 
 
@@ -120,6 +121,8 @@ class Prelu(Operator):
         common_dtype(data=data, alpha=alpha)
         require_axes(data, self.axis)
         require_rank(alpha, 1, "alpha")
+        if data.extents is not None and alpha.extents is not None:
+            shapes.require_broadcast(alpha.extents, [data.extents[self.axis]])
         return data
 
     def lower(self, data: te.Tensor, alpha: te.Tensor) -> te.Tensor:

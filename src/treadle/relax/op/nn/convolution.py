@@ -46,7 +46,7 @@ class Convolving(Operator):
 
     def _finish(self) -> None:
         if self["groups"] < 1:
-            raise BadValueError(f"{self.op.name}: `groups` must be positive, not {self['groups']}")
+            raise BadValueError(f"`groups` must be positive, not {self['groups']}")
         for name in ("strides", "dilation"):
             self._set(name, sizes(per_axis(self[name], self.rank, name)))
         self._set("padding", sizes(per_side(self["padding"], self.rank)))
