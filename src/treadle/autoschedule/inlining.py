@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from treadle import tir
 from treadle.autoschedule.stages import Stage
+from treadle.autoschedule.windows import Window
 from treadle.errors import ScheduleError
 from treadle.ir.structural import StructuralKey
 from treadle.ir.traversal import walk
@@ -42,6 +43,8 @@ def _is_worth_inlining(stage: Stage, readers: list[Stage]) -> bool:
         not reader.extents.keys() <= set(tir.variables(*load.indices)) for reader, load in reads
     ):
         return False  # an element is read at many points, as a matrix product's operands are
+    if any(window and window.is_large for window in map(Window.of, readers)):
+        return False
     nodes = list(walk(value))
     distinct = {(reader, StructuralKey(load.indices)) for reader, load in reads}
     is_cheap = (

@@ -89,9 +89,10 @@ class Product:
         return height, width
 
 
-def schedule_product(product: Product, epilogue: Stage | None, cpu: Cpu) -> None:
+def schedule_product(stage: Stage, epilogue: Stage | None, cpu: Cpu) -> None:
     """Schedule a product that has loops of its own, and with it the stage that finishes it."""
-    sch, stage = product.stage.sch, product.stage
+    sch, product = stage.sch, Product.of(stage)
+    assert product is not None
     height, width = product.tile(cpu)
     if epilogue is None:
         epilogue = Stage.of(sch, sch.cache_write(stage.rv, 0, "local"))
@@ -198,16 +199,24 @@ def _pack(product: Product, columns: LoopRV, depth: int, cpu: Cpu) -> None:
 
 
 def fill_registers(
-    sch: Schedule, block: BlockRV, sums: list[LoopRV], tile: list[LoopRV], cpu: Cpu
+    sch: Schedule,
+    block: BlockRV,
+    sums: list[LoopRV],
+    tile: list[LoopRV],
+    cpu: Cpu,
+    unrolled: int = 4,
 ) -> None:
-    """Finish a nest whose `sums` run outside the loops of its `tile`."""
+    """Finish a nest whose `sums` run outside the loops of its `tile`.
+
+    The last sum is unrolled whole if it has up to `unrolled` steps.
+    """
     stage = Stage.of(sch, block)
     outer = len(sch.get_loops(block)) - len(sums) - len(tile)
     start = Stage.of(sch, sch.decompose_reduction(block, sums[0]))
     in_registers(sch, sch.get_loops(start.rv)[outer:], start, cpu)
     in_registers(sch, tile, stage, cpu)
     steps = extent_of(sch, sums[-1])
-    if steps is not None and steps <= 4:
+    if steps is not None and steps <= unrolled:
         sch.unroll(sums[-1])
     elif steps is not None and steps % 2 == 0:
         sch.unroll(sch.split(sums[-1], [None, 4 if steps % 4 == 0 else 2])[1])

@@ -11,6 +11,7 @@ from treadle.autoschedule.inlining import inline_stages
 from treadle.autoschedule.pipelines import Pipeline
 from treadle.autoschedule.products import Product, schedule_product
 from treadle.autoschedule.stages import Stage
+from treadle.autoschedule.windows import Window, schedule_window
 from treadle.errors import ScheduleError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
@@ -19,6 +20,9 @@ from treadle.target import Cpu
 from treadle.tir import ForKind, PrimFunc
 
 IS_SCHEDULED = "tir.is_scheduled"
+
+_Rule = tuple[list[Stage], Callable[[Schedule], None]]
+"""Some stages, and what schedules them."""
 
 _enabled = PassContext.declare_option("treadle.default_schedules", True)
 _log = logging.getLogger("treadle.autoschedule")
@@ -75,7 +79,7 @@ def default_schedule(func: PrimFunc, cpu: Cpu) -> Schedule:
 
 def _next_rule(
     waiting: list[Stage], everything: list[Stage], local: set[tir.Buffer], cpu: Cpu
-) -> tuple[list[Stage], Callable[[Schedule], None]]:
+) -> _Rule:
     """The last stage with those that join it, and the rule for them."""
     *earlier, last = waiting
 
@@ -89,28 +93,39 @@ def _next_rule(
             return False
         return product.vectors.buffer not in local or product.column_count != product.tile(cpu)[1]
 
-    def product_rule(stage: Stage, epilogue: Stage | None) -> Callable[[Schedule], None]:
-        def rule(sch: Schedule) -> None:
-            product = Product.of(stage.now(sch))
-            assert product is not None
-            schedule_product(product, epilogue and epilogue.now(sch), cpu)
+    def feeding(stage: Stage) -> list[Stage]:
+        """The stages that nothing but this one reads."""
+        return [x for x in earlier if x.store.buffer in local and readers(x) == [stage]]
 
+    def tiled(stage: Stage, epilogue: Stage | None) -> _Rule | None:
+        """The rule for a stage that is computed in register tiles, if it is such a stage."""
+        if is_large_product(stage):
+            return [stage], lambda sch: schedule_product(stage.now(sch), _now(epilogue, sch), cpu)
+        if (window := Window.of(stage)) is None:
+            return None
+        images = [x for x in feeding(stage) if x.store.buffer is window.image.buffer]
+        padding = next((x for x in images if not x.is_reduction), None)
+        return [stage, *filter(None, [padding])], lambda sch: schedule_window(
+            stage.now(sch), _now(padding, sch), _now(epilogue, sch), cpu
+        )
+
+    if rule := tiled(last, None):
         return rule
-
-    if is_large_product(last):
-        return [last], product_rule(last, None)
-    feeding = [stage for stage in earlier if last.loads_of(stage)]
-    match feeding:
-        case [source] if source.store.buffer in local and readers(source) == [last]:
-            if is_large_product(source) and _finishes(last, source):
-                return [last, source], product_rule(source, last)
+    match [stage for stage in earlier if last.loads_of(stage)]:
+        case [source] if source in feeding(last) and _finishes(last, source):
+            if rule := tiled(source, last):
+                return [last, *rule[0]], rule[1]
     pipeline = Pipeline(last)
     for stage in reversed(earlier):
-        if stage.store.buffer in local and not is_large_product(stage):
+        if stage.store.buffer in local and not tiled(stage, None):
             pipeline.admit(stage, readers(stage))
     if len(pipeline.stages) == 1 and not last.reduced:
         return [last], lambda sch: schedule_elementwise(last.now(sch), cpu)
     return pipeline.stages, lambda sch: pipeline.schedule(sch, cpu)
+
+
+def _now(stage: Stage | None, sch: Schedule) -> Stage | None:
+    return stage and stage.now(sch)
 
 
 def _finishes(stage: Stage, product: Stage) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from treadle import tir
+from treadle.arith import Facts, Poly
 from treadle.ir.traversal import find
 from treadle.schedule import BlockRV, LoopRV, Schedule
 from treadle.tir import BufferLoad, IntImm, IterVar, PrimExpr, Var
@@ -75,6 +76,11 @@ class Stage:
         """The extent of each variable that takes more than one value."""
         axes = self.block.iter_vars
         return {a.var: a.domain.extent for a in axes if known(a.domain.extent) != 1}
+
+    def means(self, index: PrimExpr, var: Var) -> bool:
+        """Whether an index is this variable, but for others that are only ever zero."""
+        idle = {a.var: a.domain.min for a in self.block.iter_vars if a.var not in self.extents}
+        return Facts().poly(tir.substitute(index, idle)) == Poly.of(var)
 
     def _of_kind(self, kind: int) -> list[Var]:
         return [
