@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from treadle import tir
 from treadle.autoschedule import winograd
 from treadle.autoschedule.attention import TiledAttention
+from treadle.autoschedule.grouped import grouped_conv
 from treadle.autoschedule.layouts import operator_names
 from treadle.autoschedule.packing import pack_panels, packed_conv, packed_matmul
 from treadle.autoschedule.registers import panel_width
+from treadle.autoschedule.stages import known
 from treadle.dtype import FLOAT32
 from treadle.ir.transform import Pass
 from treadle.passes.peephole import Graph, dtype_of, extents, peephole_pass
@@ -18,7 +19,7 @@ from treadle.relax import op
 from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
 from treadle.relax.op.definition import operator_of
-from treadle.relax.op.nn.convolution import Conv
+from treadle.relax.op.nn.convolution import Conv, Convolving
 from treadle.relax.op.nn.scaled_attention import Attention
 from treadle.target import Cpu
 from treadle.te.topi.nn.scaled_attention import attention_shape
@@ -32,13 +33,13 @@ _PATCH_COST = 1.5  # transforming it, and its way through the last-level cache
 def ChooseAlgorithms(cpu: Cpu) -> Pass:
     """Weights are packed by operators of their own, which `FoldConstant` then runs."""
     choose = _Chooser(cpu)
-    convolutions = [(name, choose.convolution) for name in operator_names(Conv)]
+    convolutions = [(name, choose.convolution) for name in operator_names(Convolving)]
     rules = [("matmul", choose.matmul), ("nn.attention", choose.attention), *convolutions]
     return peephole_pass("ChooseAlgorithms", rules)
 
 
-def _known(extent: tir.PrimExpr) -> int | None:
-    return extent.value if isinstance(extent, tir.IntImm) else None
+def _is_float32(call: Call) -> bool:
+    return {dtype_of(x) for x in (call, *call.args)} == {FLOAT32}
 
 
 @dataclass(frozen=True)
@@ -59,33 +60,52 @@ class _Chooser:
 
     def convolution(self, graph: Graph, call: Call) -> Expr | None:
         conv, (data, weight) = operator_of(call), call.args
-        assert isinstance(conv, Conv)
+        assert isinstance(conv, Convolving)
         wanted = f"{SPATIAL[conv.rank]}IO"
-        if conv.out_layout != conv.data_layout or conv.data_layout != f"N{SPATIAL[conv.rank]}C":
+        if {conv["data_layout"], conv["out_layout"]} != {f"N{SPATIAL[conv.rank]}C"}:
             return None
-        if len(conv.kernel_layout) != len(wanted):
+        if len(conv["kernel_layout"]) != len(wanted):
             return None
-        axes = [conv.kernel_layout.index(name) for name in wanted]
-        plain, columns = conv.replace(kernel_layout=wanted), _known(extents(weight)[axes[-1]])
-        if conv.groups > 1 or not columns:
-            return (
-                None if conv.kernel_layout == wanted else plain(data, op.permute_dims(weight, axes))
-            )
+        axes = [conv["kernel_layout"].index(name) for name in wanted]
+        plain, columns = conv.replace(kernel_layout=wanted), known(extents(weight)[axes[-1]])
+        if conv["groups"] > 1 or not columns:
+            if isinstance(plain, Conv) and (grouped := self._grouped(call, plain, axes)):
+                return grouped
+            is_done = conv["kernel_layout"] == wanted
+            return None if is_done else plain(data, op.permute_dims(weight, axes))
         width = panel_width(self.cpu, dtype_of(call), columns)
+        if not isinstance(conv, Conv):  # each tap of a transposed one is a product of its own
+            panels = pack_panels(weight, axes, width, conv.rank)
+            return packed_conv(data, panels, plain, columns, conv.rank)
         if isinstance(weight, Constant) and (tile := self._winograd_tile(call, conv, axes)):
             return self._winograd(call, conv, axes, tile, width)
         return packed_conv(data, pack_panels(weight, axes, width), plain, columns)
+
+    def _grouped(self, call: Call, plain: Conv, axes: list[int]) -> Expr | None:
+        """None if a group has one input or one output, and so is no matrix product."""
+        data, weight = call.args
+        *taps, inputs, outputs = shape = [extents(weight)[axis] for axis in axes]
+        columns = (known(outputs) or 0) // plain.groups
+        if columns < 2 or (known(inputs) or 0) < 2 or not _is_float32(call):
+            return None
+        if plain.convolution().shape(extents(data), shape)[1]:
+            return None  # it has extents to check
+        groups = op.reshape(op.permute_dims(weight, axes), [*taps, inputs, plain.groups, columns])
+        order = [plain.rank + 1, *range(plain.rank + 1), plain.rank + 2]
+        panels = pack_panels(groups, order, panel_width(self.cpu, dtype_of(call), columns), 1)
+        apart = ShapeExpr([*extents(call)[:-1], plain.groups, columns])
+        return op.reshape(grouped_conv(data, panels, apart, plain), ShapeExpr(extents(call)))
 
     def _winograd_tile(self, call: Call, conv: Conv, axes: list[int]) -> int | None:
         """The side of the tile that makes a convolution cheapest, or None if the direct way is."""
         *taps, inputs, outputs = (int(extents(call.args[1])[axis]) for axis in axes)  # type: ignore[call-overload]
         if taps != [winograd.TAPS] * 2 or {*conv.strides, *conv.dilation} != {1}:
             return None
-        if {dtype_of(x) for x in (call, *call.args)} != {FLOAT32} or not inputs:
+        if not _is_float32(call) or not inputs:
             return None
         # An unknown extent is taken to be large, and an unknown batch to be one.
         batch, height, width = (
-            _known(n) or guess for n, guess in zip(extents(call), (1, 64, 64), strict=False)
+            known(n) or guess for n, guess in zip(extents(call), (1, 64, 64), strict=False)
         )
 
         def cost(tile: int | None) -> float:
@@ -115,9 +135,9 @@ class _Chooser:
         attention = operator_of(call)
         assert isinstance(attention, Attention)
         query, key, value, *bias = call.args
-        queries, depth = _known(extents(query)[1]), _known(extents(query)[3])
+        queries, depth = known(extents(query)[1]), known(extents(query)[3])
         needs_checks = attention_shape(*map(extents, call.args))[1]
-        if needs_checks or not depth or {dtype_of(x) for x in call.args} != {FLOAT32}:
+        if needs_checks or not depth or not _is_float32(call):
             return None
         if queries is not None and queries < self.cpu.lanes(FLOAT32) // 2:
             return None  # most lanes would be idle

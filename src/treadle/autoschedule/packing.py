@@ -48,7 +48,7 @@ class PackPanels(Operator):
         return te.tabulate(self._shape(weight.shape), element, "pack_panels")
 
 
-def unpacked(panels: te.Tensor, columns: int, batch: int = 0) -> te.Tensor:
+def unpacked(panels: te.Tensor, columns: tir.ExprLike, batch: int = 0) -> te.Tensor:
     """The plain tensor that the panels hold. A schedule inlines this, so that it costs nothing."""
     width = panels.shape[-1]
 
@@ -58,7 +58,7 @@ def unpacked(panels: te.Tensor, columns: int, batch: int = 0) -> te.Tensor:
     return te.tabulate(_unpacked_shape(panels.shape, columns, batch), element, "unpacked")
 
 
-def _unpacked_shape(shape: Shape, columns: int, batch: int = 0) -> list[tir.PrimExpr]:
+def _unpacked_shape(shape: Shape, columns: tir.ExprLike, batch: int = 0) -> list[tir.PrimExpr]:
     return [*shape[:batch], *shape[batch + 1 : -1], tir.index(columns)]
 
 
@@ -68,15 +68,16 @@ class WithPackedWeight(Operator):
 
     plain: Operator
     columns: int
+    batch: int = 0
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
 
     def infer(self, data: TensorStructInfo, panels: TensorStructInfo) -> StructInfo:
-        shape = _unpacked_shape(panels.extents or (), self.columns)
+        shape = _unpacked_shape(panels.extents or (), self.columns, self.batch)
         return self.plain.infer(data, tensor(shape, panels.dtype, panels))
 
     def lower(self, data: te.Tensor, panels: te.Tensor) -> te.Tensor:
-        return self.plain.lower(data, unpacked(panels, self.columns))  # type: ignore[no-any-return]
+        return self.plain.lower(data, unpacked(panels, self.columns, self.batch))  # type: ignore[no-any-return]
 
 
 @node("relax.treadle.packed_matmul")

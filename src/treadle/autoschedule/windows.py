@@ -36,7 +36,10 @@ class Window:
         (*_, pixel, channel), tap = stage.spatial, stage.reduced[-1]
         if (known(stage.extents[tap]) or math.inf) > _MAX_TAPS:
             return None
-        if any(len(load.indices) < 2 or not stage.means(load.indices[-1], channel) for load in stage.loads):
+        if any(
+            len(load.indices) < 2 or not stage.means(load.indices[-1], channel)
+            for load in stage.loads
+        ):
             return None
         images = [x for x in stage.loads if set(tir.variables(x.indices[-2])) == {pixel, tap}]
         return cls(stage, images[0]) if len(images) == 1 else None
@@ -47,9 +50,7 @@ class Window:
         return math.prod(known(self.stage.extents[v]) or math.inf for v in self.stage.reduced) > 9
 
 
-def schedule_window(
-    stage: Stage, padding: Stage | None, epilogue: Stage | None, cpu: Cpu
-) -> None:
+def schedule_window(stage: Stage, padding: Stage | None, epilogue: Stage | None, cpu: Cpu) -> None:
     """Schedule a window with the stage that makes its image and the one that finishes it."""
     sch, dtype, loops = stage.sch, stage.store.buffer.dtype, stage.loops()
     epilogue = epilogue or Stage.of(sch, sch.cache_write(stage.rv, 0, "local"))
