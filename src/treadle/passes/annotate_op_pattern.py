@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from treadle import tir
 from treadle.ir.module import IRModule
+from treadle.ir.structural import StructuralKey
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.ir.traversal import find
 from treadle.relax.op.definition import OpPatternKind as Kind
@@ -30,9 +31,20 @@ def kernel_kind(func: tir.PrimFunc) -> Kind:
         return Kind.OPAQUE
     kinds = [_block_kind(block) for block in blocks]
     # Whatever follows a reduction, as in softmax, makes it a kernel that takes an epilogue.
-    if Kind.COMM_REDUCE in kinds[:-1]:
+    if Kind.COMM_REDUCE in kinds[:-1] or _is_stencil(blocks):
         kinds.append(Kind.OUT_ELEMWISE_FUSABLE)
     return max(kinds)
+
+
+def _is_stencil(blocks: list[tir.Block]) -> bool:
+    """Whether a block combines several elements of an earlier one, which must then be stored."""
+    earlier: set[tir.Buffer] = set()
+    for block in blocks:
+        loads = [load for load in find(tir.BufferLoad, block.body) if load.buffer in earlier]
+        if len(set(map(StructuralKey, loads))) > 2 * len({load.buffer for load in loads}):
+            return True
+        earlier.update(region.buffer for region in block.writes)
+    return False
 
 
 def _plain_blocks(func: tir.PrimFunc) -> list[tir.Block]:
