@@ -7,6 +7,7 @@ computes them again from those at the start.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from treadle.ir.module import IRModule
 from treadle.ir.span import Recomputed
@@ -37,6 +38,7 @@ class Forward(Mutator):
             if isinstance(value, Call) and isinstance(mark := operator_of(value), Checkpoint):
                 if isinstance(mark, StartCheckpoint):
                     self._inside.add(var)
+                    self._dropped.pop(uses(value)[0], None)
                 value = value.args[0]
                 if isinstance(var, DataflowVar) and isinstance(binding, VarBinding):
                     self.remap[var] = value
@@ -48,10 +50,10 @@ class Forward(Mutator):
             self.steps.append(step)
             self.builder.emit_normalized(step.replace(value=self._plain(step.value)))
 
-    def for_backward(self, step: Binding) -> tuple[Var, Expr]:
-        """A step's variable and value as the backward half reads them, which may compute them."""
+    def for_backward(self, result: Var, call: Call) -> tuple[Var, Call]:
+        """A step's variable and call as the backward half reads them, which may compute them."""
         needed: set[Var] = set()
-        waiting = [step.var, *uses(step.value)]
+        waiting = [result, *uses(call)]
         while waiting:
             var = waiting.pop()
             if var in self._dropped and var not in needed and var not in self._again.remap:
@@ -59,9 +61,8 @@ class Forward(Mutator):
                 waiting += uses(self.steps[self._dropped[var]].value)
         for position in sorted(map(self._dropped.__getitem__, needed)):
             self._repeat(self.steps[position])
-        result = self._again.visit_expr(step.var)
-        assert isinstance(result, Var)
-        return result, self.builder.normalize(self._again.visit_expr(step.value))
+        again = self.builder.normalize(self._again.visit_expr(call))
+        return cast(Var, self._again.visit_expr(result)), cast(Call, again)
 
     def _repeat(self, step: Binding) -> None:
         value, name = self._plain(self._again.visit_expr(step.value)), f"{step.var.name_hint}_cp"

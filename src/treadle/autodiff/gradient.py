@@ -115,9 +115,8 @@ def _adjoint(func: Function, sources: Sequence[Var], target: Var, forward: Forwa
     for step in reversed(forward.steps):
         if (adjoint := adjoints.get(step.var)) is None:
             continue
-        result, value = forward.for_backward(step)
-        if isinstance(step.value, Call) and isinstance(value, Call):
-            found = partials(result, value, adjoint, builder)
+        if isinstance(step.value, Call):
+            found = partials(*forward.for_backward(step.var, step.value), adjoint, builder)
             for operand, partial in zip(step.value.args, found, strict=False):
                 adjoints.add(operand, partial)
         else:

@@ -8,29 +8,22 @@ from __future__ import annotations
 
 from treadle.ir.node import NODE_TYPES
 from treadle.ir.transform import Pass
-from treadle.passes.peephole import Graph, Rule, extents, peephole_pass
+from treadle.passes.peephole import Graph, extents, peephole_pass
 from treadle.passes.rules import identities
 from treadle.relax import op
-from treadle.relax.expr import Call, Expr, ShapeExpr
-from treadle.relax.op.binary import Binary, Where
-from treadle.relax.op.definition import operator_of
-from treadle.relax.op.nn.activation import Activation
+from treadle.relax.expr import Call, Expr, ShapeExpr, Tuple
+from treadle.relax.op.arrangement import Arrangement, Rearranged, following
+from treadle.relax.op.definition import Operator, OpPatternKind, operator_of
+from treadle.relax.op.manipulate import PermuteDims
 from treadle.relax.op.nn.convolution import Conv
 from treadle.relax.op.nn.pooling import Pool
-from treadle.relax.op.statistical import Reduction
-from treadle.relax.op.unary import Clip, Unary
 from treadle.relax.struct_info import TensorStructInfo
-from treadle.te.topi.shapes import normalize_axes
 
 
 def ChannelsLast() -> Pass:
-    families: list[tuple[type | tuple[type, ...], Rule]] = [
-        (Conv, _convolution),
-        (Pool, _pooling),
-        (Reduction, _reduction),
-        ((Unary, Binary, Activation, Clip, Where), _elementwise),
-    ]
-    rules = [(name, rule) for base, rule in families for name in operator_names(base)]
+    followers = tuple(filter(_follows, NODE_TYPES.values()))
+    rules = [(name, _convolution) for name in operator_names(Conv)]
+    rules += [(cls.type_key.removeprefix("relax."), _sink) for cls in followers]
     return peephole_pass("ChannelsLast", identities.RULES, rules)
 
 
@@ -39,74 +32,74 @@ def operator_names(base: type | tuple[type, ...]) -> list[str]:
     return [key.removeprefix("relax.") for key, cls in NODE_TYPES.items() if issubclass(cls, base)]
 
 
-def _to_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
+def _follows(cls: type) -> bool:
+    """Whether an operator has a layout rule, and is as fast in one layout as in the other."""
+    if not issubclass(cls, Operator) or cls.rearranged is Operator.rearranged or cls is PermuteDims:
+        return False
+    return cls.fusion <= OpPatternKind.COMM_REDUCE or issubclass(cls, Pool)
 
 
-def _to_first(rank: int) -> list[int]:
-    return [0, rank - 1, *range(1, rank - 1)]
+def _channels_last(rank: int) -> Arrangement:
+    return Arrangement.permuted([0, *range(2, rank), 1])
 
 
-def _source(graph: Graph, value: Expr) -> Expr | None:
-    """The channels-last tensor of which `value` is the channels-first permutation."""
+def _is_stored(graph: Graph, value: Expr, stored: Arrangement) -> bool:
+    """Whether `value` only restores the order of tensors that are stored so."""
+    if isinstance(value, Tuple):
+        return all(_is_stored(graph, field, stored) for field in value.fields)
     permute = graph.producer(value, "permute_dims")
-    if permute is None or (rank := len(extents(value))) < 3:
-        return None
-    return permute.args[0] if identities.permutation(permute) == _to_first(rank) else None
+    return permute is not None and identities.permutation(permute) == _inverse(stored)
+
+
+def _inverse(stored: Arrangement) -> list[int]:
+    return list(map(stored.position, range(stored.rank)))
+
+
+def _has_channels_first(operator: Operator) -> bool:
+    layouts = {operator[name] for name in operator.layout_attributes if name != "kernel_layout"}
+    return len(layouts) < 2 and all(x.startswith("NC") and x.isalpha() for x in layouts)
 
 
 def _convolution(graph: Graph, call: Call) -> Expr | None:
     conv = operator_of(call)
     assert isinstance(conv, Conv)
-    layout, rank = conv.data_layout, conv.rank + 2
-    if layout[:2] != "NC" or len(layout) != rank or conv.out_layout != layout:
+    plan = _has_channels_first(conv) and following(call, 0, _channels_last(conv.rank + 2))
+    return _moved(graph, call, plan) if plan else None
+
+
+def _sink(graph: Graph, call: Call) -> Expr | None:
+    operator = operator_of(call)
+    assert operator is not None
+    if not isinstance(call.struct_info, TensorStructInfo) or not _has_channels_first(operator):
         return None
-    last = f"N{layout[2:]}C"
-    moved = conv.replace(data_layout=last, out_layout=last)
-    return op.permute_dims(
-        moved(op.permute_dims(call.args[0], _to_last(rank)), call.args[1]), _to_first(rank)
-    )
+    for position, operand in enumerate(call.args):
+        first = operand.fields[0] if isinstance(operand, Tuple) and operand.fields else operand
+        if (rank := getattr(first.struct_info, "ndim", 0)) < 3:
+            continue
+        stored = _channels_last(rank)
+        if _is_stored(graph, operand, stored) and (plan := following(call, position, stored)):
+            # The permutation of another operand is free only where it fuses with the work.
+            pairs = zip(call.args, plan.operands, strict=False)
+            is_free = all(_is_stored(graph, x, wanted) for x, wanted in pairs if wanted)
+            if is_free or operator.fusion <= OpPatternKind.BROADCAST:
+                return _moved(graph, call, plan)
+    return None
 
 
-def _pooling(graph: Graph, call: Call) -> Expr | None:
-    pool = operator_of(call)
-    assert isinstance(pool, Pool)
-    layout, source = pool["layout"], _source(graph, call.args[0])
-    if (
-        source is None
-        or layout[:2] != "NC"
-        or len(layout) != pool.rank + 2
-        or pool["out_layout"] != layout
-    ):
-        return None
-    last = f"N{layout[2:]}C"
-    return op.permute_dims(pool.replace(layout=last, out_layout=last)(source), _to_first(len(last)))
+def _moved(graph: Graph, call: Call, plan: Rearranged) -> Expr:
+    args = [plan.replaced.get(position, operand) for position, operand in enumerate(call.args)]
+    for position, stored in enumerate(plan.operands):
+        if stored is not None and not stored.is_plain:
+            args[position] = _permuted(graph, args[position], stored)
+    value = plan.operator(*args)
+    assert isinstance(plan.result, Arrangement)
+    return value if plan.result.is_plain else op.permute_dims(value, _inverse(plan.result))
 
 
-def _reduction(graph: Graph, call: Call) -> Expr | None:
-    reduction, source = operator_of(call), _source(graph, call.args[0])
-    assert isinstance(reduction, Reduction)
-    if source is None:
-        return None
-    where = _to_first(len(extents(source)))
-    axes = [where[axis] for axis in normalize_axes(reduction.axis, len(where))]
-    reduced = reduction.replace(axis=axes, keepdims=True)(source)
-    return op.reshape(op.permute_dims(reduced, where), ShapeExpr(extents(call)))
-
-
-def _elementwise(graph: Graph, call: Call) -> Expr | None:
-    rank = len(extents(call))
-    sources = [_source(graph, arg) for arg in call.args]
-    if not any(x is not None and len(extents(x)) == rank for x in sources):
-        return None
-    moved = [_channels_last(arg, rank) for arg in call.args]
-    return op.permute_dims(call.replace(args=moved), _to_first(rank))
-
-
-def _channels_last(operand: Expr, rank: int) -> Expr:
-    if not isinstance(operand.struct_info, TensorStructInfo) or not extents(operand):
-        return operand
-    padded = op.reshape(
-        operand, ShapeExpr([*[1] * (rank - len(extents(operand))), *extents(operand)])
-    )
-    return op.permute_dims(padded, _to_last(rank))
+def _permuted(graph: Graph, operand: Expr, stored: Arrangement) -> Expr:
+    if isinstance(operand, Tuple):
+        return Tuple([graph.bound(_permuted(graph, field, stored)) for field in operand.fields])
+    shape = extents(operand)
+    if len(shape) < stored.rank:
+        operand = op.reshape(operand, ShapeExpr([*[1] * (stored.rank - len(shape)), *shape]))
+    return op.permute_dims(operand, stored.order)

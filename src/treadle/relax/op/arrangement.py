@@ -140,8 +140,8 @@ def in_layouts(operator: Operator, layouts: Sequence[str]) -> Rearranged | None:
     Without one of its own, the result takes the data's, and another operand keeps what it has.
     """
     names = operator.layout_attributes
-    if not all(operator[name].isalpha() for name in names):
-        return None
     new = {names[-1]: layouts[0], **dict(zip(names, layouts, strict=False))}
-    moves = [Arrangement.between(operator[name], new.get(name, operator[name])) for name in names]
+    if not all(operator[name].isalpha() for name in new):
+        return None
+    moves = [Arrangement.between(operator[n], new[n]) if n in new else None for n in names]
     return Rearranged(operator.replace(**new), moves[:-1] or moves, moves[-1])
