@@ -25,7 +25,8 @@ def convert(value: Any) -> Any:
 
 __getattr__ = lazy(
     __name__,
-    "container module object",
+    "container module object vm",
+    VirtualMachine="treadle.runtime.machine:VirtualMachine",
     Executable="tvm.driver:Executable",
     Module="treadle.runtime.module:Module",
     load_module="treadle.runtime.module:load_module",
