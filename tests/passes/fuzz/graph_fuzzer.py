@@ -81,8 +81,9 @@ class RandomGraph:
         pool = self.pool
         if self.theme:
             pool.sizes, pool.least = [tir.Var("n", "int64")][: pool.chance(0.4)], pool.pick(1, 5)
-            batch, channels = pool.pick(1, 1, 2), pool.pick(3, 16, 24, 32, 40, 64, 72)
-            free = [*pool.sizes, *(pool.pick(4, 7, 8, 10, 13, 14, 20) for _ in range(2))]
+            channels = pool.pick(3, 16, 24, 40, 64, 72, 96, 104, 128)
+            batch = pool.pick(1, 1, 2) if channels < 96 else 1
+            free = [*pool.sizes, *(pool.pick(4, 7, 10, 13, 14, 16, 20) for _ in range(2))]
             length = pool.sizes[0] if pool.sizes else pool.pick(1, 7, 16, 25, 50, 97)
             is_image = self.theme == "image"
             shape = [batch, channels, *free[:2]] if is_image else [batch, length, channels]
