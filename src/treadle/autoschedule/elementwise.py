@@ -6,6 +6,7 @@ import math
 
 from treadle import tir
 from treadle.arith import Facts, Poly
+from treadle.autoschedule.choices import choose
 from treadle.autoschedule.stages import Stage, extent_of, share_out
 from treadle.ir.traversal import walk
 from treadle.lowering.addresses import flat_offset
@@ -26,7 +27,8 @@ def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
     if extent < lanes:
         sch.unroll(run)
     else:
-        vectors, run = sch.split(run, [None, lanes])
+        widths = (n * lanes for n in (1, 2, 4) if n * lanes <= extent)
+        vectors, run = sch.split(run, [None, choose("vector width", widths)])
         sch.vectorize(run)
         outer.append(vectors)
     share_out(sch, outer, stage.work, guess=64)  # the loop over vectors is best left unfused

@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 
 from treadle import tir
+from treadle.autoschedule.choices import choose
 from treadle.autoschedule.products import Product, fill_registers, in_registers
 from treadle.autoschedule.registers import tile_rows
 from treadle.autoschedule.stages import Stage, extent_of, known, share_out
@@ -116,7 +117,8 @@ class Pipeline:
         if not any(stage.is_reduction for stage in self.stages):
             return lanes
         extent = known(last.extents[axis.variable]) or 0
-        return math.gcd(extent, _PARTIAL_SUMS * lanes) if extent % lanes == 0 else lanes
+        widths = (math.gcd(extent, n * lanes) for n in (_PARTIAL_SUMS, 8, 2, 1))
+        return choose("tile width", widths) if extent % lanes == 0 else lanes
 
 
 def _reads_along(stage: Stage, var: Var) -> bool:
@@ -147,9 +149,9 @@ def _vectorize(stage: Stage, depth: int, cpu: Cpu) -> None:
         sch.decompose_reduction(stage.rv, sums[0])
         lanes, steps = cpu.lanes(stage.store.buffer.dtype), extent_of(sch, sums[-1]) or math.inf
         if steps >= lanes // 2 and _reads_along(stage, stage.reduced[-1]):
-            sch.annotate(
-                sums[-1], REDUCTION_LANES, lanes * (_PARTIAL_SUMS if steps > 8 * lanes else 1)
-            )
+            guess = _PARTIAL_SUMS if steps > 8 * lanes else 1
+            sums_at_once = choose("partial sums", (guess, 2, 4, 8, 1))
+            sch.annotate(sums[-1], REDUCTION_LANES, lanes * sums_at_once)
 
 
 def _vectorize_map(stage: Stage, loops: list[LoopRV], has_columns: bool, cpu: Cpu) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import tir
+from treadle.autoschedule.choices import choose
 from treadle.autoschedule.registers import panel_width, tile_rows
 from treadle.autoschedule.stages import Stage, extent_of, known, share_out
 from treadle.lowering.prefetch import PREFETCH_AHEAD
@@ -117,7 +118,7 @@ def schedule_product(stage: Stage, epilogue: Stage | None, cpu: Cpu) -> None:
         _pack(product, columns, depth, cpu)
     fill_registers(sch, stage.rv, sums, tile, cpu)
     in_registers(sch, list(epilogue.now().loops(depth + len(tiles)).values()), epilogue, cpu)
-    if tiles and product.panel == width:
+    if tiles and product.panel == width and choose("prefetch", (True, False)):
         sch.annotate(tiles[0], PREFETCH_AHEAD, product.depth * width)
     share_out(sch, tasks, stage.work)
 
@@ -162,10 +163,12 @@ def _in_blocks(
     A block of tiles meets each panel before the next is taken. Blocks are equal, and even in number
     where there are tiles enough: threads then part the rows, and read what they themselves wrote.
     """
-    sch, budget = product.stage.sch, cpu.l2_bytes // 2
+    sch = product.stage.sch
+    budget = cpu.l2_bytes // choose("cache blocks in L2", (2, 4, 1, 8))
     line = product.depth * product.vectors.dtype.itemsize
     weights = (product.column_count or math.inf) * line
-    if weights <= min(budget, _STREAMED_BYTES * (product.row_count or _GUESSED_ROWS)):
+    stay = weights <= min(budget, _STREAMED_BYTES * (product.row_count or _GUESSED_ROWS))
+    if choose("stream rows", (stay, not stay)):
         return [tiles], []  # all the panels stay in the cache, so the rows can stream by
     count, most = sch.get(tiles).extent, max(_TILES_FOR_A_PANEL, budget // (height * line))
     blocks = op.minimum(op.ceildiv(count, 2 * most) * 2, count // _TILES_FOR_A_PANEL)
@@ -219,7 +222,8 @@ def fill_registers(
     if steps is not None and steps <= unrolled:
         sch.unroll(sums[-1])
     elif steps is not None and steps % 2 == 0:
-        sch.unroll(sch.split(sums[-1], [None, 4 if steps % 4 == 0 else 2])[1])
+        times = choose("unroll sum", (n for n in (4, 2, 8, 1) if steps % n == 0))
+        sch.unroll(sch.split(sums[-1], [None, times])[1])
 
 
 def in_registers(sch: Schedule, tile: list[LoopRV], stage: Stage, cpu: Cpu) -> None:

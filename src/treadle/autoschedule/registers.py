@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from treadle.autoschedule.choices import choose
 from treadle.dtype import DataType
 from treadle.target import Cpu
 
@@ -17,12 +18,13 @@ def panel_width(cpu: Cpu, dtype: DataType, columns: int | None = None) -> int:
     # Of 32 registers, three vectors leave room for eight rows, which divides the usual counts.
     choices = (2, 3, 1) if cpu.vector_registers == 16 else (3, 4, 2, 1)
     if columns is None:
-        return choices[0] * lanes
+        return lanes * choose("tile vectors", choices)
     # A single vector costs a load for every FMA, so it has to save much padding to be worth it.
-    return lanes * min(
+    ranked = sorted(
         choices,
         key=lambda n: _padded(columns, n * lanes) * (1.3 if n == 1 else 1 + choices.index(n) / 50),
     )
+    return lanes * choose("tile vectors", ranked)
 
 
 def tile_rows(cpu: Cpu, vectors: int, rows: int | None = None) -> int:
@@ -30,13 +32,13 @@ def tile_rows(cpu: Cpu, vectors: int, rows: int | None = None) -> int:
     spare = vectors + (1 if cpu.has_fma else 2)  # one row of the panel, and a broadcast value
     most = max(1, min((cpu.vector_registers - spare) // vectors, _MAX_ROWS))
     if rows is None:
-        return most
+        return choose("tile rows", range(most, most // 2, -1))
 
     def cost(height: int) -> float:
         """Each step along the sum takes time for its FMAs, and a little for its loads."""
         return math.ceil(rows / height) * (max(height * vectors, _BUSY_ACCUMULATORS) + 0.5)
 
-    return min(range(min(most, max(rows, 1)), 0, -1), key=cost)
+    return choose("tile rows", sorted(range(min(most, max(rows, 1)), 0, -1), key=cost)[:4])
 
 
 _MAX_ROWS = 8

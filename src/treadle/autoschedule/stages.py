@@ -9,6 +9,7 @@ from functools import cached_property
 
 from treadle import tir
 from treadle.arith import Facts, Poly
+from treadle.autoschedule.choices import choose
 from treadle.ir.traversal import find
 from treadle.schedule import BlockRV, LoopRV, Schedule
 from treadle.tir import BufferLoad, IntImm, IterVar, PrimExpr, Var
@@ -140,10 +141,11 @@ def share_out(sch: Schedule, loops: Sequence[LoopRV], work: float, guess: int = 
 
     An unknown extent counts as `guess`; but the first, usually a batch, counts as one.
     """
-    if not loops or work < _WORTH_SHARING:
+    if not loops or not choose("parallel", (work >= _WORTH_SHARING, work < _WORTH_SHARING)):
         return
     tasks = count = 0
-    while count < len(loops) and tasks < _ENOUGH_TASKS:
+    enough = choose("tasks", (_ENOUGH_TASKS, _ENOUGH_TASKS // 8, _ENOUGH_TASKS * 8))
+    while count < len(loops) and tasks < enough:
         extent = extent_of(sch, loops[count]) or (guess if count else 1)
         tasks, count = max(tasks, 1) * extent, count + 1
     fused = sch.fuse(*loops[:count]) if count > 1 else loops[0]
