@@ -1,5 +1,6 @@
 """Whole schedules of the kind that the default rules make, run against NumPy."""
 
+import programs
 import pytest
 
 from treadle import tir
@@ -55,7 +56,7 @@ CASES = [
     "sizes",
     [("b", "s", 8, 32), ("b", "s", 10, 35), ("b", "s", "k", "n"), (1, 37, 7, 48), (2, 9, 4, 20)],
 )
-def test_dense_layer(programs, sizes):
+def test_dense_layer(sizes):
     program = programs.dense(*sizes)
     sch = Schedule(program.func)
     flatten_rows(sch, 3)
@@ -65,7 +66,7 @@ def test_dense_layer(programs, sizes):
 
 
 @pytest.mark.parametrize("sizes", [("s", "k", "n"), (13, 7, 37)])
-def test_matmul_through_a_cache_with_a_packed_operand(programs, sizes):
+def test_matmul_through_a_cache_with_a_packed_operand(sizes):
     program = programs.matmul(*sizes)
     sch = Schedule(program.func)
     packed = sch.cache_read("C", 1, "global")
@@ -78,7 +79,7 @@ def test_matmul_through_a_cache_with_a_packed_operand(programs, sizes):
 
 
 @pytest.mark.parametrize("sizes", [("b", 7, 5, 3, 32), ("b", "s", "k", 4, 20)])
-def test_convolution(programs, sizes):
+def test_convolution(sizes):
     program = programs.convolution(*sizes)
     sch = Schedule(program.func)
     flatten_rows(sch, 4)
@@ -88,7 +89,7 @@ def test_convolution(programs, sizes):
 
 
 @pytest.mark.parametrize("rows_at_once", [False, True])
-def test_attention_a_few_rows_at_a_time(programs, rows_at_once):
+def test_attention_a_few_rows_at_a_time(rows_at_once):
     program = programs.attention("b", "s", 16)
     sch = Schedule(program.func)
     b, i, _ = sch.get_loops("Out")
@@ -113,7 +114,7 @@ def test_attention_a_few_rows_at_a_time(programs, rows_at_once):
     program.check(sch, *CASES)
 
 
-def test_elementwise_blocks_in_one_flat_loop(programs):
+def test_elementwise_blocks_in_one_flat_loop():
     program = programs.chain("s", "n")
     sch = Schedule(program.func)
     for name in "ABC":

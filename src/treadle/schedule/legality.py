@@ -136,9 +136,17 @@ def require_independent(version: Version, loop: LoopSite, buffers: Iterable[Buff
             require(False, f"{reason}, which {{1}} writes", loop, loop.writers(buffer)[0])
 
 
+def is_concurrent(loop: LoopSite) -> bool:
+    """Whether a loop's iterations run at once, with no way to wait for each other."""
+    thread = loop.stmt.thread_binding
+    if thread is not None:
+        return thread.thread_tag.startswith("blockIdx")
+    return loop.stmt.kind in (ForKind.PARALLEL, ForKind.VECTORIZED)
+
+
 def require_no_race(version: Version, buffers: Sequence[Buffer]) -> None:
     for loop in version.nest.sites if buffers else ():
-        if isinstance(loop, LoopSite) and loop.stmt.kind in (ForKind.PARALLEL, ForKind.VECTORIZED):
+        if isinstance(loop, LoopSite) and is_concurrent(loop):
             require_independent(version, loop, [b for b in buffers if loop.writers(b)])
 
 

@@ -18,6 +18,7 @@ from treadle.schedule.base import ScheduleBase, primitive
 from treadle.schedule.edits import nested, rebound, rewrapped, widest
 from treadle.schedule.handles import BlockRV, ExprRV, LoopRV
 from treadle.schedule.legality import (
+    is_concurrent,
     is_private,
     require,
     require_independent,
@@ -135,8 +136,7 @@ class Loops(ScheduleBase):
         for buffer in written:
             self._require_permutable(chain, order, buffer)
         body = rewrapped([loop.stmt for loop in order], bottom.stmt.body)
-        is_concurrent = any(loop.stmt.kind in _CONCURRENT for loop in chain)
-        self._commit({top: body}, moved=written if is_concurrent else ())
+        self._commit({top: body}, moved=written if any(map(is_concurrent, chain)) else ())
 
     def _require_affine(self, top: LoopSite) -> None:
         identities = self._version(top).identities
@@ -211,7 +211,6 @@ class Loops(ScheduleBase):
         self._commit({site: site.stmt.replace(kind=ForKind.UNROLLED, thread_binding=None)})
 
 
-_CONCURRENT = (ForKind.PARALLEL, ForKind.VECTORIZED)
 _FACTORS = "a split of {0} takes some factors, of which at most one is None"
 
 

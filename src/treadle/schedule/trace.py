@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from treadle import tir
+from treadle.analysis.nest import sizes_of
 from treadle.errors import BadKeyError, BadValueError
 from treadle.ir.node import Node
 from treadle.ir.serialization import load_json, save_json
@@ -49,6 +50,10 @@ class InstructionKind(Handle):
             raise BadKeyError(f"there is no schedule primitive {name!r}")
         return cls._registry[name]
 
+    @classmethod
+    def all(cls) -> list[InstructionKind]:
+        return list(cls._registry.values())
+
     def instruction(self, arguments: Mapping[str, Any], outputs: Sequence[Any]) -> Instruction:
         inputs = [arguments[p.name] for p in self.inputs]
         if self.spreads:
@@ -73,7 +78,7 @@ class InstructionKind(Handle):
         self, sch: Any, inputs: Sequence[Any], attrs: Sequence[Any], decision: Any
     ) -> list[Any]:
         """Take the step on a schedule, and return its outputs."""
-        named = self.arguments(inputs, attrs)
+        named = self.arguments(*_mapped([inputs, attrs], lambda value: _sized(value, sch)))
         starred = next((named.pop(p.name) for p in self.inputs if p.kind is p.VAR_POSITIONAL), ())
         if self.is_random:
             named["decision"] = decision
@@ -288,6 +293,22 @@ def _translated(value: Any, theirs: Mapping[Any, Any]) -> Any:
     if isinstance(value, Handle | tir.Var):
         return theirs.get(value, value)
     return tir.substitute(value, theirs) if isinstance(value, Node) else value
+
+
+def _sized(value: Any, sch: Any) -> Any:
+    """An argument in which a size of another function gives way to ours of the same name."""
+    if not isinstance(value, tir.PrimExpr | tir.IndexMap | tir.PrimFunc):
+        return value
+    own = value.initial_indices if isinstance(value, tir.IndexMap) else getattr(value, "params", ())
+    foreign = set(tir.variables(value)).difference(own, sch._samples)
+    if not foreign:
+        return value
+    versions = sorted(sch._versions.values(), key=lambda version: version.name == sch._working_on)
+    sizes = [var for version in versions for var in sizes_of(version.nest.func)]
+    named = {(var.name, var.dtype): var for var in sizes}
+    return tir.substitute(
+        value, {var: named.get((var.name, var.dtype), var) for var in foreign.difference(sizes)}
+    )
 
 
 def _named(node: Node, names: _Names) -> Any:

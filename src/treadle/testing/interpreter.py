@@ -64,6 +64,8 @@ class _Machine:
         for scope in Nest(func).blocks:
             for buffer in scope.block.alloc_buffers:
                 users = [site for site, _ in scope.accesses(buffer)]
+                if any(site.bindings(IterVar.Opaque) for site in scope.writers(buffer)):
+                    continue  # it may be a rolling buffer
                 for loop in (site for site in scope.descendants if isinstance(site, LoopSite)):
                     if (
                         users
