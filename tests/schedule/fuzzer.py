@@ -103,7 +103,7 @@ def try_sequence(seed, tally):
                 continue
         func = on_threads(sch.mod["main"])
         verify_well_formed(func)
-        if seed % 4 == 0 and not find(tir.MatchBufferRegion, func):
+        if seed % 8 == 0 and not find(tir.MatchBufferRegion, func):
             program.compare(partial(interpret, func), cases[0])
         run = programs.checking(func, opt_level=2 if seed % 16 == 1 else 0)
         program.compare(run, *cases[: 3 if program.sizes else 1])

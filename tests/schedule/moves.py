@@ -2,12 +2,13 @@
 
 import contextlib
 
+from tvm.script import tir as T
+
 from treadle import tir
 from treadle.errors import ScheduleError
 from treadle.ir.traversal import find
 from treadle.schedule import TensorIntrin
 from treadle.schedule.intrinsics import dot_product
-from tvm.script import tir as T
 
 WEIGHTS = {}
 

@@ -48,7 +48,6 @@ def extents(*sizes):
     return [tir.SizeVar(s, "int64") if isinstance(s, str) else tir.index(s) for s in sizes]
 
 
-
 def dense(*sizes):
     b, s, k, n = extents(*sizes)
     x, w = te.placeholder((b, s, k), name="X"), te.placeholder((k, n), name="W")
@@ -98,9 +97,7 @@ def attention(*sizes):
     r, t, u, z = (te.reduce_axis((0, e), "r") for e in (d, s, s, s))
     score = te.compute((b, s, s), lambda n, i, j: te.sum(q[n, i, r] * k[n, j, r], r), "Score")
     peak = te.compute((b, s), lambda n, i: te.max(score[n, i, t], t), "Max")
-    exp = te.compute(
-        (b, s, s), lambda n, i, j: tir.math.exp(score[n, i, j] - peak[n, i]), "Exp"
-    )
+    exp = te.compute((b, s, s), lambda n, i, j: tir.math.exp(score[n, i, j] - peak[n, i]), "Exp")
     total = te.compute((b, s), lambda n, i: te.sum(exp[n, i, u], u), "Sum")
     mix = te.compute((b, s, d), lambda n, i, j: te.sum(exp[n, i, z] * v[n, z, j], z), "Mix")
     out = te.compute((b, s, d), lambda n, i, j: mix[n, i, j] / total[n, i], "Out")

@@ -10,9 +10,10 @@ from treadle import tir
 from treadle.analysis.images import Box, Image, substituted
 from treadle.analysis.nest import BlockSite, LoopSite, Nest, inside, is_one, touches
 from treadle.analysis.regions import Span, range_of, span_of, union
-from treadle.arith import AffineMap, Facts, Poly
+from treadle.arith import AffineMap, Atom, Facts, Poly
 from treadle.arith.facts import reads_state
 from treadle.dtype import INT64
+from treadle.ir.traversal import find
 from treadle.tir import Buffer, BufferRegion, IterVar, Range, Var, op
 
 
@@ -224,13 +225,14 @@ def moves_affinely(loop: LoopSite) -> bool:
     for site in loop.blocks:
         facts, running = site.facts(), {outer.var for outer in site.loops}
         for value in (value for value in site.stmt.iter_values if not value.is_atom):
-            poly = facts.poly(value)
-            for term, stride in poly.terms.items():
-                if not any(atom.leaf is loop.var for atom in term):
-                    continue
-                is_product = sum(not running.isdisjoint(atom.variables) for atom in term) > 1
-                if is_product or (abs(stride) > 1 and poly.variables == {loop.var}):
+            for product in find(tir.Mul, value):
+                sides = [running.intersection(tir.variables(x)) for x in (product.a, product.b)]
+                if all(sides) and loop.var in sides[0] | sides[1]:
                     return False
+            poly = facts.poly(value)
+            stride = poly.split(Atom.of(loop.var))[0].value
+            if poly.variables == {loop.var} and abs(stride or 0) > 1:
+                return False
         axes = running.intersection(v for v in site.stmt.iter_values if isinstance(v, Var))
         for part in op.conjuncts(site.stmt.predicate) if loop.var in axes else ():
             tied = axes.intersection(tir.variables(part))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle import tir
@@ -15,6 +15,7 @@ from treadle.schedule.base import ScheduleBase, primitive
 from treadle.schedule.domains import applied
 from treadle.schedule.edits import changing_block, like, with_buffer
 from treadle.schedule.handles import BlockRV, ExprRV, LoopRV
+from treadle.schedule.layouts import MapLike
 from treadle.schedule.legality import require, require_defined, require_storage_scope
 from treadle.tir import Buffer, op
 
@@ -139,7 +140,7 @@ class Attributes(ScheduleBase):
         block: BlockRV | str,
         buffer_index: int,
         buf_type: str,
-        gen_new_ranges: tir.IndexMap | Callable[..., Any],
+        gen_new_ranges: MapLike,
     ) -> None:
         """State a region that a block reads or writes. Later steps take the caller's word for it.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import random
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
@@ -14,6 +15,7 @@ from treadle.arith import Facts
 from treadle.errors import BadIndexError, BadTypeError, BadValueError, CheckError, ScheduleError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
+from treadle.schedule.arguments import checker
 from treadle.schedule.edits import Edit, edited, site_of
 from treadle.schedule.handles import (
     INLINE,
@@ -52,6 +54,14 @@ def _step(method: Callable[..., Any], kind: InstructionKind) -> Callable[..., An
     def step(sch: ScheduleBase, *args: Any, **kwargs: Any) -> Any:
         bound = kind.signature.bind(sch, *args, **kwargs)
         bound.apply_defaults()
+        for parameter in kind.parameters:
+            given = bound.arguments[parameter.name]
+            for value in given if parameter.kind is parameter.VAR_POSITIONAL else [given]:
+                if not checker(parameter.annotation)(value):
+                    raise BadTypeError(
+                        f"{kind.method_name} takes {parameter.name}: {parameter.annotation}, "
+                        f"not {reprlib.repr(value)}"
+                    )
         versions, length, outer = sch._versions, len(sch.trace.insts), sch._arguments
         try:
             for name in blocks:

@@ -8,11 +8,12 @@ from typing import Any
 from treadle import tir
 from treadle.analysis.images import substituted
 from treadle.analysis.nest import BlockSite, inside
-from treadle.arith import Poly
+from treadle.arith import Facts, Poly
 from treadle.arith.facts import is_index, reads_state
+from treadle.dtype import DataType
 from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
-from treadle.ir.traversal import Steps, trampoline
+from treadle.ir.traversal import Steps, rewrite, trampoline
 from treadle.schedule.legality import require
 from treadle.tir import Buffer, BufferRegion, PrimExpr, Range, Var, op
 
@@ -23,6 +24,44 @@ def match_description(desc: tir.PrimFunc, site: BlockSite) -> list[BufferRegion]
     body = desc.body.block.body if isinstance(desc.body, tir.BlockRealize) else desc.body
     trampoline(matcher.match(body, site.block.body))
     return [matcher.region(desc.buffer_map[param]) for param in desc.params]
+
+
+def widened(kernel: tir.PrimFunc, dtype: DataType) -> tir.PrimFunc:
+    """A kernel whose buffers have layouts of a type that can address those of its caller.
+
+    Its expressions keep their types, but for the offsets that it gives to TensorIR's own builtins.
+    """
+    buffers = kernel.buffer_map.values()
+    fields = [part for b in buffers for part in (*b.shape, *b.strides, b.elem_offset)]
+    if not all(part.is_atom and part.dtype.bits < dtype.bits for part in fields):
+        return kernel
+    fresh = {part: Var(part.name, dtype) for part in fields if isinstance(part, Var)}
+    facts, values = Facts(), {old: Poly.of(new) for old, new in fresh.items()}
+
+    def wide(part: PrimExpr) -> PrimExpr:
+        return facts.expr(substituted(facts.poly(part), values, facts), dtype)
+
+    views = {
+        b: b.replace(
+            shape=list(map(wide, b.shape)),
+            strides=list(map(wide, b.strides)),
+            elem_offset=wide(b.elem_offset),
+        )
+        for b in buffers
+    }
+
+    def offsets(node: Node) -> Node | None:
+        if not (isinstance(node, tir.Call) and getattr(node.op, "name", "").startswith("tir.tvm_")):
+            return None
+        is_offset = (
+            is_index(a) and not fresh.keys().isdisjoint(tir.variables(a)) for a in node.args
+        )
+        return node.replace(
+            args=[wide(a) if w else a for a, w in zip(node.args, is_offset, strict=True)]
+        )
+
+    narrow = {old: op.cast(new, old.dtype) for old, new in fresh.items()}
+    return tir.substitute(rewrite(kernel, offsets), {**narrow, **views})  # type: ignore[no-any-return]
 
 
 class _Matcher:

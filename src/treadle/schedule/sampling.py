@@ -21,6 +21,7 @@ class Sampling(Placement):
     ) -> ExprRV:
         """One of some numbers. The decision is its position."""
         weights = list(map(float, probs))
+        self._arguments["probs"] = [int(w) if w.is_integer() else w for w in weights]
         reason = f"{len(candidates)} candidates need as many weights, none negative, not {weights}"
         require(len(weights) == len(candidates) and min(weights, default=-1) >= 0, reason)
         if decision is None:

@@ -16,11 +16,11 @@ from treadle.arith import Poly
 from treadle.errors import BadValueError
 from treadle.ir.structural import structural_equal
 from treadle.schedule.base import ScheduleBase, primitive
-from treadle.schedule.edits import Edit, changing_block, rewrapped, site_of
+from treadle.schedule.edits import Edit, changing_block, rewrapped, site_of, widest
 from treadle.schedule.handles import BlockRV, LoopRV
 from treadle.schedule.legality import RefusalError, require, require_transparent
 from treadle.schedule.loops import binding_facts
-from treadle.schedule.matching import match_description
+from treadle.schedule.matching import match_description, widened
 from treadle.schedule.reductions import separated_init, without_init
 from treadle.tir import IterVar, PrimExpr, Range, Var, op
 from treadle.tir.specialization import renew_defs
@@ -76,12 +76,11 @@ class Tensorization(ScheduleBase):
         between = [s for s in parent.blocks if nests[0].order <= s.order <= nests[-1].last]
         require(set(between) == set(sites), "other blocks lie among those that are given", *sites)
         name = "_".join(["outer", *(site.block.name_hint for site in between), ""])
+        for site in (site for site in sites if site.block.init is not None):
+            for loop in set(site.reduction_loops).intersection(nests[0].loops):
+                require(False, "{0} would be cut off from {1}, over which it reduces", site, loop)
         tiles = _matching_tiles(nests, keep_units)
-        if tiles is None:
-            body = tir.sequence(nest.stmt for nest in nests)
-            realize = tir.BlockRealize((), op.all(), tir.Block((), (), (), name, body))
-        else:
-            realize = _around(tiles, name, keep_units)
+        realize = _enclosing(nests, name) if tiles is None else _around(tiles, name, keep_units)
         block = with_signature(realize.block)
         edits: dict[Site, Edit] = dict.fromkeys(nests)
         edits[nests[0]] = realize = realize.replace(block=block)
@@ -122,8 +121,9 @@ class Tensorization(ScheduleBase):
         if isinstance(site, LoopSite):
             site = self._tiled(site, preserve_unit_iters)
         assert isinstance(site, BlockSite)
-        impl = renew_defs(intrinsic.impl)
         regions = match_description(intrinsic.desc, site)
+        dtype = widest(size for region in regions for size in region.buffer.shape)
+        impl = widened(renew_defs(intrinsic.impl), dtype)
         buffers = (impl.buffer_map[param] for param in impl.params)
         views = [tir.MatchBufferRegion(*pair) for pair in zip(buffers, regions, strict=True)]
         kernel = (
@@ -141,6 +141,24 @@ class Tensorization(ScheduleBase):
                 )
             }
         )
+
+
+def _enclosing(nests: Sequence[Site], name: str) -> tir.BlockRealize:
+    """A block around some nests, with a variable for each outer loop that they use."""
+    body = tir.sequence(nest.stmt for nest in nests)
+    used = set(tir.variables(body))
+    loops: list[LoopSite] = []
+    for loop in reversed(nests[0].loops):
+        if loop.var in used:
+            loops.insert(0, loop)
+            used.update(tir.variables(loop.stmt.domain))
+    sites = (site for nest in nests for site in (nest, *nest.descendants))
+    reducing = {loop for s in sites if isinstance(s, BlockSite) for loop in s.reduction_loops}
+    names = {loop.var: loop.var.renamed(f"v{loop.var.name}") for loop in loops}
+    kinds = {False: IterVar.DataPar, True: IterVar.CommReduce}
+    axes = [IterVar(loop.stmt.domain, names[loop.var], kinds[loop in reducing]) for loop in loops]
+    block = tir.substitute(tir.Block(axes, (), (), name, body), names)
+    return tir.BlockRealize(list(names), op.all(), block)
 
 
 def _matching_tiles(nests: Sequence[Site], keep_units: bool) -> list[_Tile] | None:

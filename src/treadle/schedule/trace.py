@@ -189,14 +189,17 @@ class Trace:
     def as_json(self, remove_postproc: bool = False) -> list[Any]:
         """The steps and the decisions as plain data, in TVM's layout.
 
-        Among inputs, a handle is a name, and text is quoted.
+        Among inputs, a handle is a name, and text is quoted. A `FloatImm` stays one, as in TVM:
+        `save_json` is what gives text.
         """
         names, steps = self._names(), self._steps(remove_postproc)
 
         def encode(value: Any, quoted: bool) -> Any:
             if isinstance(value, Handle | tir.Var) and value in names:
                 return names[value]
-            if isinstance(value, tir.IntImm | tir.FloatImm) and value.dtype in _PLAIN_DTYPES:
+            if isinstance(value, tir.FloatImm):
+                return value
+            if isinstance(value, tir.IntImm) and value.dtype in _PLAIN_DTYPES:
                 return bool(value) if value.dtype.is_bool else value.value
             if isinstance(value, Node):
                 return {_IR: save_json(_named(value, names))}
@@ -216,7 +219,8 @@ class Trace:
 
     def save_json(self, remove_postproc: bool = False) -> str:
         """The text of a file that holds the trace, and says which format that is."""
-        return json.dumps({**_FORMAT, "trace": self.as_json(remove_postproc)})
+        saved = {**_FORMAT, "trace": self.as_json(remove_postproc)}
+        return json.dumps(saved, default=lambda node: {_IR: save_json(node)})
 
     @staticmethod
     def apply_json_to_schedule(json_obj: Any, sch: Any) -> None:
@@ -256,7 +260,7 @@ class Trace:
 
 _IR, _SAMPLED = "treadle.ir", "$"
 """In JSON: the key of a saved node, and the mark of a sampled variable's name inside one."""
-_PLAIN_DTYPES = ("int32", "float32", "bool")
+_PLAIN_DTYPES = ("int32", "bool")
 _FORMAT = {"format": "treadle.trace", "version": 1}
 
 

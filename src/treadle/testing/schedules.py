@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ def verify_trace_roundtrip(
     for form in [text_format] if isinstance(text_format, str) else text_format:
         replayed = Schedule(mod, debug_mask=debug_mask)
         if form == "json":
-            Trace.apply_json_to_schedule(json.loads(json.dumps(sch.trace.as_json())), replayed)
+            Trace.apply_json_to_schedule(sch.trace.save_json(), replayed)
         elif form == "python":
             sizes = {var.name: var for var in _sizes(replayed)}
             exec("\n".join(sch.trace.as_python()), {**sizes, "sch": replayed, "T": script.tir})
