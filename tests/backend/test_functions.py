@@ -167,3 +167,15 @@ def test_a_long_program_needs_no_stack():
             y = builder.emit(R.call_pure_packed("vm.builtin.copy", y, sinfo_args=x.struct_info))
         builder.emit_func_output(y + x)
     assert tvm.compile(builder.get(), relax_pipeline=None)(np.int64([4])).numpy() == 8
+
+
+def test_scalars_go_through_unchanged_and_no_division_traps():
+    @R.function
+    def main(a: R.Prim(value="n"), b: R.Prim(value="m"), c: R.Prim("float32"), d: R.Prim("bool")):
+        n, m = T.int64(), T.int64()
+        return R.prim_value(n // m), c, d
+
+    model = treadle.compile(main)
+    assert model(-7, np.int8(2), np.float32(0.5), np.True_) == (-4, 0.5, True)
+    assert model(-(2**63), -1, -np.inf, False)[1:] == (-np.inf, False)
+    assert model(1, 0, 0, False)[0] == 0

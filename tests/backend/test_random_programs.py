@@ -4,9 +4,10 @@ import os
 
 import numpy as np
 import pytest
+from tvm.script import relax as R
+
 import tvm
 from tvm import relax, tir
-from tvm.script import relax as R
 
 SEEDS = range(int(os.environ.get("TREADLE_FUZZ_PROGRAMS", "6")))
 VECTOR = relax.TensorStructInfo(ndim=1, dtype="int64")

@@ -179,10 +179,11 @@ class _Reader:
         raise UnsupportedError(f"{self._name} uses a {type(expr).__name__} as a value")
 
     def _closure(self, var: rx.Expr, captured: Sequence[Value]) -> Value:
-        if not isinstance(var, GlobalVar):
-            raise UnsupportedError(f"{self._name} makes a closure of what is no global function")
-        if isinstance(func := self._assembly.mod[var], rx.ExternFunc) and not captured:
+        func = self._assembly.mod[var] if isinstance(var, GlobalVar) else var
+        if isinstance(func, rx.ExternFunc) and not captured:
             return self._evaluate(func)
+        if not isinstance(var, GlobalVar) or isinstance(func, rx.ExternFunc):
+            raise UnsupportedError(f"{self._name}: a closure is made from a function of the module")
         return self._code.emit_early("closure", captured, self._assembly.refer(var))
 
     def _fields(self, packed: rx.Expr) -> list[Value]:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.errors import BadTypeError, Error
+from treadle.errors import Error
 from treadle.runtime.interpreter import Interpreter, wrong_count
-from treadle.runtime.primitives import check_tuple
+from treadle.runtime.primitives import as_tensor, check_tuple
 from treadle.runtime.program import Layout, Routine, ValueSpec
-from treadle.runtime.tensor import Tensor, as_array
+from treadle.runtime.tensor import Tensor
 
 ArrayFunction = Callable[[Sequence[Any]], list[Any]]
 
@@ -72,15 +72,10 @@ def _arguments(routine: Routine, args: Sequence[Any]) -> list[Any]:
 
 
 def _argument(spec: ValueSpec, value: Any) -> Any:
-    if spec.kind != "tensor" or isinstance(value, Tensor):
-        return value
     try:
-        array = as_array(value)
-        return Tensor(np.asarray(array, array.dtype.newbyteorder("=")))
+        return as_tensor(value) if spec.kind == "tensor" else value
     except Error as error:
-        raise BadTypeError(f"input {spec.name!r}: {error}") from None
-    except MemoryError:
-        raise Error(f"there is not enough memory for a dense copy of input {spec.name!r}") from None
+        raise type(error)(f"input {spec.name!r}: {error}") from None
 
 
 def _flat(layout: Layout | None, value: Any, what: str) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.dtype import DataType
 from treadle.errors import BadTypeError, Error, UnsupportedError
-from treadle.runtime.primitives import PRIMITIVES, check_function, truth
+from treadle.runtime.primitives import PRIMITIVES, as_tensor, check_function, truth
 from treadle.runtime.program import Instruction, Routine
 from treadle.runtime.stretch import NativeFunction
 from treadle.runtime.tensor import Tensor, tensor
@@ -159,7 +159,7 @@ def _adopted(value: Any) -> Any:
     """A value from Python, with tensors for its arrays."""
     if type(value) is tuple:
         return tuple(map(_adopted, value))
-    return Tensor(value) if isinstance(value, np.ndarray) else value
+    return as_tensor(value) if isinstance(value, np.ndarray) else value
 
 
 def _released(value: Any) -> Any:

@@ -35,6 +35,17 @@ def _described(value: object) -> str:
     return f"a {kind} of {len(value)}" if isinstance(value, tuple | list) else f"of type {kind}"
 
 
+def as_tensor(value: Any) -> Tensor:
+    """Shares the elements if they are dense, and in this machine's byte order."""
+    if isinstance(value, Tensor):
+        return value
+    array = as_array(value)
+    try:
+        return Tensor(np.asarray(array, array.dtype.newbyteorder("=")))
+    except MemoryError:
+        raise Error(f"there is not enough memory for a dense copy of {array.shape}") from None
+
+
 def field(position: int, whole: Any) -> Any:
     if not _is_tuple(whole) or position >= len(whole):
         raise BadTypeError(
@@ -56,8 +67,9 @@ def check_function(what: str, value: object) -> None:
 
 def check(what: str, kind: Kind, dtype: str, ndim: int, value: Any) -> None:
     """An empty `dtype` and a negative `ndim` stand for any."""
-    if kind == "tensor" and isinstance(value, Tensor | np.ndarray | np.generic):
-        if dtype and str(value.dtype) != dtype:
+    if kind == "tensor" and (hasattr(value, "__dlpack__") or isinstance(value, np.generic)):
+        value = as_tensor(value)
+        if dtype and value.dtype != dtype:
             raise BadDtypeError(f"{what} must have dtype {dtype}, but has {value.dtype}")
         rank = len(value.shape)
     elif kind == "shape" and _is_shape(value):
@@ -124,7 +136,7 @@ def allocate(shape: Sequence[int], dtype: str) -> Tensor:
 
 def view(data: Any, shape: Any = (), dtype: Any = (), offset: Any = ()) -> Tensor:
     """`R.memory.view`, where an empty tuple stands for what does not change."""
-    source = data if isinstance(data, Tensor) else Tensor(as_array(data))
+    source = as_tensor(data)
     extents = shape if shape or isinstance(shape, ShapeTuple) else source.shape
     return source._create_view(extents, dtype or None, offset or 0)
 
@@ -146,6 +158,23 @@ def _tensor_in(storage: Any, offset: int, shape: Sequence[int], dtype: str, devi
     return view(storage, shape, dtype, offset)
 
 
+def _on_tensor(read: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda data, *rest: read(as_tensor(data), *rest)
+
+
+_OF_TENSORS: dict[str, Callable[..., Any]] = {
+    "relax.shape_of": lambda data: ShapeTuple(data.shape),
+    "relax.memory.ensure_zero_offset": lambda data: tensor(data) if data.byte_offset else data,
+    "relax.inspect.tensor_dtype_code": lambda data: int(data.dtype.type_code),
+    "relax.inspect.tensor_dtype_bits": lambda data: data.dtype.bits,
+    "relax.inspect.tensor_dtype_lanes": lambda data: data.dtype.lanes,
+    "relax.inspect.tensor_ndim": lambda data: len(data.shape),
+    "relax.inspect.tensor_shape_i": lambda data, axis: data.shape[_axis(data, axis)],
+    "relax.inspect.tensor_stride_i": lambda data, i: math.prod(data.shape[_axis(data, i) + 1 :]),
+    "relax.inspect.tensor_byte_offset": lambda data: data.byte_offset,
+    "relax.inspect.tensor_elem_offset": lambda data: data.byte_offset // data.dtype.itemsize,
+}
+
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "identity": lambda value: value,
     "dtype": DataType,
@@ -160,22 +189,13 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "relax.null_value": lambda: None,
     "relax.print": print_values,
     "relax.assert_op": assert_op,
-    "relax.shape_of": lambda data: ShapeTuple(data.shape),
     "relax.shape_to_tensor": lambda shape: tensor(np.array(shape, np.int64)),
     "relax.tensor_to_shape": _shape_from,
     "relax.builtin.alloc_tensor": lambda shape, dtype, *placement: allocate(shape, dtype),
     "relax.memory.alloc_storage": lambda size, *placement: allocate(size, "uint8"),
     "relax.memory.alloc_tensor": _tensor_in,
     "relax.memory.view": view,
-    "relax.memory.ensure_zero_offset": lambda data: tensor(data) if data.byte_offset else data,
-    "relax.inspect.tensor_dtype_code": lambda data: int(data.dtype.type_code),
-    "relax.inspect.tensor_dtype_bits": lambda data: data.dtype.bits,
-    "relax.inspect.tensor_dtype_lanes": lambda data: data.dtype.lanes,
-    "relax.inspect.tensor_ndim": lambda data: len(data.shape),
-    "relax.inspect.tensor_shape_i": lambda data, axis: data.shape[_axis(data, axis)],
-    "relax.inspect.tensor_stride_i": lambda data, i: math.prod(data.shape[_axis(data, i) + 1 :]),
-    "relax.inspect.tensor_byte_offset": lambda data: data.byte_offset,
-    "relax.inspect.tensor_elem_offset": lambda data: data.byte_offset // data.dtype.itemsize,
+    **{name: _on_tensor(read) for name, read in _OF_TENSORS.items()},
     "relax.vm.alloc_storage": lambda shape, device, dtype, scope: allocate(shape, dtype),
     "relax.vm.alloc_tensor": _tensor_in,
 }

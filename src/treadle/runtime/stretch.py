@@ -156,6 +156,7 @@ def _result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def _words_of(spec: ValueSpec, value: Any) -> list[int]:
     """A float travels as the bits of a double."""
+    value = value.item() if isinstance(value, np.generic) else value
     try:
         if spec.kind == "shape":
             extents = list(struct.unpack(f"{len(spec.shape)}q", _packed(value)))
