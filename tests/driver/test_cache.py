@@ -79,3 +79,28 @@ def test_what_was_used_longest_ago_goes_first(folder, monkeypatch):
     others = {path.name for path in folder.iterdir() if path.suffix != ".cached"}
     assert others == {".being written.partial", "notes.txt"}
     assert [compiles(1), compiles(3), compiles(2)] == [False, False, True]
+
+
+def test_what_runs_the_users_code_is_not_cached(folder, monkeypatch):
+    @tvm.instrument.pass_instrument
+    class Watcher:
+        pass
+
+    compiles()
+    with tvm.transform.PassContext(instruments=[Watcher()]):
+        assert compiles()
+    multiply = tvm.ir.Op.get("relax.multiply")
+    usual = multiply.get_attr("FLegalize")
+    monkeypatch.setitem(multiply.properties, "FLegalize", lambda *given: usual(*given))
+    assert compiles()
+
+
+def test_every_built_in_operator_can_be_cached(python):
+    script = """
+import tvm.relax.transform, treadle.driver
+from treadle.driver.cache import IRModule, Op, _depends_on_user_code
+calls = [tvm.relax.Call(Op.get(name), []) for name in Op.list_op_names()]
+main = tvm.relax.Function([], tvm.relax.Tuple(calls), tvm.relax.ObjectStructInfo())
+print(_depends_on_user_code(IRModule({"main": main})))
+"""
+    assert python(script) == "False"

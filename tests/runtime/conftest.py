@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from tvm.script import relax as R
@@ -57,21 +53,3 @@ def saved(model, tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "encoder.treadle"
     model.save(path)
     return path
-
-
-@pytest.fixture(scope="session")
-def python():
-    """Runs a script in a new process, which must end well and in silence. Gives what it prints."""
-
-    def run(script, *arguments, **environment):
-        done = subprocess.run(
-            [sys.executable, "-c", script, *map(str, arguments)],
-            env={**os.environ, **environment},
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert (done.returncode, done.stderr) == (0, "")
-        return done.stdout.strip()
-
-    return run

@@ -39,7 +39,7 @@ def directory() -> Path:
 
 def cached(mod: IRModule, cpu: Cpu, build: Callable[[], Executable]) -> Executable:
     """What `build` gives, from the cache if it is there. A damaged entry is built again."""
-    if _depends_on_user_code(mod):
+    if PassContext.current().instruments or _depends_on_user_code(mod):
         return build()
     path = directory() / f"{_key(mod, cpu)}.cached"
     with suppress(Error):

@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ _download = late("huggingface_hub:hf_hub_download")
 
 def local_path(source: str | os.PathLike[str]) -> Path:
     """The file that a path or an `hf://owner/repo/file` address names, downloaded if need be."""
+    if "\0" in str(source):
+        raise BadValueError(f"{source!r} cannot be the name of a file")
     if not (isinstance(source, str) and source.startswith(_HUB)):
         return Path(source)
     parts = source.removeprefix(_HUB).split("/", 2)
@@ -87,9 +90,9 @@ def _pinned(mod: IRModule, dims: Mapping[str, int]) -> IRModule:
     for name, value in dims.items():
         if name not in names:
             raise BadKeyError(f"the model has no size named {name!r}; it has {names}")
-        if not isinstance(value, int) or value < 0:
+        if not isinstance(value, Integral) or value < 0:
             raise BadValueError(f"the size {name!r} must be a whole number, not {value!r}")
     values: dict[str | tir.Var, tir.ExprLike] = {
-        size: tir.index(dims[size.name]) for size in sizes if size.name in dims
+        size: tir.index(int(dims[size.name])) for size in sizes if size.name in dims
     }
     return BindSymbolicVars(values, ENTRY)(mod) if values else mod

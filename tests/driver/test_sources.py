@@ -1,0 +1,89 @@
+"""What `treadle.compile` takes, and how it refuses the rest."""
+
+import numpy as np
+import onnx.parser
+import pytest
+
+import treadle
+from treadle.driver import sources
+
+MODEL = onnx.parser.parse_model(
+    """
+    <ir_version: 8, opset_import: ["": 17]>
+    twice (float[n, 2] x) => (float[n, 2] y) { y = Add(x, x) }
+    """
+)
+SCRIPT = """
+from tvm.script import relax as R
+
+@R.function
+def twice(x: R.Tensor(("n", 2), "float32")):
+    return x + x
+"""
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    content = MODEL.SerializeToString()
+    (tmp_path / "model.onnx").write_bytes(content)
+    (tmp_path / "truncated.onnx").write_bytes(content[:-20])
+    for name, text in {
+        "model.py": SCRIPT,
+        "two.py": SCRIPT + SCRIPT.replace("twice", "again"),
+        "none.py": "x = 1",
+        "broken.py": "1 / 0",
+        "text.onnx": "This is not a model.",
+        "empty.onnx": "",
+    }.items():
+        (tmp_path / name).write_text(text)
+
+    def download(repository, name):
+        if (repository, name) != ("owner/repo", "onnx/model.onnx"):
+            raise OSError("404")
+        return tmp_path / "model.onnx"
+
+    monkeypatch.setattr(sources, "_download", download)
+
+
+@pytest.mark.parametrize(
+    "source", [MODEL, "model.onnx", "model.py", "hf://owner/repo/onnx/model.onnx"], ids=type
+)
+def test_each_kind_of_source_compiles_and_can_be_pinned(files, source):
+    model = treadle.compile(source, dims={"n": np.int64(1)})
+    assert model.inputs[0].shape == (1, 2)
+    assert model(np.float32([[1, 2]])).tolist() == [[2, 4]]
+    for dims in {"m": 1}, {"n": -1}, {"n": 1.5}, {"n": 2**70}, [("n", 1)]:
+        with pytest.raises(treadle.Error):
+            treadle.compile(source, dims=dims)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("missing.onnx", "missing.onnx.*No such file"),
+        ("missing.py", "missing.py.*No such file"),
+        (".", "directory"),
+        ("a\0b.onnx", "a.*b.onnx"),
+        ("truncated.onnx", "truncated.onnx"),
+        ("text.onnx", "text.onnx"),
+        ("empty.onnx", "empty.onnx"),
+        ("two.py", "defines 2 of Function"),
+        ("none.py", "defines no IRModule"),
+        ("broken.py", "ZeroDivisionError"),
+        ("hf://owner/repo", "an address looks like"),
+        ("hf://owner/repo/other.onnx", "cannot download .* 404"),
+        (b"bytes", "cannot compile a bytes"),
+    ],
+)
+def test_a_bad_source_is_named(files, source, message):
+    with pytest.raises(treadle.Error, match=message):
+        treadle.compile(source)
+
+
+def test_compile_and_load_each_turn_away_the_others_file(files):
+    treadle.compile(MODEL).save("model.treadle")
+    with pytest.raises(treadle.Error, match=r"already compiled: open it with treadle\.load"):
+        treadle.compile("model.treadle")
+    with pytest.raises(treadle.Error, match="is not a model that Treadle saved"):
+        treadle.load("model.onnx")
