@@ -7,10 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from numpy.typing import NDArray
-from onnx import TensorProto, external_data_helper, numpy_helper
+from onnx import TensorProto, external_data_helper, helper, numpy_helper
 from onnx.checker import ValidationError
 
 from treadle.dtype import DataType
@@ -28,6 +29,8 @@ DTYPES: dict[int, DataType] = {
     }.items()
 }
 """The element types that can be imported, by ONNX's code for them."""
+
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
@@ -78,3 +81,31 @@ def read_tensor(tensor: TensorProto) -> NDArray[Any]:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
         raise BadValueError(f"the tensor {tensor.name!r} is corrupt: {error}") from None
+
+
+def read_sparse(sparse: onnx.SparseTensorProto) -> NDArray[Any]:
+    values, indices = read_tensor(sparse.values), read_tensor(sparse.indices)
+    try:
+        dense = np.zeros(sparse.dims, values.dtype)
+        flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+        dense.reshape(-1)[flat] = values
+    except (ValueError, TypeError, IndexError) as error:
+        raise BadValueError(f"the tensor {sparse.values.name!r} is corrupt: {error}") from None
+    return dense
+
+
+def read_initializers(graph: onnx.GraphProto) -> dict[str, NDArray[Any]]:
+    dense = {tensor.name: read_tensor(tensor) for tensor in graph.initializer}
+    return dense | {sparse.values.name: read_sparse(sparse) for sparse in graph.sparse_initializer}
+
+
+def read_attribute(attribute: onnx.AttributeProto) -> Any:
+    """A number, a string, an array, or a list of numbers or strings."""
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return read_tensor(value)
+    if isinstance(value, onnx.SparseTensorProto):
+        return read_sparse(value)
+    if attribute.type == onnx.AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -4,52 +4,73 @@
     def flatten(b: Builder, data: Value, axis: int = 1) -> Value: ...
 
 Inputs arrive by position, an omitted one as None, and attributes by name. So one parameter serves
-for what is an attribute in an old opset and an input in a new one, and an attribute that has no
-parameter is refused before any node is converted.
+for what is an attribute in an old opset and an input in a new one. An attribute that has no
+parameter, or a value outside its parameter's `Literal`, is refused before any node is converted.
+
+An operator with no converter is expanded by the function body that ONNX defines for it. So is a
+node whose converter returns `NotImplemented`.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import cache, cached_property
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from onnx import defs
-
-from treadle.frontend.onnx.builder import Value
 
 NEWEST_OPSET = 29
 """The converters follow the schemas up to this opset. A later schema may mean something else."""
 
-Convert = TypeVar("Convert", bound=Callable[..., Value | Sequence[Value]])
+MICROSOFT = "com.microsoft"
+"""The domain of ONNX Runtime's own operators. It has one version, and no schemas in `onnx`."""
+
+Convert = TypeVar("Convert", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
 class Converter:
-    convert: Callable[..., Value | Sequence[Value]]
-    attributes: frozenset[str]
+    convert: Callable[..., Any]
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.convert)
+
+    @cached_property
+    def choices(self) -> dict[str, tuple[object, ...]]:
+        """The values that each attribute of a closed set may have."""
+        hints = get_type_hints(self.convert).items()
+        return {name: get_args(hint) for name, hint in hints if get_origin(hint) is Literal}
 
 
-CONVERTERS: dict[str, dict[int, Converter]] = {}
-"""For each operator, its converters by the first version of its schema that each handles."""
+CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
+"""For each domain and operator, its converters by the first version that each handles."""
 
 
-def converts(op_type: str, since: int = 1) -> Callable[[Convert], Convert]:
+def converts(op_type: str, since: int = 1, domain: str = "") -> Callable[[Convert], Convert]:
     """Register a converter, for the versions from `since` up to that of the next converter."""
 
     def register(convert: Convert) -> Convert:
-        names = frozenset(inspect.signature(convert).parameters)
-        CONVERTERS.setdefault(op_type, {})[since] = Converter(convert, names)
+        CONVERTERS.setdefault((domain, op_type), {})[since] = Converter(convert)
         return convert
 
     return register
 
 
-def find_converter(op_type: str, opset: int) -> Converter | None:
-    """The converter for what an operator of the default domain means in this opset."""
-    if op_type not in CONVERTERS or not defs.has(op_type, opset):
+@cache
+def find_schema(op_type: str, opset: int, domain: str = "") -> defs.OpSchema | None:
+    return defs.get_schema(op_type, opset, domain) if defs.has(op_type, opset, domain) else None
+
+
+def find_converter(op_type: str, opset: int, domain: str = "") -> Converter | None:
+    """The converter for what an operator means in this opset."""
+    versions = CONVERTERS.get((domain, op_type), {})
+    if domain == MICROSOFT:
+        return versions.get(opset)
+    schema = find_schema(op_type, opset, domain)
+    if schema is None or schema.since_version > NEWEST_OPSET:
         return None
-    version = defs.get_schema(op_type, opset).since_version
-    earlier = [since for since in CONVERTERS[op_type] if since <= version]
-    return CONVERTERS[op_type][max(earlier)] if earlier and version <= NEWEST_OPSET else None
+    earlier = [since for since in versions if since <= schema.since_version]
+    return versions[max(earlier)] if earlier else None

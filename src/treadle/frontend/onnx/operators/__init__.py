@@ -1,5 +1,49 @@
 """The converters of ONNX's operators. Importing this package registers them."""
 
-from treadle.frontend.onnx.operators import elementwise, indexing, reductions, shapes, windows
+from treadle.frontend.onnx.operators import (
+    activations,
+    attention,
+    control,
+    convolutions,
+    creation,
+    detection,
+    elementwise,
+    images,
+    indexing,
+    microsoft,
+    ngrams,
+    normalizations,
+    pools,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    sequences,
+    shapes,
+    signals,
+    slicing,
+)
 
-__all__ = ["elementwise", "indexing", "reductions", "shapes", "windows"]
+__all__ = [
+    "activations",
+    "attention",
+    "control",
+    "convolutions",
+    "creation",
+    "detection",
+    "elementwise",
+    "images",
+    "indexing",
+    "microsoft",
+    "ngrams",
+    "normalizations",
+    "pools",
+    "products",
+    "quantized",
+    "recurrent",
+    "reductions",
+    "sequences",
+    "shapes",
+    "signals",
+    "slicing",
+]

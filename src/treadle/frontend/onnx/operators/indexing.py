@@ -1,35 +1,31 @@
-"""Operators that pick, cut, join or pad tensors."""
+"""Operators that read, write or find elements at positions that come from data."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
+from typing import Literal
 
-import numpy as np
-
-from treadle import tir
-from treadle.errors import BadIndexError, BadTypeError, BadValueError, UnsupportedError
-from treadle.frontend.onnx.builder import (
-    Builder,
-    Integers,
-    Value,
-    constant_integers,
-    is_trackable,
-    normal_axes,
-    plainest,
-    symbolic_integers,
-)
+from treadle import relax, te, tir
+from treadle.dtype import INT64
+from treadle.errors import BadIndexError, BadValueError
+from treadle.frontend.onnx.builder import Builder
+from treadle.frontend.onnx.integers import integer, sizes
+from treadle.frontend.onnx.operators.slicing import part
 from treadle.frontend.onnx.registry import converts
+from treadle.frontend.onnx.values import Value
 from treadle.relax import op
-from treadle.te.topi.shapes import replaced, shown
-from treadle.tir import IntImm, PrimExpr
+from treadle.te.topi import sets
+from treadle.te.topi.shapes import ZERO, Index, replaced, size
+from treadle.tir import IntImm, PrimExpr, Select
+from treadle.tir.builtin import checked_index
+
+_Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 @converts("Gather")
 def gather(b: Builder, data: Value, indices: Value, axis: int = 0) -> Value:
     axis = data.axis(axis)
-    if not indices.dtype.is_int:
-        raise BadTypeError(f"the indices must be integers, not {indices.dtype}")
     known, extent = indices.array, data.shape[axis]
     if known is not None and isinstance(extent, IntImm):
         outside = known[(known < -extent.value) | (known >= extent.value)]
@@ -42,121 +38,145 @@ def gather(b: Builder, data: Value, indices: Value, axis: int = 0) -> Value:
     return b.call(op.take, data, indices, axis)
 
 
-@converts("Slice")
-def slice_(
+@converts("GatherElements")
+def gather_elements(b: Builder, data: Value, indices: Value, axis: int = 0) -> Value:
+    return b.call(op.gather_elements, data, indices, data.axis(axis))
+
+
+@converts("GatherND")
+def gather_nd(b: Builder, data: Value, indices: Value, batch_dims: int = 0) -> Value:
+    return b.call(op.gather_nd, data, b.cast(indices, INT64), batch_dims)
+
+
+def _combination(reduction: str) -> str:
+    return "update" if reduction == "none" else reduction
+
+
+@converts("Scatter")
+@converts("ScatterElements")
+def scatter_elements(
     b: Builder,
     data: Value,
-    starts: Integers,
-    ends: Integers,
-    axes: Integers | None = None,
-    steps: Integers | None = None,
-) -> Value:
-    firsts, lasts = symbolic_integers(starts, "the starts"), symbolic_integers(ends, "the ends")
-    cut = normal_axes(range(len(firsts)) if axes is None else axes, data.rank)
-    strides = [1] * len(firsts) if steps is None else constant_integers(steps, "the steps")
-    if not len(firsts) == len(lasts) == len(cut) == len(strides):
-        raise BadValueError("the starts, ends, axes and steps must have one length")
-    if 0 in strides:
-        raise BadValueError("a step cannot be 0")
-    for axis, first, last, step in zip(cut, firsts, lasts, strides, strict=True):
-        if step < 0 and not b.facts.prove(first >= -1):
-            # Going backward from before the first element, Python takes nothing; ONNX takes that.
-            first = b.simplify(tir.op.maximum(first, -data.shape[axis]))
-        data = _part(b, data, axis, first, last, step)
-    return data
-
-
-def _part(
-    b: Builder,
-    data: Value,
-    axis: int,
-    first: PrimExpr,
-    last: PrimExpr,
-    step: int = 1,
-    inbound: bool = False,
-) -> Value:
-    """Python's `first:last:step` on one axis."""
-    if data.elements is not None and isinstance(first, IntImm) and isinstance(last, IntImm):
-        picked = np.arange(data.elements.shape[axis])[first.value : last.value : step]
-        return Value.tracked(data.elements.take(picked, axis), data.dtype)
-    return b.call(op.strided_slice, data, [axis], [first], [last], [step], inbound)
-
-
-@converts("Split", since=2)
-def split(
-    b: Builder,
-    data: Value,
-    split: Integers | None = None,
+    indices: Value,
+    updates: Value,
     axis: int = 0,
-    num_outputs: int | None = None,
-) -> list[Value]:
-    axis, count = data.axis(axis), b.output_count
-    extent = data.shape[axis]
-    if split is not None:
-        sizes = symbolic_integers(split, "the sizes")
-    elif num_outputs is None:
-        sizes = [extent // count] * count
-    else:
-        most = tir.op.ceildiv(extent, count)
-        sizes = [*[most] * (count - 1), extent - most * (count - 1)]
-    if len(sizes) != count or num_outputs not in (None, count):
-        raise BadValueError(f"it has {count} outputs, but {num_outputs or len(sizes)} parts")
-    sizes = [b.nonnegative(size, "the size of a part") for size in sizes]
-    edges = [b.simplify(n) for n in itertools.accumulate(sizes, initial=tir.index(0))]
-    data = b.conform(data, replaced(data.shape, axis, edges[-1]))
-    return [_part(b, data, axis, *ends, inbound=True) for ends in itertools.pairwise(edges)]
+    reduction: _Reduction = "none",
+) -> Value:
+    operands = indices, b.conform(updates, indices.shape)
+    build = functools.partial(op.scatter_elements, axis=data.axis(axis))
+    return _scatter(b, build, data, *operands, reduction)
 
 
-@converts("Concat", since=4)
-def concat(b: Builder, *parts: Value, axis: int) -> Value:
-    axis = parts[0].axis(axis)
-    if any(part.rank != parts[0].rank or part.dtype != parts[0].dtype for part in parts):
-        listed = ", ".join(f"{part.dtype}{shown(part.shape)}" for part in parts)
-        raise BadValueError(f"the parts must have one rank and dtype, but are {listed}")
-    shared = [plainest(column) for column in zip(*(part.shape for part in parts), strict=True)]
-    joined = [b.conform(p, replaced(shared, axis, p.shape[axis])) for p in parts]
-    tracked = [part.elements for part in joined if part.elements is not None]
-    if len(tracked) == len(parts):
-        elements = np.concatenate(tracked, axis)
-        if is_trackable(elements.shape, parts[0].dtype):
-            return Value.tracked(elements, parts[0].dtype)
-    return b.call(op.concat, joined, axis) if len(joined) > 1 else joined[0]
+@converts("ScatterND")
+def scatter_nd(
+    b: Builder, data: Value, indices: Value, updates: Value, reduction: _Reduction = "none"
+) -> Value:
+    return _scatter(b, op.scatter_nd, data, b.cast(indices, INT64), updates, reduction)
 
 
-@converts("Pad", since=2)
-def pad(
+def _scatter(
+    b: Builder,
+    build: Callable[..., relax.Expr],
+    data: Value,
+    indices: Value,
+    updates: Value,
+    reduction: str,
+) -> Value:
+    if reduction != "mean" or data.dtype.is_float:
+        return b.call(build, data, indices, updates, reduction=_combination(reduction))
+    # ONNX rounds a mean of integers down, where Relax's operators round it toward zero.
+    total = _scatter(b, build, b.cast(data, INT64), indices, b.cast(updates, INT64), "add")
+    old, new = (b.stretch(b.scalar(1, INT64), x.shape) for x in (data, updates))
+    count = _scatter(b, build, old, indices, new, "add")
+    return b.cast(b.call(op.floor_divide, total, count), data.dtype)
+
+
+@converts("TensorScatter")
+def tensor_scatter(
+    b: Builder,
+    cache: Value,
+    update: Value,
+    write_indices: Value | None = None,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Value:
+    if (at := cache.axis(axis)) == 0:
+        raise BadValueError("`axis` cannot be that of the batch")
+    count = update.extents(cache.rank, "the update")[at]
+    update = b.conform(update, replaced(cache.shape, at, count))
+    b.require(count <= cache.shape[at], "the update cannot be longer than the cache")
+    starts = b.stretch(write_indices or b.scalar(0, INT64), cache.shape[:1])
+
+    def tensor_scatter(old: te.Tensor, new: te.Tensor, firsts: te.Tensor) -> te.Tensor:
+        room, length = old.shape[at], new.shape[at]
+
+        def element(i: Index) -> PrimExpr:
+            if mode == "circular":
+                k = (i[at] - firsts(i[0])) % tir.op.maximum(room, 1)
+            else:
+                k = i[at] - checked_index(firsts(i[0]), room - length + 1, wrap=False)
+            is_new = tir.op.all(k >= 0, k < length)
+            return tir.op.if_then_else(is_new, new(*replaced(i, at, k)), old(*i))
+
+        return te.tabulate(old.shape, element, "tensor_scatter")
+
+    return b.kernel(tensor_scatter, cache, update, starts)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(
     b: Builder,
     data: Value,
-    pads: Integers,
-    value: Value | float | None = None,
-    axes: Integers | None = None,
-    mode: str = "constant",
+    lengths: Value,
+    batch_axis: Literal[0, 1] = 1,
+    time_axis: Literal[0, 1] = 0,
 ) -> Value:
-    if mode != "constant":
-        raise UnsupportedError(f"the mode {mode!r} is not supported")
-    fill = value.array if isinstance(value, Value) else np.array(value or 0)
-    if fill is None or fill.size != 1:
-        raise UnsupportedError("the padding value must be one constant")
-    padded = normal_axes(range(data.rank) if axes is None else axes, data.rank)
-    widths = constant_integers(pads, "the pads")
-    if len(widths) != 2 * len(padded):
-        raise BadValueError(f"expected {2 * len(padded)} pads, but got {len(widths)}")
-    added = [0] * (2 * data.rank)
-    for axis, before, after in zip(padded, widths, widths[len(padded) :], strict=False):
-        added[2 * axis : 2 * axis + 2] = max(before, 0), max(after, 0)
-    if any(added):
-        data = b.call(op.nn.pad, data, added, pad_value=fill.item())
-    for axis, before, after in zip(padded, widths, widths[len(padded) :], strict=False):
-        if min(before, after) < 0:  # a negative pad crops
-            first = tir.index(max(-before, 0))
-            kept = b.nonnegative(data.shape[axis] - first + min(after, 0), "the padded extent")
-            data = _part(b, data, axis, first, b.simplify(first + kept), inbound=True)
-    return data
+    if batch_axis == time_axis or data.rank < 2:
+        raise BadValueError("the batch and time must be two of the input's axes")
+
+    def reverse_sequence(x: te.Tensor, counts: te.Tensor) -> te.Tensor:
+        def element(i: Index) -> PrimExpr:
+            count = checked_index(counts(i[batch_axis]), x.shape[time_axis] + 1, wrap=False)
+            time = i[time_axis]
+            return x(*replaced(i, time_axis, Select(time < count, count - 1 - time, time)))
+
+        return te.tabulate(x.shape, element, "reverse_sequence")
+
+    return b.kernel(reverse_sequence, data, b.conform(lengths, [data.shape[batch_axis]]))
 
 
-@converts("Trilu")
-def triangle(b: Builder, data: Value, k: Value | None = None, upper: int = 1) -> Value:
-    diagonal: Sequence[PrimExpr] = symbolic_integers([0] if k is None else k, "the diagonal")
-    if len(diagonal) != 1:
-        raise BadValueError(f"the diagonal is one integer, not {shown(diagonal)}")
-    return b.call(op.triu if upper else op.tril, data, diagonal[0])
+@converts("NonZero")
+def nonzero(b: Builder, data: Value) -> Value:
+    [count] = sizes(b, b.kernel(sets.count_nonzero, data))
+    return b.kernel(sets.nonzero, data, count)
+
+
+@converts("Compress")
+def compress(b: Builder, data: Value, condition: Value, axis: int | None = None) -> Value:
+    condition.extents(1, "the condition")
+    found = nonzero(b, condition)
+    rows = b.reshape(data, [size(data.shape)]) if axis is None else data
+    return gather(b, rows, b.reshape(found, found.shape[1:]), axis or 0)
+
+
+@converts("Unique")
+def unique(b: Builder, data: Value, axis: int | None = None, sorted: int = 1) -> list[Value]:
+    at = None if axis is None else data.axis(axis)
+    count, inverse = b.kernels(sets.groups, data, at, bool(sorted))
+    values, indices, counts = b.kernels(sets.unique, data, inverse, *sizes(b, count), at)
+    return [values, indices, inverse, counts]
+
+
+@converts("TopK")
+def top_k(
+    b: Builder, data: Value, k: Value | int, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Value]:
+    """The result is always sorted, which is one of the orders that `sorted=0` allows."""
+    axis, count = data.axis(axis), b.extent(integer(b, k, "`k`"), "`k`")
+    b.require(count <= data.shape[axis], "`k` cannot exceed the extent of the axis")
+    if isinstance(count, IntImm) and count.value > 0:
+        both = op.topk(b.expr(data), count.value, axis, "both", bool(largest), INT64)
+        return [Value.of(field) for field in b.fields(b.emit(both))]
+    order = b.call(op.argsort, data, axis, bool(largest), INT64)
+    indices = part(b, order, axis, ZERO, count, inbound=True)
+    return [gather_elements(b, data, indices, axis), indices]

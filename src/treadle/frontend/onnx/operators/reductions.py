@@ -1,62 +1,54 @@
-"""Operators that sum or compare along axes: products of matrices, statistics, normalisations."""
+"""Operators that sum or compare along axes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from treadle import relax
-from treadle.dtype import FLOAT32
-from treadle.errors import BadValueError, UnsupportedError
-from treadle.frontend.onnx.builder import Builder, Integers, Value, normal_axes, plainest
-from treadle.frontend.onnx.operators.elementwise import add, divide, multiply, subtract
-from treadle.frontend.onnx.operators.shapes import flatten, stretched, transpose
-from treadle.frontend.onnx.reading import read_dtype
+import numpy as np
+
+from treadle import relax, tir
+from treadle.errors import BadValueError
+from treadle.frontend.onnx.builder import Builder
+from treadle.frontend.onnx.integers import Integers, around_axis, axes_of, spread, without_axes
+from treadle.frontend.onnx.operators.creation import positions
+from treadle.frontend.onnx.operators.elementwise import FLOAT64, add, multiply
+from treadle.frontend.onnx.operators.shapes import flatten
 from treadle.frontend.onnx.registry import converts
+from treadle.frontend.onnx.values import Value, static
 from treadle.relax import op
-from treadle.te.topi.shapes import ONE, shown
+from treadle.te.topi.shapes import ONE, ZERO
+from treadle.tir import PrimExpr, Select, math
+
+_Build = Callable[..., relax.Expr]
+_ON_SIZES = {
+    op.sum: tir.op.add,
+    op.prod: tir.op.multiply,
+    op.max: tir.op.maximum,
+    op.min: tir.op.minimum,
+}
 
 
-@converts("MatMul")
-def matmul(b: Builder, x: Value, y: Value) -> Value:
-    if x.rank == 0 or y.rank == 0:
-        raise BadValueError(f"cannot multiply {shown(x.shape)} by {shown(y.shape)}")
-    *_, inner = y.shape[:-1] or y.shape
-    depth = plainest([x.shape[-1], inner])
-    batch = b.broadcast([x.shape[:-2], y.shape[:-2]])
-    x = b.conform(x, [*x.shape[:-1], depth])
-    y = b.conform(y, [*y.shape[:-2], depth, *y.shape[1:][-1:]])
-    x, y = (b.broadcastable(v, [*batch, *v.shape[-2:]]) for v in (x, y))
-    return b.call(op.matmul, x, y)
+@dataclass(frozen=True)
+class Over:
+    """Applies Relax's reductions over some axes."""
+
+    b: Builder
+    axes: Sequence[int]
+    keepdims: bool = True
+
+    def __call__(self, build: _Build, x: Value) -> Value:
+        if not self.axes:
+            return x
+        if x.elements is None or not x.elements.size or x.dtype.is_bool or build not in _ON_SIZES:
+            return self.b.call(build, x, list(self.axes), self.keepdims)
+        elements, combine = x.elements, np.frompyfunc(_ON_SIZES[build], 2, 1)
+        for axis in sorted(self.axes, reverse=True):
+            elements = combine.reduce(elements, axis, keepdims=self.keepdims)
+        return Value.tracked(np.frompyfunc(self.b.simplify, 1, 1)(elements), x.dtype)
 
 
-@converts("Gemm", since=7)
-def gemm(
-    b: Builder,
-    x: Value,
-    y: Value,
-    bias: Value | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Value:
-    if y.rank != 2:
-        raise BadValueError(f"B must be a matrix, but has the shape {shown(y.shape)}")
-    if transA and x.rank > 1:
-        x = transpose(b, x, [*range(x.rank - 2), -1, -2])
-    product = _scaled(b, matmul(b, x, transpose(b, y) if transB else y), alpha)
-    if bias is None or beta == 0:
-        return product
-    return add(b, product, _scaled(b, b.broadcastable(bias, product.shape), beta))
-
-
-def _scaled(b: Builder, x: Value, factor: float) -> Value:
-    if not (x.dtype.is_float or factor.is_integer()):
-        raise UnsupportedError(f"scaling {x.dtype} by {factor} is not supported")
-    return x if factor == 1 else multiply(b, x, b.scalar(factor, x.dtype))
-
-
-def _statistic(op_type: str, build: Callable[..., relax.Expr]) -> None:
+def _reduction(op_type: str, formula: Callable[[Over, Value], Value]) -> None:
     @converts(op_type)
     def convert(
         b: Builder,
@@ -65,23 +57,98 @@ def _statistic(op_type: str, build: Callable[..., relax.Expr]) -> None:
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Value:
-        reduced = normal_axes(axes or [], data.rank)
-        if not reduced and not noop_with_empty_axes:
-            reduced = list(range(data.rank))
-        return b.call(build, data, reduced, bool(keepdims)) if reduced else data
+        named = axes_of(b, axes, data.rank)
+        if (reduced := static(named)) is not None:
+            reduced = reduced if reduced or noop_with_empty_axes else list(range(data.rank))
+            return b.cast(formula(Over(b, reduced, bool(keepdims)), data), data.dtype)
+        # Each axis becomes two, one kept and one reduced, and one of those has the extent 1.
+        kept = [b.extent(n) for n in spread(b, named, [ONE] * len(named), data.shape)]
+        is_named = spread(b, named, [ONE] * len(named), [ZERO] * data.rank)
+        lost = [
+            b.extent(b.choose(c == 1, n, ONE)) for c, n in zip(is_named, data.shape, strict=True)
+        ]
+        pairs = b.reshape(
+            data, [extent for pair in zip(kept, lost, strict=True) for extent in pair]
+        )
+        result = b.cast(formula(Over(b, range(1, pairs.rank, 2), False), pairs), data.dtype)
+        return result if keepdims else b.reshape(result, without_axes(b, data.shape, named))
 
 
-_statistic("ReduceMax", op.max)
-_statistic("ReduceMean", op.mean)
-_statistic("ReduceMin", op.min)
-_statistic("ReduceProd", op.prod)
-_statistic("ReduceSum", op.sum)
+def _real(b: Builder, x: Value) -> Value:
+    return b.precise(x) if x.dtype.is_float else b.cast(x, FLOAT64)
 
 
-def _softmax(op_type: str, build: Callable[..., relax.Expr]) -> None:
+def _sum_of_squares(over: Over, x: Value) -> Value:
+    x = over.b.precise(x)
+    return over(op.sum, multiply(over.b, x, x))
+
+
+def _log_sum_exp(over: Over, x: Value) -> Value:
+    b, x = over.b, _real(over.b, x)
+    peak = b.map("finite", _finite_or_zero, Over(b, over.axes)(op.max, x))
+    total = over(op.sum, b.map("weight", lambda x, peak: math.exp(x - peak), x, peak))
+    return add(b, b.call(op.log, total), b.reshape(peak, total.shape))
+
+
+def _finite_or_zero(x: PrimExpr) -> PrimExpr:
+    return Select(math.isfinite(x), x, tir.const(0, x.dtype))
+
+
+_reduction("ReduceMax", lambda over, x: over(op.max, x))
+_reduction("ReduceMean", lambda over, x: over(op.mean, x))
+_reduction("ReduceMin", lambda over, x: over(op.min, x))
+_reduction("ReduceProd", lambda over, x: over(op.prod, x))
+_reduction("ReduceSum", lambda over, x: over(op.sum, x))
+_reduction("ReduceL1", lambda over, x: over(op.sum, over.b.call(op.abs, x)))
+_reduction(
+    "ReduceL2", lambda over, x: over.b.call(op.sqrt, _sum_of_squares(over, _real(over.b, x)))
+)
+_reduction("ReduceLogSum", lambda over, x: over.b.call(op.log, over(op.sum, _real(over.b, x))))
+_reduction("ReduceLogSumExp", _log_sum_exp)
+_reduction("ReduceSumSquare", _sum_of_squares)
+
+
+def _extreme(op_type: str, build: _Build) -> None:
+    @converts(op_type)
+    def convert(
+        b: Builder, data: Value, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Value:
+        axis = data.axis(axis)
+        if not select_last_index:
+            return b.call(build, data, axis, bool(keepdims))
+        from_end = b.call(build, b.call(op.flip, data, axis), axis, bool(keepdims))
+        return b.call(op.subtract, Value.tracked(data.shape[axis] - 1), from_end)
+
+
+_extreme("ArgMax", op.argmax)
+_extreme("ArgMin", op.argmin)
+
+
+def _running(op_type: str, build: _Build) -> None:
+    @converts(op_type)
+    def convert(
+        b: Builder, data: Value, axis: Value, exclusive: int = 0, reverse: int = 0
+    ) -> Value:
+        named = axes_of(b, axis, data.rank)
+        if len(named) != 1:
+            raise BadValueError(f"it takes one axis, not {len(named)}")
+        [at] = static(named) or [1]
+        x = data if static(named) else b.reshape(data, around_axis(b, data.shape, named[0]))
+        x = b.call(op.flip, x, at) if reverse else x
+        x = b.call(build, x, at, exclusive=bool(exclusive))
+        return b.reshape(b.call(op.flip, x, at) if reverse else x, data.shape)
+
+
+_running("CumSum", op.cumsum)
+_running("CumProd", op.cumprod)
+
+
+def _along_rows(op_type: str, apply: Callable[[Builder, Value, int], Value]) -> None:
+    """Before opset 13, a row is all the axes from `axis` on."""
+
     @converts(op_type, since=13)
     def along_axis(b: Builder, data: Value, axis: int = -1) -> Value:
-        return b.call(build, data, data.axis(axis))
+        return apply(b, data, data.axis(axis))
 
     @converts(op_type)
     def from_axis_on(b: Builder, data: Value, axis: int = 1) -> Value:
@@ -90,56 +157,13 @@ def _softmax(op_type: str, build: Callable[..., relax.Expr]) -> None:
         return b.reshape(along_axis(b, flatten(b, data, axis)), data.shape)
 
 
-_softmax("Softmax", op.nn.softmax)
-_softmax("LogSoftmax", op.nn.log_softmax)
+def _hardmax(b: Builder, data: Value, axis: int) -> Value:
+    if data.shape[axis] == 0:
+        return data
+    places = positions(b, data.shape[axis], data.rank - 1 - axis)
+    return b.cast(b.call(op.equal, b.call(op.argmax, data, axis, True), places), data.dtype)
 
 
-@converts("LayerNormalization")
-def layer_norm(
-    b: Builder,
-    data: Value,
-    scale: Value,
-    bias: Value | None = None,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Value:
-    if read_dtype(stash_type) != FLOAT32:
-        raise UnsupportedError(f"statistics of type {read_dtype(stash_type)} are not supported")
-    axes = list(range(data.axis(axis), data.rank))
-    row = data.shape[axes[0] :]
-
-    def over_row(value: Value) -> Value:
-        return stretched(b, value, row)
-
-    zero, one = b.scalar(0, data.dtype), b.scalar(1, data.dtype)
-    bias = bias or zero
-    if max(scale.rank, bias.rank) <= len(row):
-        return b.call(op.nn.layer_norm, data, over_row(scale), over_row(bias), axes, epsilon)
-    # The scale or the bias may vary from row to row, which the operator cannot express.
-    normal = b.call(op.nn.layer_norm, data, over_row(one), over_row(zero), axes, epsilon)
-    scale, bias = (b.broadcastable(value, data.shape) for value in (scale, bias))
-    return add(b, multiply(b, normal, scale), bias)
-
-
-def per_channel(b: Builder, vector: Value, data: Value) -> Value:
-    """A vector with one element for each channel of `data`, shaped to broadcast against it."""
-    channels = data.shape[data.axis(1)]
-    return b.reshape(b.conform(vector, [channels]), [channels, *[ONE] * (data.rank - 2)])
-
-
-@converts("BatchNormalization", since=9)
-def batch_norm(
-    b: Builder,
-    data: Value,
-    *vectors: Value,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-) -> Value:
-    """`momentum` concerns only training, which older opsets ask for by naming more outputs."""
-    if training_mode or b.output_count > 1:
-        raise UnsupportedError("training mode is not supported")
-    scale, bias, mean, variance = (per_channel(b, b.cast(v, data.dtype), data) for v in vectors)
-    deviation = b.call(op.sqrt, add(b, variance, b.scalar(epsilon, data.dtype)))
-    return add(b, multiply(b, subtract(b, data, mean), divide(b, scale, deviation)), bias)
+_along_rows("Softmax", lambda b, data, axis: b.call(op.nn.softmax, data, axis))
+_along_rows("LogSoftmax", lambda b, data, axis: b.call(op.nn.log_softmax, data, axis))
+_along_rows("Hardmax", _hardmax)

@@ -1,0 +1,127 @@
+"""Attention, kept whole so that it reaches the tiled kernel."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any
+
+from treadle import tir
+from treadle.dtype import BOOL, INT64
+from treadle.errors import BadValueError
+from treadle.frontend.onnx.builder import Builder
+from treadle.frontend.onnx.operators.creation import positions
+from treadle.frontend.onnx.operators.elementwise import add, subtract, where
+from treadle.frontend.onnx.operators.shapes import quotient, transpose
+from treadle.frontend.onnx.operators.slicing import concat, padded
+from treadle.frontend.onnx.registry import converts
+from treadle.frontend.onnx.values import Value
+from treadle.relax import op
+from treadle.te.topi.shapes import ONE, ZERO, Shape, size
+from treadle.tir import PrimExpr
+
+_HEADS_AND_POSITIONS = [0, 2, 1, 3]
+
+
+def with_heads(b: Builder, x: Value, heads: int | None) -> Value:
+    """As (batch, position, head, feature)."""
+    if x.rank == 4:
+        return transpose(b, x, _HEADS_AND_POSITIONS)
+    batch, length, width = x.extents(3, "a query, key or value without an axis of heads")
+    if heads is None:
+        raise BadValueError("inputs of three axes need `q_num_heads` and `kv_num_heads`")
+    return b.reshape(x, [batch, length, tir.index(heads), quotient(b, width, heads, "the width")])
+
+
+def joined_heads(b: Builder, x: Value) -> Value:
+    return b.reshape(x, [*x.shape[:2], size(x.shape[2:])])
+
+
+@converts("Attention")
+def attention(
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    nonpad_kv_seqlen: Value | None = None,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+) -> Any:
+    """What needs the matrix of scores itself, or short floats' rounding of it, is expanded."""
+    is_plain = query.dtype == value.dtype and query.dtype.bits >= 32 and softmax_precision == 1
+    if softcap or b.wants(3) or not is_plain:
+        return NotImplemented
+    if (past_key is None) != (past_value is None) or (past_key and nonpad_kv_seqlen):
+        raise BadValueError("give both `past_key` and `past_value`, or `nonpad_kv_seqlen`")
+    q = with_heads(b, query, q_num_heads)
+    k, v = (with_heads(b, x, kv_num_heads) for x in (key, value))
+    present = [transpose(b, x, _HEADS_AND_POSITIONS) for x in (k, v)]
+    offset = Value.tracked(ZERO)
+    if past_key and past_value:
+        present = [
+            concat(b, *pair, axis=2) for pair in zip((past_key, past_value), present, strict=True)
+        ]
+        k, v = (transpose(b, x, _HEADS_AND_POSITIONS) for x in present)
+        offset = Value.tracked(past_key.shape[2])
+    (batch, queries, heads, depth), (_, keys, shared, _) = q.shape, k.shape
+    k, v = (
+        b.conform(k, [batch, keys, shared, depth]),
+        b.conform(v, [batch, keys, shared, v.shape[3]]),
+    )
+
+    allowed, places = [], positions(b, keys)
+    if nonpad_kv_seqlen:
+        lengths = b.reshape(b.conform(nonpad_kv_seqlen, [batch]), [batch, ONE, ONE, ONE])
+        allowed.append(b.call(op.less, places, lengths))
+        offset = subtract(b, lengths, Value.tracked(queries))
+    lag = subtract(b, add(b, positions(b, queries, 1), offset), places)
+    if left_window_size >= 0:
+        allowed.append(b.call(op.less_equal, lag, b.scalar(left_window_size, INT64)))
+    if is_causal or right_window_size >= 0:
+        lead = 0 if is_causal else right_window_size
+        allowed.append(b.call(op.greater_equal, lag, b.scalar(-lead, INT64)))
+    terms = [_bias(b, mask, q) for mask in allowed]
+    if attn_mask:
+        terms.append(_fitted(b, _bias(b, attn_mask, q), [batch, heads, queries, keys]))
+
+    bias = add(b, *terms) if terms else None
+    if bias:
+        bias = b.reshape(bias, [*[ONE] * (4 - bias.rank), *bias.shape])
+    result = b.call(op.nn.attention, q, k, v, bias, scale=scale)
+    if bias and (attn_mask or nonpad_kv_seqlen or left_window_size >= 0):
+        result = _zero_where_masked(b, result, bias)
+    is_flat = query.rank == 3
+    return [
+        joined_heads(b, result) if is_flat else transpose(b, result, _HEADS_AND_POSITIONS),
+        *present,
+    ]
+
+
+def _bias(b: Builder, mask: Value, like: Value) -> Value:
+    if mask.dtype != BOOL:
+        return b.cast(mask, like.dtype)
+    return where(b, mask, b.scalar(0, like.dtype), b.scalar(-inf, like.dtype))
+
+
+def _fitted(b: Builder, bias: Value, scores: Shape) -> Value:
+    """The keys beyond a mask's end are masked."""
+    lacking: PrimExpr = b.extent(scores[-1] - bias.shape[bias.axis(-1)], "the mask's shortfall")
+    before, after = [ZERO] * bias.rank, [*[ZERO] * (bias.rank - 1), lacking]
+    whole = padded(b, bias, before, after, b.scalar(-inf, bias.dtype))
+    return b.broadcastable(b.conform(whole, [*whole.shape[:-1], scores[-1]]), scores)
+
+
+def _zero_where_masked(b: Builder, result: Value, bias: Value) -> Value:
+    """A query that may see no key gives zeros, where a softmax would give NaN."""
+    peak = transpose(b, b.call(op.max, bias, [3], True), _HEADS_AND_POSITIONS)
+    is_blind = b.call(op.equal, peak, b.scalar(-inf, bias.dtype))
+    return where(b, is_blind, b.scalar(0, result.dtype), result)

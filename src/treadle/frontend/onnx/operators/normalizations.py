@@ -1,0 +1,219 @@
+"""The normalisations. Statistics are kept in float32 at least, whatever `stash_type` allows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from treadle import te, tir
+from treadle.errors import BadValueError, UnsupportedError
+from treadle.frontend.onnx.builder import Builder
+from treadle.frontend.onnx.operators.elementwise import FLOAT64, add, divide, multiply, subtract
+from treadle.frontend.onnx.operators.reductions import Over
+from treadle.frontend.onnx.operators.shapes import quotient
+from treadle.frontend.onnx.reading import read_dtype
+from treadle.frontend.onnx.registry import converts
+from treadle.frontend.onnx.values import Value
+from treadle.relax import op
+from treadle.te.topi.shapes import ONE, Index, normalize_axes, replaced, size
+from treadle.tir import PrimExpr, Select, math
+
+
+def moments(b: Builder, data: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the variance, with the axes kept."""
+    x, over = b.precise(data), Over(b, axes)
+    return over(op.mean, x), b.call(op.variance, x, list(axes), True)
+
+
+def inverse_deviation(b: Builder, variance: Value, epsilon: float) -> Value:
+    return b.call(op.rsqrt, add(b, variance, b.scalar(epsilon, variance.dtype)))
+
+
+def _stashed(b: Builder, data: Value, stash_type: int) -> Value:
+    return b.cast(data, FLOAT64) if read_dtype(stash_type) == FLOAT64 else data
+
+
+def _standardized(b: Builder, data: Value, first: int, epsilon: float) -> Value:
+    """With a mean of 0 and a variance of 1 over the axes from `first` on."""
+    one, zero = (b.stretch(b.scalar(n, data.dtype), data.shape[first:]) for n in (1, 0))
+    return b.call(op.nn.layer_norm, data, one, zero, list(range(first, data.rank)), epsilon)
+
+
+@converts("LayerNormalization")
+def layer_norm(
+    b: Builder,
+    data: Value,
+    scale: Value,
+    bias: Value | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    x, axes = _stashed(b, data, stash_type), list(range(data.axis(axis), data.rank))
+    row = x.shape[axes[0] :]
+    affine = [b.cast(value, x.dtype) for value in (scale, bias or b.scalar(0, x.dtype))]
+    if max(value.rank for value in affine) <= len(row):
+        result = b.call(op.nn.layer_norm, x, *(b.stretch(v, row) for v in affine), axes, epsilon)
+    else:  # the scale or the bias may vary from row to row, which the operator cannot express
+        scale, bias = (b.broadcastable(value, x.shape) for value in affine)
+        result = add(b, multiply(b, _standardized(b, x, axes[0], epsilon), scale), bias)
+    if len(b.outputs) == 1:
+        return [b.cast(result, data.dtype)]
+    mean, variance = moments(b, x, axes)
+    statistics = mean, inverse_deviation(b, variance, epsilon)
+    return [b.cast(result, data.dtype), *(b.cast(s, read_dtype(stash_type)) for s in statistics)]
+
+
+@converts("RMSNormalization")
+def rms_norm(
+    b: Builder,
+    data: Value,
+    scale: Value,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    x, axes = _stashed(b, data, stash_type), list(range(data.axis(axis), data.rank))
+    row = x.shape[axes[0] :]
+    if scale.dtype == x.dtype and scale.rank <= len(row):
+        return b.call(op.nn.rms_norm, x, b.stretch(scale, row), axes, epsilon)
+    normal = b.call(op.nn.rms_norm, x, b.stretch(b.scalar(1, x.dtype), row), axes, epsilon)
+    return multiply(b, b.cast(normal, scale.dtype), b.broadcastable(scale, x.shape))
+
+
+def per_channel(b: Builder, vector: Value, data: Value) -> Value:
+    """A vector with one element for each channel of `data`, shaped to broadcast against it."""
+    channels = data.shape[data.axis(1)]
+    return b.reshape(b.conform(vector, [channels]), [channels, *[ONE] * (data.rank - 2)])
+
+
+@converts("BatchNormalization", since=7)
+def old_batch_norm(
+    b: Builder,
+    data: Value,
+    *vectors: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+) -> list[Value]:
+    """Without `spatial`, each position of each channel has statistics of its own."""
+    if any(b.outputs[1:]):
+        raise UnsupportedError("the outputs that training has before opset 14 are not supported")
+    if spatial:
+        return batch_norm(b, data, *vectors, epsilon=epsilon)
+    rows = b.reshape(data, [*data.shape[:1], size(data.shape[1:])])
+    flat = (b.reshape(vector, [size(vector.shape)]) for vector in vectors)
+    return [b.reshape(batch_norm(b, rows, *flat, epsilon=epsilon)[0], data.shape)]
+
+
+@converts("BatchNormalization", since=14)
+def batch_norm(
+    b: Builder,
+    data: Value,
+    *vectors: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[Value]:
+    x = b.precise(b.reshape(data, [*data.shape, ONE]) if data.rank == 1 else data)
+    scale, bias, mean, variance = (per_channel(b, b.cast(v, x.dtype), x) for v in vectors)
+    running = []
+    if training_mode:
+        old, others = (mean, variance), [0, *range(2, x.rank)]
+        mean, variance = (b.reshape(moment, scale.shape) for moment in moments(b, x, others))
+        for given, *pair in zip(vectors[2:], old, (mean, variance), strict=True):
+            moved = b.map("running", lambda old, new: old * momentum + new * (1 - momentum), *pair)
+            running.append(b.cast(b.reshape(moved, given.shape), given.dtype))
+    deviation = b.call(op.sqrt, add(b, variance, b.scalar(epsilon, x.dtype)))
+    result = add(b, multiply(b, subtract(b, x, mean), divide(b, scale, deviation)), bias)
+    return [b.cast(b.reshape(result, data.shape), data.dtype), *running]
+
+
+def _affine(b: Builder, normal: Value, scale: Value, bias: Value) -> Value:
+    scale, bias = (per_channel(b, b.cast(v, normal.dtype), normal) for v in (scale, bias))
+    return add(b, multiply(b, normal, scale), bias)
+
+
+@converts("InstanceNormalization", since=6)
+def instance_norm(
+    b: Builder, data: Value, scale: Value, bias: Value, epsilon: float = 1e-5
+) -> Value:
+    normal = _standardized(b, b.precise(data), data.axis(2), epsilon)
+    return b.cast(_affine(b, normal, scale, bias), data.dtype)
+
+
+def _in_groups(b: Builder, data: Value, count: int, epsilon: float) -> Value:
+    """Standardised, as (batch, group, the rest)."""
+    channels = quotient(b, data.shape[data.axis(1)], count, "the number of channels")
+    shape = [data.shape[0], tir.index(count), size([channels, *data.shape[2:]])]
+    return _standardized(b, b.reshape(b.precise(data), shape), 2, epsilon)
+
+
+@converts("GroupNormalization", since=18)
+def old_group_norm(
+    b: Builder, data: Value, scale: Value, bias: Value, num_groups: int, epsilon: float = 1e-5
+) -> Value:
+    """The scale and the bias are per group here, and per channel from opset 21."""
+    result = _affine(b, _in_groups(b, data, num_groups, epsilon), scale, bias)
+    return b.cast(b.reshape(result, data.shape), data.dtype)
+
+
+@converts("GroupNormalization", since=21)
+def group_norm(
+    b: Builder,
+    data: Value,
+    scale: Value,
+    bias: Value,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    normal = _in_groups(b, _stashed(b, data, stash_type), num_groups, epsilon)
+    return b.cast(_affine(b, b.reshape(normal, data.shape), scale, bias), data.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(
+    b: Builder, data: Value, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    def normal(x: PrimExpr, mean: PrimExpr, variance: PrimExpr) -> PrimExpr:
+        return (x - mean) / (math.sqrt(variance) + epsilon)
+
+    over = normalize_axes(axes or None, data.rank)
+    return b.map("normal", normal, data, *moments(b, data, over))
+
+
+@converts("LpNormalization")
+def lp_norm(b: Builder, data: Value, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    """A row of zeros stays so. Each is scaled by its peak first, so that no sum can overflow."""
+
+    def share(x: PrimExpr, whole: PrimExpr) -> PrimExpr:
+        return Select(whole == 0, x, x / whole)
+
+    over, x = Over(b, [data.axis(axis)]), b.precise(data)
+    x = b.map("share", share, x, over(op.max, b.call(op.abs, x)))
+    total = over(op.sum, b.call(op.abs if p == 1 else op.square, x))
+    return b.map("share", share, x, total if p == 1 else b.call(op.sqrt, total), dtype=data.dtype)
+
+
+@converts("LRN")
+def local_response_norm(
+    b: Builder, data: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    if size < 1 or data.rank < 2:
+        raise BadValueError("it needs an axis of channels, and a positive `size`")
+
+    def energy(x: te.Tensor) -> te.Tensor:
+        def element(i: Index) -> PrimExpr:
+            k = te.reduce_axis((0, tir.index(size)), "k")
+            channel = i[1] + k.var - (size - 1) // 2
+            inside, zero = tir.op.all(channel >= 0, channel < x.shape[1]), tir.const(0, x.dtype)
+            value = tir.op.if_then_else(inside, x(*replaced(i, 1, channel)), zero)
+            return te.sum(value * value, k)  # type: ignore[no-any-return]
+
+        return te.tabulate(x.shape, element, "energy")
+
+    def damped(x: PrimExpr, total: PrimExpr) -> PrimExpr:
+        return x / math.pow(total * (alpha / size) + bias, beta)
+
+    return b.map("lrn", damped, data, b.kernel(energy, b.precise(data)))
