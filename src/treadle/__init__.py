@@ -9,15 +9,26 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import Error
 
 if TYPE_CHECKING:
+    from treadle import onnx_backend
     from treadle.driver.model import compile
+    from treadle.integrations.onnx_session import InferenceSession
     from treadle.runtime.model import Model, load
     from treadle.runtime.threads import set_num_threads
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Model", "compile", "load", "set_num_threads"]
+__all__ = [
+    "Error",
+    "InferenceSession",
+    "Model",
+    "compile",
+    "load",
+    "onnx_backend",
+    "set_num_threads",
+]
 
 _HOMES = {
     "compile": "treadle.driver.model",
+    "InferenceSession": "treadle.integrations.onnx_session",
     "Model": "treadle.runtime.model",
     "load": "treadle.runtime.model",
     "set_num_threads": "treadle.runtime.threads",
@@ -25,6 +36,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "onnx_backend":
+        return import_module("treadle.onnx_backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from treadle import tir
 from treadle.backend import signature
 from treadle.backend.assembly import Assembly
 from treadle.backend.code import Code, Held, Value, Weight
 from treadle.backend.kernels import KernelCaller, origin
 from treadle.backend.matching import Matcher
+from treadle.backend.sizes import literal
 from treadle.backend.stretch import ShapeValue
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.expr import GlobalVar
@@ -25,6 +27,8 @@ from treadle.runtime.builtins import CALL_PY_FUNC
 from treadle.runtime.primitives import PRIMITIVES
 from treadle.runtime.program import Routine
 from treadle.target import Cpu, Target
+
+_TRUE = PrimStructInfo(value=tir.const(True))
 
 
 def add_function(name: str, func: rx.Function, assembly: Assembly) -> None:
@@ -84,6 +88,9 @@ class _Reader:
                 )
             if isinstance(binding, rx.MatchCast):
                 what = origin(binding.span) or f"the match_cast to {var.name_hint!r}"
+                if binding.struct_info == _TRUE and isinstance(value, tir.PrimExpr):
+                    # An assertion, which unlike `assert_op` is pure. Its variable names the rule.
+                    self._code.stretch.sizes.require(value, literal(f"{what}: {var.name_hint}"))
                 value = self._matcher.match(value, binding.struct_info, what)
                 self._matcher.settle()
             self._values[var] = value

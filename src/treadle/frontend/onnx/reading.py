@@ -35,25 +35,31 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
     """Read an ONNX file, and any weights that it keeps in files beside it."""
-    file, model = Path(path), onnx.ModelProto()
+    file = Path(path)
     try:
         with file.open("rb") as stream:
-            if file.stat().st_size:  # a mapping saves a copy of the weights, but cannot be empty
-                content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-                model.ParseFromString(memoryview(content))
+            # A mapping saves a copy of the weights, but cannot be empty.
+            is_empty = not file.stat().st_size
+            content = b"" if is_empty else mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise BadValueError(f"cannot read the model {file}: {error.strerror}") from None
-    except DecodeError:
-        raise BadValueError(f"{file} is not an ONNX model, or is truncated") from None
-    # Protobuf accepts an empty file, and one that was cut between two fields.
-    if not (model.HasField("graph") and model.opset_import):
-        raise BadValueError(
-            f"{file} is not an ONNX model, or is truncated: it lacks a graph or opset"
-        )
+    model = parse_model(memoryview(content), str(file))
     try:
         external_data_helper.load_external_data_for_model(model, str(file.parent))
     except (OSError, ValueError, ValidationError) as error:
         raise BadValueError(f"cannot read the external data of {file}: {error}") from None
+    return model
+
+
+def parse_model(content: bytes | memoryview, origin: str) -> onnx.ModelProto:
+    model, refusal = onnx.ModelProto(), f"{origin} is not an ONNX model, or is truncated"
+    try:
+        model.ParseFromString(content)
+    except DecodeError:
+        raise BadValueError(refusal) from None
+    # Protobuf accepts an empty file, and one that was cut between two fields.
+    if not (model.HasField("graph") and model.opset_import):
+        raise BadValueError(f"{refusal}: it lacks a graph or opset")
     return model
 
 

@@ -89,7 +89,8 @@ class _Survey:
             elif key in _DTYPE_ATTRIBUTES and attribute.type == AttributeProto.INT:
                 self._element_type(attribute.i, name)
             elif converter and key in converter.choices:
-                if (value := read_attribute(attribute)) not in converter.choices[key]:
+                value = read_attribute(attribute)
+                if value not in converter.choices[key]:
                     self.missing[f"attribute {key}={value!r} of {title}"].append(name)
 
     def _element_type(self, code: int, name: str) -> None:

@@ -172,8 +172,8 @@ def _layer(
     hidden_size: int | None,
     layout: int,
 ) -> list[Value]:
-    x, w, r, bias, lengths, *rest = [*inputs, *[None] * (8 - len(inputs))]
-    assert x and w and r
+    x, w, r = filter(None, inputs[:3])
+    bias, lengths, *rest = [*inputs[3:], *[None] * (8 - len(inputs))]
     dtype, x = x.dtype, b.precise(transpose(b, x, [1, 0, 2]) if layout else x)
     _, batch, features = x.extents(3, "the input")
     [size] = fixed(

@@ -1,0 +1,107 @@
+"""`treadle.InferenceSession`: ONNX Runtime's way to run a model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from treadle.driver.model import compile
+from treadle.driver.sources import local_path
+from treadle.dtype import DataType
+from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+from treadle.frontend.onnx.reading import CODES, dtype_name, parse_model, read_model
+from treadle.runtime.program import ValueSpec
+
+_PROVIDER = "CPUExecutionProvider"
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output. An extent is a number, a name, or None if it has neither."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+    @classmethod
+    def of(cls, info: onnx.ValueInfoProto, spec: ValueSpec) -> NodeArg:
+        """As the model declares it, or else as it was compiled."""
+        declared = info.type.tensor_type
+        shape: list[int | str | None] = list(spec.shape)
+        if declared.HasField("shape") and len(declared.shape.dim) == len(shape):
+            shape = [
+                dim.dim_param or (extent if isinstance(extent, int) else None)
+                for dim, extent in zip(declared.shape.dim, shape, strict=True)
+            ]
+        return cls(info.name, f"tensor({dtype_name(CODES[DataType(spec.dtype)]).lower()})", shape)
+
+
+class InferenceSession:
+    """Compiles a model, given as a path, as the bytes of its file or as an `onnx.ModelProto`.
+
+    ONNX Runtime's options are accepted and change nothing, but `providers` must allow the CPU.
+    `dims` pins named sizes, as in `treadle.compile`.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes | onnx.ModelProto,
+        sess_options: object = None,
+        providers: Sequence[str | tuple[str, Any]] | None = None,
+        provider_options: object = None,
+        *,
+        dims: Mapping[str, int] | None = None,
+        cache: bool = True,
+    ) -> None:
+        names = [each if isinstance(each, str) else each[0] for each in providers or [_PROVIDER]]
+        if _PROVIDER not in names:
+            raise UnsupportedError(f"a session runs on the {_PROVIDER}, which is not in {names}")
+        graph = (proto := _model(path_or_bytes)).graph
+        for info in graph.output:
+            if info.type.WhichOneof("value") not in (None, "tensor_type"):
+                raise UnsupportedError(f"the output {info.name!r} must be a tensor")
+        self._model = compile(proto, dims=dims, cache=cache)
+        declared = {info.name: info for info in graph.input}
+        self._inputs = [NodeArg.of(declared[spec.name], spec) for spec in self._model.inputs]
+        self._outputs = list(map(NodeArg.of, graph.output, self._model.outputs))
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_providers(self) -> list[str]:
+        return [_PROVIDER]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        """The outputs with these names, or all of them if none is named."""
+        known = [output.name for output in self._outputs]
+        if isinstance(output_names, str):
+            raise BadTypeError(
+                f"`output_names` is a list of names, not the string {output_names!r}"
+            )
+        for name in output_names or ():
+            if name not in known:
+                raise BadValueError(f"there is no output {name!r}; the model gives {known}")
+        results = self._model.run(input_feed)
+        return [results[name] for name in output_names or known]
+
+
+def _model(source: object) -> onnx.ModelProto:
+    if isinstance(source, str | os.PathLike):
+        return read_model(local_path(source))
+    if isinstance(source, bytes):
+        return parse_model(source, "what was given")
+    if not isinstance(source, onnx.ModelProto):
+        raise BadTypeError(f"expected a path, bytes or a ModelProto, not {type(source).__name__}")
+    return source
