@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from treadle import tir
 from treadle.backend import signature
@@ -17,6 +18,7 @@ from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import VDevice
 from treadle.relax import expr as rx
+from treadle.relax.assertions import is_assertion
 from treadle.relax.effects import is_impure_call
 from treadle.relax.op import builtin, core, memory, vm
 from treadle.relax.op.definition import Operator, operator_of
@@ -27,8 +29,6 @@ from treadle.runtime.builtins import CALL_PY_FUNC
 from treadle.runtime.primitives import PRIMITIVES
 from treadle.runtime.program import Routine
 from treadle.target import Cpu, Target
-
-_TRUE = PrimStructInfo(value=tir.const(True))
 
 
 def add_function(name: str, func: rx.Function, assembly: Assembly) -> None:
@@ -88,9 +88,10 @@ class _Reader:
                 )
             if isinstance(binding, rx.MatchCast):
                 what = origin(binding.span) or f"the match_cast to {var.name_hint!r}"
-                if binding.struct_info == _TRUE and isinstance(value, tir.PrimExpr):
-                    # An assertion, which unlike `assert_op` is pure. Its variable names the rule.
-                    self._code.stretch.sizes.require(value, literal(f"{what}: {var.name_hint}"))
+                if is_assertion(binding):
+                    holds, *numbers = cast(list[tir.PrimExpr], value)
+                    message = f"{literal(what)}: {var.name_hint}"
+                    self._code.stretch.sizes.require(holds, message, *numbers)
                 value = self._matcher.match(value, binding.struct_info, what)
                 self._matcher.settle()
             self._values[var] = value

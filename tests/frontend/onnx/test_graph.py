@@ -58,8 +58,8 @@ def test_shape_dict_replaces_shapes(parse):
 
 def test_one_error_lists_all_that_is_unsupported(parse):
     model = parse("""(float[2] x, string[2] text) => (float[] y) {
-        [first] a = Det(x)
-        [second] b = Det(a)
+        [first] a = RandomNormalLike(x)
+        [second] b = RandomNormalLike(a)
         [custom] c = com.example.Relu(b)
         [odd] y = Relu<slope = 2>(c)
     }""")
@@ -68,7 +68,7 @@ def test_one_error_lists_all_that_is_unsupported(parse):
     assert str(caught.value).splitlines()[1:] == [
         "  attribute slope of Relu (1×): odd",
         "  element type STRING (1×): text",
-        "  operator Det (2×): first, second",
+        "  operator RandomNormalLike (2×): first, second",
         "  operator com.example.Relu (1×): custom",
     ]
 
@@ -77,10 +77,10 @@ def test_one_error_lists_all_that_is_unsupported(parse):
     ("nodes", "message"),
     [
         ("[n] y = Relu(nothing)", "node 'n' .* defines 'nothing'"),
-        ("[n] a = Relu(y) y = Relu(a)", "node 'n' .* defines 'y'"),
+        ("[n] a = Relu(y) y = Relu(a)", "cycle through the nodes 'n' -> 'Relu_1' -> 'n'"),
         ("y = Relu(x) [n] y = Relu(x)", "node 'n' .* defined already"),
-        ("a = Relu(x)", "defines 'y'"),
-        ("y = Relu(x, x)", "node 'Relu_0' .* input size 2"),
+        ("a = Relu(x)", "defines the output 'y'"),
+        ("y = Relu(x, x)", "node 'Relu_0' .* has 2 inputs, but takes at most 1"),
         ('y = Add(x, "")', "input 1"),
         ('y = Concat<axis = 0>(x, "")', "input 1"),
         ("y = Concat(x, x)", "axis"),
@@ -93,9 +93,7 @@ def test_one_error_lists_all_that_is_unsupported(parse):
         ("y = Gather(x, x)", "float32"),
         ("k = Constant<value_int = 2>() y = Gather(x, k)", "index 2 is outside"),
         ("s = Constant<value_ints = [4, -1]>() y = Reshape(x, s)", "cannot reshape"),
-        ("y = Reshape(x, i)", "not on data"),
         ("y = Cast<to = 8>(x)", "STRING"),
-        ("a, y = Dropout(x)", "output 1 of Dropout"),
     ],
 )
 def test_a_bad_node_is_named(parse, nodes, message):

@@ -83,10 +83,12 @@ def normal_axes(b: Builder, axes: Sequence[PrimExpr], rank: int) -> list[PrimExp
     if (constant := static(axes)) is not None:
         return [tir.index(axis) for axis in normalize_axes(constant, rank)]
     for axis in axes:
-        b.require(tir.op.all(axis >= -rank, axis < rank), f"an axis must lie in [-{rank}, {rank})")
+        b.require(
+            tir.op.all(axis >= -rank, axis < rank), f"a tensor of rank {rank} has no axis %d", axis
+        )
     normal = [b.extent(axis % max(rank, 1)) for axis in axes]
     for first, second in itertools.combinations(normal, 2):
-        b.require(first != second, "the axes must be distinct")
+        b.require(first != second, "the axis %d is named twice", first)
     return normal
 
 

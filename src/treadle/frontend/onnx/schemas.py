@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto, defs, helper
@@ -13,6 +14,9 @@ from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.frontend.onnx.reading import CODES
 from treadle.frontend.onnx.values import Item, Tensors, Value
 from treadle.tir import IntImm
+
+Schema: TypeAlias = Any
+"""A `defs.OpSchema`, whose type stubs lack what concerns function bodies."""
 
 _OPTION = defs.OpSchema.FormalParameterOption
 
@@ -44,7 +48,7 @@ def _kind(spelling: str) -> str:
 
 
 @cache
-def _inputs(schema: defs.OpSchema) -> list[_Input]:
+def _inputs(schema: Schema) -> list[_Input]:
     return [
         _Input(
             formal.name,
@@ -57,11 +61,11 @@ def _inputs(schema: defs.OpSchema) -> list[_Input]:
 
 
 @cache
-def attributes_of(schema: defs.OpSchema) -> dict[str, defs.OpSchema.Attribute]:
+def attributes_of(schema: Schema) -> dict[str, Any]:
     return dict(schema.attributes)
 
 
-def check_node(schema: defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Item]) -> None:
+def check_node(schema: Schema, node: onnx.NodeProto, inputs: Sequence[Item]) -> None:
     for side, count, least, most in (
         ("inputs", len(inputs), schema.min_input, schema.max_input),
         ("outputs", len(node.output), schema.min_output, schema.max_output),
@@ -96,12 +100,12 @@ def _check_inputs(formals: Sequence[_Input], inputs: Sequence[Item]) -> None:
             raise BadTypeError(f"the operands must have one dtype, but have {first} and {kind}")
 
 
-def has_body(schema: defs.OpSchema) -> bool:
+def has_body(schema: Schema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def function_body(
-    schema: defs.OpSchema, opset: int, node: onnx.NodeProto, inputs: Sequence[Item]
+    schema: Schema, opset: int, node: onnx.NodeProto, inputs: Sequence[Item]
 ) -> onnx.FunctionProto:
     """The operator in terms of others. Its attributes' defaults are the schema's."""
 
@@ -121,7 +125,8 @@ def function_body(
         text = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
     if not text:
         raise UnsupportedError("ONNX defines no function body for these inputs and attributes")
-    body = onnx.FunctionProto.FromString(text)
+    body = onnx.FunctionProto()
+    body.ParseFromString(text)
     defaults = (attribute.default_value for attribute in attributes_of(schema).values())
     body.attribute_proto.extend(default for default in defaults if default.type)
     return body

@@ -14,6 +14,7 @@ from treadle.errors import BadValueError
 from treadle.ir.span import Span
 from treadle.ir.structural import StructuralKey
 from treadle.ir.traversal import find
+from treadle.relax.assertions import assertion
 from treadle.te.topi.shapes import ONE, ZERO, Shape, is_constant, shown
 from treadle.tir import IntImm, PrimExpr, Select
 
@@ -41,30 +42,30 @@ class Sizes:
 
     # Checks
 
-    def match(self, expr: relax.Expr, info: relax.StructInfo, name: str = "checked") -> relax.Var:
+    def match(self, expr: relax.Expr, info: relax.StructInfo) -> relax.Var:
         """Compare a value with `info` at run time, and define the sizes that are new there."""
-        checked = relax.DataflowVar(name, info)
+        checked = relax.DataflowVar("checked", info)
         binding = relax.MatchCast(checked, expr, info)
         self.blocks.emit_normalized(binding.replace(span=self.span))
         return checked
 
-    def require(self, condition: PrimExpr, rule: str) -> None:
-        """Refuse the model if `condition` is false, and a run if that shows only then."""
+    def require(self, condition: PrimExpr, rule: str, *numbers: PrimExpr) -> None:
+        """Refuse the model if `condition` is false, and a run if that shows only then.
+
+        `rule` has a `%d` for each of `numbers`.
+        """
         verdict = self.simplify(condition)
         if isinstance(verdict, IntImm):
             if not verdict.value:
-                raise BadValueError(rule)
+                raise BadValueError(rule.replace("%d", "%s") % tuple(map(shown, numbers)))
         elif (key := StructuralKey(verdict)) not in self._required:
             self._required.add(key)
-            self.match(relax.PrimValue(verdict), relax.PrimStructInfo(value=tir.const(True)), rule)
+            self.blocks.emit_normalized(assertion(verdict, rule, numbers).replace(span=self.span))
 
     def require_equal(self, size: PrimExpr, expected: PrimExpr, role: str) -> None:
-        if self.facts.equal(size, expected):
-            return
-        if isinstance(size, IntImm) and isinstance(expected, IntImm):
-            raise BadValueError(f"{role} must be {expected.value}, but is {size.value}")
-        self.match(relax.ShapeExpr([size]), relax.ShapeStructInfo([expected]), role)
-        self.note_equal(size, expected)
+        if not self.facts.equal(size, expected):
+            self.require(size == expected, f"{role} must be %d, but is %d", expected, size)
+            self.note_equal(size, expected)
 
     def note_equal(self, a: PrimExpr, b: PrimExpr) -> None:
         """Record what a check has shown."""
@@ -78,7 +79,7 @@ class Sizes:
         """A size that must not be negative, in the form that shapes are to hold."""
         size = self.simplify(size)
         if not self.facts.prove(size >= 0):
-            self.require(size >= 0, f"{role} cannot be negative, but is {shown(size)}")
+            self.require(size >= 0, f"{role} cannot be negative, but is %d", size)
             size = self.simplify(tir.op.maximum(size, ZERO))
         return self._name(size) if self._is_unwieldy(size) else size
 
@@ -136,8 +137,8 @@ class Sizes:
         return joined
 
     def require_broadcast(self, own: PrimExpr, extent: PrimExpr) -> None:
-        rule = f"the extent {shown(own)} must be 1 or {shown(extent)}, to broadcast"
-        self.require(tir.op.any(own == 1, own == extent), rule)
+        rule = "an extent of %d does not broadcast to %d"
+        self.require(tir.op.any(own == 1, own == extent), rule, own, extent)
 
     def may_stretch(self, own: PrimExpr, other: PrimExpr) -> bool:
         """Whether `own` might be 1 at a time when `other` is not."""

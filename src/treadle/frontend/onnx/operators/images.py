@@ -19,7 +19,7 @@ from treadle.frontend.onnx.registry import converts
 from treadle.frontend.onnx.values import Value, fixed
 from treadle.relax import op
 from treadle.te.topi import image
-from treadle.te.topi.shapes import Shape, normalize_axes, size
+from treadle.te.topi.shapes import Index, Shape, normalize_axes, size
 from treadle.tir import IntImm, PrimExpr, math
 
 _METHODS = {"nearest": "nearest_neighbor", "linear": "linear", "cubic": "cubic"}
@@ -173,3 +173,28 @@ def grid_sample(
     return b.call(
         op.image.grid_sample, data, grid, method, layout, padding_mode, bool(align_corners)
     )
+
+
+@converts("AffineGrid")
+def affine_grid(b: Builder, theta: Value, size: Value, align_corners: int = 0) -> Value:
+    shape = extents(b, size, "`size`")
+    if len(shape) not in (4, 5):
+        raise BadValueError(f"`size` must have 4 or 5 extents, not {len(shape)}")
+    count = len(shape) - 2
+
+    def affine_grid(matrices: te.Tensor, space: Shape) -> te.Tensor:
+        def element(i: Index) -> PrimExpr:
+            total = matrices(i[0], i[-1], count).astype(FLOAT64)
+            for column, (at, extent) in enumerate(zip(i[-2:0:-1], space[::-1], strict=True)):
+                if align_corners:
+                    unit = (at * 2).astype(FLOAT64) / tir.op.maximum(extent - 1, 1)
+                else:
+                    unit = (at * 2 + 1).astype(FLOAT64) / extent
+                total = total + matrices(i[0], i[-1], column) * (unit - 1)
+            return total.astype(matrices.dtype)
+
+        return te.tabulate([matrices.shape[0], *space, tir.index(count)], element, "grid")
+
+    b.require_equal(shape[0], theta.extents(3, "`theta`")[0], "the batch in `size`")
+    matrices = b.conform(theta, [theta.shape[0], tir.index(count), tir.index(count + 1)])
+    return b.kernel(affine_grid, matrices, shape[2:])

@@ -173,7 +173,7 @@ def top_k(
 ) -> list[Value]:
     """The result is always sorted, which is one of the orders that `sorted=0` allows."""
     axis, count = data.axis(axis), b.extent(integer(b, k, "`k`"), "`k`")
-    b.require(count <= data.shape[axis], "`k` cannot exceed the extent of the axis")
+    b.require(count <= data.shape[axis], "cannot pick %d of %d elements", count, data.shape[axis])
     if isinstance(count, IntImm) and count.value > 0:
         both = op.topk(b.expr(data), count.value, axis, "both", bool(largest), INT64)
         return [Value.of(field) for field in b.fields(b.emit(both))]

@@ -21,7 +21,7 @@ from treadle.frontend.onnx.operators.slicing import parts_of
 from treadle.frontend.onnx.registry import MICROSOFT, converts
 from treadle.frontend.onnx.values import Value
 from treadle.relax import op
-from treadle.te.topi.shapes import ONE, shown
+from treadle.te.topi.shapes import ONE, shown, wide
 
 converts("Gelu", domain=MICROSOFT)(lambda b, x: gelu(b, x))
 
@@ -100,7 +100,7 @@ def attention(
     (batch, length, width), heads = product.extents(3, "the input"), tir.index(num_heads)
     if qkv_hidden_sizes and len(qkv_hidden_sizes) != 3:
         raise BadValueError(f"`qkv_hidden_sizes` must have 3 values, not {qkv_hidden_sizes}")
-    widths = list(map(tir.index, qkv_hidden_sizes or [quotient(b, width, 3, "the width")] * 3))
+    widths = wide(qkv_hidden_sizes or ()) or [quotient(b, width, 3, "the width")] * 3
     parts = parts_of(b, add(b, product, bias) if bias else product, 2, widths)
     terms = [attention_bias] if attention_bias else []
     if mask_index:

@@ -69,4 +69,6 @@ def tf_idf(
         result = minimum(b, result, b.scalar(1, FLOAT32))
     if mode == "TF" or not weights:
         return result
-    return multiply(b, result, b.conform(Value.constant(np.float32(weights)), result.shape[-1:]))
+    return multiply(
+        b, result, b.conform(Value.constant(np.array(weights, np.float32)), result.shape[-1:])
+    )

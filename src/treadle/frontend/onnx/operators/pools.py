@@ -182,6 +182,8 @@ def max_unpool(
             shape.append(
                 b.extent((extent - 1) * steps[axis] + sizes[axis] - sum(widths[axis::axes]))
             )
-    flat = (b.reshape(x, [size(data.shape)]) for x in (b.conform(indices, data.shape), data))
+    places, values = (
+        b.reshape(x, [size(data.shape)]) for x in (b.conform(indices, data.shape), data)
+    )
     zeros = b.stretch(b.scalar(0, data.dtype), [size(shape)])
-    return b.reshape(scatter_elements(b, zeros, *flat), shape)
+    return b.reshape(scatter_elements(b, zeros, places, values), shape)

@@ -173,7 +173,8 @@ def _layer(
     layout: int,
 ) -> list[Value]:
     x, w, r = filter(None, inputs[:3])
-    bias, lengths, *rest = [*inputs[3:], *[None] * (8 - len(inputs))]
+    optional: list[Value | None] = [*inputs[3:], *[None] * (8 - len(inputs))]
+    bias, lengths, *rest = optional
     dtype, x = x.dtype, b.precise(transpose(b, x, [1, 0, 2]) if layout else x)
     _, batch, features = x.extents(3, "the input")
     [size] = fixed(

@@ -44,7 +44,7 @@ class Over:
             return self.b.call(build, x, list(self.axes), self.keepdims)
         elements, combine = x.elements, np.frompyfunc(_ON_SIZES[build], 2, 1)
         for axis in sorted(self.axes, reverse=True):
-            elements = combine.reduce(elements, axis, keepdims=self.keepdims)
+            elements = np.asarray(combine.reduce(elements, axis, keepdims=self.keepdims), object)
         return Value.tracked(np.frompyfunc(self.b.simplify, 1, 1)(elements), x.dtype)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from treadle import tir
-from treadle.errors import BadValueError, UnsupportedError
+from treadle.errors import BadValueError
 from treadle.frontend.onnx.builder import Builder
 from treadle.frontend.onnx.integers import (
     Integers,
@@ -69,8 +69,8 @@ def reshape(b: Builder, data: Value, shape: Value, allowzero: int = 0) -> Value:
     for extent, own in zip(wanted, () if allowzero else data.shape, strict=False):
         if not (isinstance(extent, tir.IntImm) or b.facts.equal(extent, own)):
             # To copy the extent then would cost every run the knowledge that this is `extent`.
-            rule = f"the extent {shown(extent)} cannot be 0, which would stand for {shown(own)}"
-            b.require(tir.op.any(extent != 0, own == 0), rule)
+            rule = "a size in the new shape cannot be 0, which would stand for the input's %d"
+            b.require(tir.op.any(extent != 0, own == 0), rule, own)
     given = [
         data.shape[axis] if axis in copied else b.extent(extent)
         for axis, extent in enumerate(wanted)
@@ -126,8 +126,10 @@ def flatten(b: Builder, data: Value, axis: int = 1) -> Value:
 def squeeze(b: Builder, data: Value, axes: Integers | None = None) -> Value:
     named = axes_of(b, axes, data.rank)
     if axes is None:
-        if not is_static(data.shape):
-            raise UnsupportedError(f"with no `axes`, the rank depends on {shown(data.shape)}")
+        for extent in data.shape:
+            if not isinstance(extent, tir.IntImm):
+                rule = "with no `axes`, a symbolic extent of 1 would change the rank: pin it"
+                b.require(extent != 1, rule)
         named = [tir.index(axis) for axis, extent in enumerate(data.shape) if extent == 1]
     shape = spread(b, named, [ONE] * len(named), data.shape)
     if (dropped := static(named)) is not None:
@@ -160,7 +162,7 @@ def quotient(b: Builder, extent: PrimExpr, parts: int, role: str) -> PrimExpr:
     """An extent that must divide into so many parts."""
     if parts < 1:
         raise BadValueError(f"{role} cannot be divided by {parts}")
-    b.require(extent % parts == 0, f"{role}, {shown(extent)}, must be a multiple of {parts}")
+    b.require(extent % parts == 0, f"{role} must be a multiple of {parts}, but is %d", extent)
     return b.simplify(extent // parts)
 
 

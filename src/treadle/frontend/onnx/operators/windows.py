@@ -75,7 +75,7 @@ class Window:
             room = extent + widths[axis] + widths[axes + axis] - reach
             if ceil_mode:  # but no window starts after the data's end
                 room = tir.op.minimum(room + (step - 1), extent + widths[axis] - 1)
-            b.require(room >= 0, f"a window of {reach} must fit the padded extent {shown(extent)}")
+            b.require(room >= 0, f"a window of {reach} does not fit an extent of %d", extent)
             counts.append(b.simplify(room // step + 1))
         return cls(sizes, steps, gaps, widths[:axes], widths[axes:], counts)
 
