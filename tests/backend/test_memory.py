@@ -126,7 +126,7 @@ def test_a_view_shares_its_bytes_and_stays_inside_them(vm):
     x = tvm.runtime.tensor(np.zeros(4, "float32"))
     assert vm["aliased"](x, 8).byte_offset == 8
     for offset in 12, -4, 2:
-        with pytest.raises(treadle.Error, match=f"cannot start at byte {offset} of 16"):
+        with pytest.raises(treadle.Error, match=f"a view of float32 .* bytes? {offset}"):
             vm["aliased"](x, offset)
     assert x.numpy().tolist() == [0, 0, 1, 1]
 

@@ -7,12 +7,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from treadle import tir
-from treadle.errors import UnsupportedError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.ir.names import NameSupply
 from treadle.ir.traversal import find
-from treadle.lowering.jumps import with_result_parameter
+from treadle.lowering.calls import connect_kernels
 from treadle.runtime.program import Routine, Stretch
 from treadle.tir import PrimFunc
 
@@ -21,12 +20,11 @@ class Assembly:
     def __init__(self, mod: IRModule) -> None:
         self.mod = mod
         given = {var.name_hint: f for var, f in mod.functions_items() if isinstance(f, PrimFunc)}
-        self.kernels = {name: with_result_parameter(kernel) for name, kernel in given.items()}
-        self.returning = {name for name in given if self.kernels[name] is not given[name]}
+        self.kernels = connect_kernels(given)
+        self.returning = {
+            n for n, f in given.items() if len(self.kernels[n].params) > len(f.params)
+        }
         """The kernels that return a value, which they store in a last parameter."""
-        for callee in find(GlobalVar, *given.values()) if self.returning else ():
-            if callee.name_hint in self.returning:
-                raise UnsupportedError(f"{callee.name_hint} returns a value: no kernel can call it")
         self.drivers: dict[str, PrimFunc] = {}
         """The two functions of each stretch."""
         self.stretches: list[Stretch] = []

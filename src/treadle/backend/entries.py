@@ -7,7 +7,6 @@ from dataclasses import replace
 from treadle import tir
 from treadle.backend.assembly import Assembly
 from treadle.backend.stretch import StretchBuilder
-from treadle.errors import UnsupportedError
 from treadle.runtime.program import Instruction, Routine, ValueSpec
 
 
@@ -18,10 +17,6 @@ def add_kernel_entry(name: str, kernel_name: str, assembly: Assembly) -> None:
     for param in params:
         buffer = kernel.buffer_map.get(param)
         if buffer is None:
-            if param.dtype.is_handle:
-                raise UnsupportedError(
-                    f"the parameter {param.name} of {name} is not matched to a buffer"
-                )
             operands.append(builder.input(f"input {param.name!r}", "scalar", param.dtype, []))
             continue
         lanes = [tir.index(buffer.dtype.lanes)] if buffer.dtype.lanes > 1 else []

@@ -13,7 +13,7 @@ from treadle import tir
 from treadle.backend.assembly import Assembly
 from treadle.backend.memory import Lifetime, plan_arena
 from treadle.backend.sizes import Sizes, described
-from treadle.codegen.llvm.expressions import kernel_symbol
+from treadle.codegen.llvm.calls import kernel_symbol
 from treadle.codegen.llvm.statements import WHERE
 from treadle.dtype import HANDLE, INT64, DataType
 from treadle.errors import BadTypeError

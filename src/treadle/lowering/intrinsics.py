@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from treadle import tir
-from treadle.dtype import FLOAT32, INT64
+from treadle.dtype import FLOAT32, INT32, INT64
 from treadle.errors import BadTypeError
 from treadle.ir.expr import Op
 from treadle.ir.node import Node
 from treadle.ir.traversal import rewrite
 from treadle.lowering.elementary import FLOAT32_FORMULAS, sigmoid
-from treadle.tir import Call, PrimExpr, Stmt, op
+from treadle.tir import Call, PrimExpr, Stmt, builtin, op
 
 
 def expand_intrinsics(body: Stmt) -> Stmt:
@@ -49,7 +49,28 @@ def _active_lanes(lanes: int, base: PrimExpr, limit: PrimExpr) -> PrimExpr:
     return tir.Ramp(base.astype(INT64), tir.index(1), tir.const(lanes)) < limit
 
 
+def _next_after(lanes: int, x: PrimExpr, toward: PrimExpr) -> PrimExpr:
+    """Floats of one sign are in the order of their bits."""
+    bits = builtin.reinterpret(f"int{x.dtype.bits}x{lanes}", x)
+    one, zero = tir.const(1, bits.dtype), tir.const(0, x.dtype)
+    moved = tir.Select(op.equal(x < toward, x > zero), bits + one, bits - one)
+    least = tir.math.copysign(builtin.reinterpret(x.dtype, one), toward)
+    neighbour = tir.Select(op.equal(x, zero), least, builtin.reinterpret(x.dtype, moved))
+    is_settled = op.logical_not(op.logical_or(x < toward, x > toward))
+    return tir.Select(is_settled, tir.Select(op.equal(x, toward), toward, x + toward), neighbour)
+
+
+def _ldexp(lanes: int, x: PrimExpr, exponent: PrimExpr) -> PrimExpr:
+    """C takes an int, so a wider exponent is clamped where no float can tell."""
+    if exponent.dtype.is_int and exponent.dtype.limits[1] > INT32.limits[1]:
+        exponent = op.minimum(exponent, 4096)
+        exponent = op.maximum(exponent, -4096) if exponent.dtype.is_signed else exponent
+    return Call(x.dtype, tir.math.LDEXP, [x, exponent.astype(INT32.with_lanes(lanes))])
+
+
 _BY_NAME: dict[str, Callable[..., PrimExpr]] = {
+    "nextafter": _next_after,
+    "ldexp": _ldexp,
     "sigmoid": lambda lanes, x: sigmoid(x, tir.math.exp),
     "q_multiply_shift": lambda lanes, x, y, q, shift: _fixed_point_product(
         lanes, x, y, q, op.maximum(shift, 0), op.maximum(-shift, 0)

@@ -3,40 +3,18 @@
 from __future__ import annotations
 
 from treadle import tir
-from treadle.errors import BadTypeError, BadValueError
+from treadle.errors import BadValueError
 from treadle.ir.expr import Op
 from treadle.ir.node import Node
-from treadle.ir.traversal import Steps, find, rewrite, trampoline
+from treadle.ir.traversal import Steps, trampoline
 from treadle.lowering.statements import walk_statements
-from treadle.tir import Buffer, PrimExpr, PrimFunc, Stmt, builtin, op
-from treadle.tir.intrinsics import INTRINSICS
+from treadle.tir import Buffer, PrimExpr, Stmt, op
 
 _BREAK, _CONTINUE, _LEAVE = (
     Op.get(f"tir.{name}") for name in ("break_loop", "continue_loop", "thread_return")
 )
 _Flags = dict[Op, Buffer]
 """For each kind of jump, the flag that it raises."""
-
-
-def with_result_parameter(func: PrimFunc) -> PrimFunc:
-    """If the function returns a value, it stores that in a new last parameter, of rank 0."""
-    dtypes = {call.dtype for call in find(tir.Call, func.body) if call.op is builtin.RET}
-    if not dtypes:
-        return func
-    if len(dtypes) > 1:
-        raise BadTypeError(f"a function returns values of one type, not of {sorted(dtypes)}")
-    result = tir.decl_buffer([], dtypes.pop(), "result")
-
-    def stored(stmt: Node) -> Stmt | None:
-        match stmt:
-            case tir.Evaluate(value=tir.Call(op=builtin.RET, args=[value])):
-                leave = tir.Evaluate(INTRINSICS["thread_return"]())
-                return tir.SeqStmt([tir.BufferStore(result, value, []), leave])
-        return None
-
-    zeroed = tir.BufferStore(result, tir.const(0, result.dtype), [])
-    body = tir.sequence([zeroed, rewrite(func.body, stored)])
-    return PrimFunc([*func.params, result], body, None, func.buffer_map, func.attrs)
 
 
 def remove_jumps(body: Stmt) -> Stmt:

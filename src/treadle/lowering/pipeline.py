@@ -14,6 +14,7 @@ from treadle.lowering.builtins import lower_builtins
 from treadle.lowering.checking import add_checks, is_checking
 from treadle.lowering.flatten import flatten_buffers
 from treadle.lowering.guards import hoist_guards, separate_tails
+from treadle.lowering.imports import hoist_imports
 from treadle.lowering.intrinsics import expand_intrinsics
 from treadle.lowering.jumps import remove_jumps
 from treadle.lowering.loops import canonicalize_loops
@@ -26,6 +27,7 @@ from treadle.lowering.views import remove_views
 from treadle.tir import PrimFunc, Stmt
 
 _stays_scalar = PassContext.declare_option("tir.disable_vectorize", False)
+_trusts_noalias = PassContext.declare_option("tir.noalias", True)
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,14 @@ class Step:
         return self.apply(func)
 
 
+HoistImports = Step("HoistImports", hoist_imports)
 LowerJumps = Step("LowerJumps", remove_jumps)
 LowerInitBlock = Step("LowerInitBlock", lower_inits)
 ConvertBlocksToOpaque = Step("ConvertBlocksToOpaque", make_blocks_opaque, [LowerInitBlock])
 LowerMatchBuffer = Step("LowerMatchBuffer", remove_views)
-CanonicalizeLoop = Step("CanonicalizeLoop", canonicalize_loops, [LowerJumps, LowerInitBlock])
+CanonicalizeLoop = Step(
+    "CanonicalizeLoop", canonicalize_loops, [HoistImports, LowerJumps, LowerInitBlock]
+)
 LowerOpaqueBlock = Step(
     "LowerOpaqueBlock", remove_blocks, [ConvertBlocksToOpaque, LowerMatchBuffer, CanonicalizeLoop]
 )
@@ -88,6 +93,7 @@ VectorizeLoop = Step(
 LowerIntrin = Step("LowerIntrin", expand_intrinsics)
 
 STEPS = (
+    HoistImports,
     LowerJumps,
     LowerInitBlock,
     ConvertBlocksToOpaque,
@@ -121,6 +127,7 @@ def lower(func: PrimFunc) -> PrimFunc:
             func = step.apply(func)
             for instrument in ctx.instruments:
                 instrument.run_after_pass(IRModule({name: func}), step.info)
+    func = func if _trusts_noalias() else func.without_attr("tir.noalias")
     return func.replace(params=flat_parameters(func), buffer_map={})
 
 

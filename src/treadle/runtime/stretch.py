@@ -18,7 +18,7 @@ from treadle.errors import BadDtypeError, BadTypeError, BadValueError, Error
 from treadle.runtime.native import Fault, Library
 from treadle.runtime.program import Stretch, ValueSpec
 from treadle.runtime.registry import ShapeTuple
-from treadle.runtime.tensor import Tensor, address, aligned_empty, as_array
+from treadle.runtime.tensor import Tensor, address, aligned_empty, as_array, handle_of
 
 _REMEMBERED_PLANS = 256
 _ALIGN_RESULTS_FROM = 1 << 14
@@ -155,8 +155,12 @@ def _result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _words_of(spec: ValueSpec, value: Any) -> list[int]:
-    """A float travels as the bits of a double."""
+    """A float travels as the bits of a double, and an array for a handle as its address."""
     value = value.item() if isinstance(value, np.generic) else value
+    if spec.dtype == "handle":
+        value = handle_of(value, spec.name)
+    elif spec.dtype == "bool" and isinstance(value, int):
+        value = int(value != 0)
     try:
         if spec.kind == "shape":
             extents = list(struct.unpack(f"{len(spec.shape)}q", _packed(value)))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from treadle.dtype import DataType
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+from treadle.runtime import dlpack
 
 ALIGNMENT = 64
 """Storage that Treadle allocates starts on a cache line. Kernels do not depend on it."""
@@ -27,6 +28,9 @@ class Device:
     index: int = 0
 
     kDLCPU: ClassVar[int] = DEVICE_TYPES["cpu"]
+
+    available_global_memory: ClassVar[int | None] = None
+    """A CPU's memory is the whole system's, so there is no figure for it."""
 
     @property
     def exist(self) -> bool:
@@ -74,14 +78,30 @@ def as_array(value: Any) -> NDArray[Any]:
         return np.asarray(value)
     if isinstance(value, Tensor):
         return value.array
+    if dlpack.is_capsule(value):
+        return dlpack.from_capsule(value)
     if not hasattr(value, "__dlpack__"):
         raise BadTypeError(f"expected an array, got {type(value).__name__}")
     try:
+        if str(getattr(value, "dtype", "")).rpartition(".")[2].startswith(("bfloat", "float8")):
+            return dlpack.from_capsule(value.__dlpack__())
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError) as error:
         raise BadTypeError(
             f"cannot read this {type(value).__name__} as an array: {error}"
         ) from None
+
+
+def handle_of(value: Any, what: str) -> int:
+    """What a `handle` is given as: a number, None, a pointer of ctypes', or a contiguous array."""
+    value = value.value if isinstance(value, ctypes.c_void_p) else value
+    if value is None or isinstance(value, int):
+        return value or 0
+    if not (isinstance(value, np.ndarray | Tensor) and as_array(value).flags.c_contiguous):
+        raise BadTypeError(
+            f"{what} must be an address or a contiguous array, not this {type(value).__name__}"
+        )
+    return address(as_array(value))
 
 
 class Tensor:
@@ -130,10 +150,13 @@ class Tensor:
         """A tensor that shares some of these bytes. The name is TVM's."""
         element, start = DataType(dtype or self.dtype), relative_byte_offset
         end = start + math.prod(shape) * element.lanes * element.numpy.itemsize
-        if min(start, 0, *shape) < 0 or end > self.array.nbytes or start % element.numpy.itemsize:
+        what = f"a view of {element} with the shape {tuple(shape)}"
+        if min(start, 0, *shape) < 0 or start % element.numpy.itemsize:
+            raise BadValueError(f"there is no such thing as {what} that starts at byte {start}")
+        if end > self.array.nbytes:
             raise BadValueError(
-                f"a view of {element} with the shape {tuple(shape)} cannot start at byte {start} "
-                f"of {self.array.nbytes}"
+                f"{what} would occupy bytes {start} <= i_byte < {end}, but the Tensor being "
+                f"viewed only contains {self.array.nbytes} bytes"
             )
         elements = self.array.reshape(-1).view(np.uint8)[start:end].view(element.numpy)
         view = type(self)(elements.reshape(_with_lanes(shape, element)), self.device, element.lanes)
@@ -147,7 +170,7 @@ class Tensor:
         return np.asarray(self.array, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.array.__dlpack__(**options)
+        return dlpack.to_capsule(self.array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device.dlpack_device_type(), self.device.index
@@ -163,6 +186,8 @@ def empty(
     mem_scope: str | None = None,
 ) -> Tensor:
     element = DataType(dtype)
+    if min(map(int, shape), default=0) < 0:
+        raise BadValueError(f"an extent cannot be negative, as in the shape {tuple(shape)}")
     array = aligned_empty(_with_lanes(shape, element), element.numpy)
     return Tensor(array, device or Device(), element.lanes)
 

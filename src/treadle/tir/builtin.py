@@ -43,6 +43,8 @@ FORMATTED = intrinsic("formatted", CallEffectKind.Pure)
 ANY_LANE = intrinsic("any_lane", CallEffectKind.Pure)
 CHECKED_INDEX = intrinsic("checked_index", CallEffectKind.Pure)
 ADD_BYTES = intrinsic("handle_add_byte_offset", CallEffectKind.Pure)
+CALL_LLVM = intrinsic("call_llvm_intrin")
+CALL_PURE_LLVM = intrinsic("call_llvm_pure_intrin", CallEffectKind.Pure)
 CALL_PYTHON = intrinsic("call_python")
 BOUNDED = intrinsic("bounded", CallEffectKind.Pure)
 

@@ -26,6 +26,7 @@ def _real(name: str) -> Callable[[ExprLike], PrimExpr]:
         a = a if a.dtype.is_float else a.astype(FLOAT32.with_lanes(a.dtype.lanes))
         return Call(a.dtype, intrinsic, [a])
 
+    build.__name__ = name
     return build
 
 
@@ -46,6 +47,7 @@ def _real_pair(name: str) -> Callable[[ExprLike, ExprLike], PrimExpr]:
             raise BadTypeError(f"{name} takes floats, not {a.dtype}")
         return Call(a.dtype, intrinsic, [a, b])
 
+    build.__name__ = name
     return build
 
 
@@ -60,7 +62,10 @@ def _rounding(name: str, apply: Callable[[float], int]) -> Callable[..., PrimExp
     def build(x: ExprLike, span: Span | None = None) -> PrimExpr:
         a = convert(x)
         if isinstance(a, FloatImm) and math.isfinite(a.value):
-            return FloatImm(a.dtype, math.copysign(apply(a.value), a.value))
+            held = float(op.wrapped(a.value, a.dtype))  # type: ignore[arg-type]
+            return FloatImm(
+                a.dtype, math.copysign(apply(held), held) if math.isfinite(held) else held
+            )
         return Call(a.dtype, intrinsic, [a]) if a.dtype.is_float else a
 
     return build
@@ -70,10 +75,11 @@ floor, ceil = _rounding("floor", math.floor), _rounding("ceil", math.ceil)
 trunc = _rounding("trunc", math.trunc)
 nearbyint = _rounding("nearbyint", builtins.round)
 """Rounds a tie to the even neighbour."""
-round = _rounding("round", lambda x: math.floor(builtins.abs(x) + 0.5))
+round = _rounding("round", lambda x: int(builtins.abs(x)) + (builtins.abs(x) % 1 >= 0.5))
 """Rounds a tie away from zero."""
 
 _FABS, _ISNAN, _POPCOUNT, _CLZ = map(lanewise, ["fabs", "isnan", "popcount", "clz"])
+FMA, LDEXP = map(lanewise, ["fma", "ldexp"])
 
 
 def abs(x: ExprLike, span: Span | None = None) -> PrimExpr:

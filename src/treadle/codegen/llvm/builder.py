@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count
 
 from treadle.codegen.llvm.types import quoted
@@ -14,9 +15,22 @@ Value = str | int
 Typed = tuple[str, Value]
 
 
+@dataclass(frozen=True)
+class Unit:
+    """The LLVM IR for one object file."""
+
+    text: str
+    imports: Sequence[str] = ()
+    """Modules of the user's, whose definitions `text` may call."""
+    is_foreign: bool = False
+    """Whether the user chose some of the instructions, so that LLVM may refuse them."""
+
+
 class ModuleBuilder:
     def __init__(self, cpu: Cpu) -> None:
         self.cpu = cpu
+        self.imports: list[str] = []
+        self.is_foreign = False
         self._definitions: list[str] = []
         self._declarations: dict[str, str] = {}
         self._strings: dict[str, str] = {}
@@ -50,10 +64,11 @@ class ModuleBuilder:
             )
         return self._strings[text]
 
-    def text(self) -> str:
+    def unit(self) -> Unit:
         header = f'target triple = "{quoted(self.cpu.triple)}"'
         shared = f'attributes #0 = {{ nounwind "tune-cpu"="{quoted(self.cpu.name)}" }}'
-        return "\n\n".join([header, *self._definitions, *self._declarations.values(), shared])
+        text = "\n\n".join([header, *self._definitions, *self._declarations.values(), shared])
+        return Unit(text, self.imports, self.is_foreign or bool(self.imports))
 
 
 class FunctionBuilder:
@@ -89,6 +104,10 @@ class FunctionBuilder:
 
     def call(self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False) -> str:
         self.module.declare(name, result, [kind.removesuffix(" align 1") for kind, _ in arguments])
+        return self.invoke(name, result, arguments, pure)
+
+    def invoke(self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False) -> str:
+        """A call that declares nothing."""
         text = f"call {result} {name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
         if result == "void":
             self.do(text)

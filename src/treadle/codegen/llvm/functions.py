@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from treadle import tir
 from treadle.codegen.llvm.arithmetic import Arithmetic
 from treadle.codegen.llvm.builder import Value
 from treadle.codegen.llvm.types import constant, mangled, register_type
-from treadle.dtype import DataType
+from treadle.dtype import BOOL, INT32, DataType
 from treadle.errors import UnsupportedError
+from treadle.ir.expr import Op
 
 _Emitter = Callable[..., Value]
 """Takes the builder, the operands' dtype, and the operands."""
@@ -54,9 +56,15 @@ def _reciprocal(out: Arithmetic, dtype: DataType, x: Value) -> Value:
     return out.plain("fdiv", dtype, constant(1, dtype), x)
 
 
-def _sigmoid(out: Arithmetic, dtype: DataType, x: Value) -> Value:
-    exponential = _libm("exp")(out, dtype, out.plain("fsub", dtype, constant(0, dtype), x))
-    return _reciprocal(out, dtype, out.plain("fadd", dtype, exponential, constant(1, dtype)))
+def _scaled(out: Arithmetic, dtype: DataType, x: Value, exponent: Value) -> Value:
+    """`ldexp`. Lowering has made its exponent an int32."""
+    kind, counts = register_type(dtype.scalar), INT32.with_lanes(dtype.lanes)
+    symbol = "@ldexpf" if kind == "float" else "@ldexp"
+    pairs = (
+        [(kind, out.lane(x, dtype, lane)), ("i32", out.lane(exponent, counts, lane))]
+        for lane in range(dtype.lanes)
+    )
+    return out.from_lanes([out.call(symbol, kind, pair, pure=True) for pair in pairs], dtype)
 
 
 def _leading_zeros(out: Arithmetic, dtype: DataType, x: Value) -> Value:
@@ -64,31 +72,39 @@ def _leading_zeros(out: Arithmetic, dtype: DataType, x: Value) -> Value:
     return out.call(f"@llvm.ctlz.{mangled(kind)}", kind, [(kind, x), ("i1", "false")], pure=True)
 
 
-_FROM_LLVM = "sqrt fabs floor ceil trunc round copysign pow"
-_FROM_LIBM = """exp exp2 exp10 log log2 log10 log1p erf sin cos tan asin acos atan atan2 sinh cosh
-    tanh asinh acosh atanh hypot nextafter"""
+_ROUNDINGS = "floor ceil trunc round nearbyint"
+_FROM_LIBM = """exp exp2 exp10 log log2 log10 log1p erf sin cos tan asin acos atan sinh cosh tanh
+    asinh acosh atanh"""
 
-_EMITTERS: dict[str, _Emitter] = {
-    **{name: _llvm(name) for name in _FROM_LLVM.split()},
-    **{name: _libm(name) for name in _FROM_LIBM.split()},
-    "nearbyint": _llvm("nearbyint"),
-    "fmod": _instruction("frem"),
-    "rsqrt": lambda out, dtype, x: _reciprocal(out, dtype, out.intrinsic("sqrt", dtype, x)),
-    "sigmoid": _sigmoid,
-    "isnan": lambda out, dtype, x: out.plain("fcmp uno", dtype, x, x),
-    "popcount": _llvm("ctpop"),
-    "clz": _leading_zeros,
-    "bitwise_and": _instruction("and"),
-    "bitwise_or": _instruction("or"),
-    "bitwise_xor": _instruction("xor"),
-    "bitwise_not": lambda out, dtype, x: out.plain("xor", dtype, x, constant(-1, dtype)),
-    "shift_left": _shift(left=True),
-    "shift_right": _shift(left=False),
+_ON_FLOATS: dict[tuple[str, int], _Emitter] = {
+    **{(name, 1): _llvm(name) for name in ["sqrt", "fabs", *_ROUNDINGS.split()]},
+    **{(name, 1): _libm(name) for name in _FROM_LIBM.split()},
+    **{(name, 2): _libm(name) for name in ("atan2", "hypot")},
+    **{(name, 2): _llvm(name) for name in ("copysign", "pow")},
+    ("rsqrt", 1): lambda out, dtype, x: _reciprocal(out, dtype, out.intrinsic("sqrt", dtype, x)),
+    ("isnan", 1): lambda out, dtype, x: out.plain("fcmp uno", dtype, x, x),
+    ("fmod", 2): _instruction("frem"),
+    ("ldexp", 2): _scaled,
+    ("fma", 3): _llvm("fma"),
+}
+"""By name and number of operands."""
+_ON_INTEGERS: dict[tuple[str, int], _Emitter] = {
+    ("popcount", 1): _llvm("ctpop"),
+    ("clz", 1): _leading_zeros,
+    ("bitwise_not", 1): lambda out, dtype, x: out.plain("xor", dtype, x, constant(-1, dtype)),
+    **{(f"bitwise_{opcode}", 2): _instruction(opcode) for opcode in ("and", "or", "xor")},
+    ("shift_left", 2): _shift(left=True),
+    ("shift_right", 2): _shift(left=False),
 }
 
 
-def emit_function(out: Arithmetic, name: str, dtype: DataType, operands: list[Value]) -> Value:
-    emit = _EMITTERS.get(name.removeprefix("tir."))
-    if emit is None:
-        raise UnsupportedError(f"Treadle cannot generate CPU code for the intrinsic {name}")
-    return emit(out, dtype, *operands)
+def emit_function(out: Arithmetic, call: tir.Call, operands: list[Value]) -> Value:
+    assert isinstance(call.op, Op)
+    name, types = call.op.name.removeprefix("tir."), [arg.dtype for arg in call.args]
+    dtype = types[0] if types else call.dtype
+    emit = (_ON_FLOATS if dtype.is_float else _ON_INTEGERS).get((name, len(types)))
+    if emit is None or dtype.is_handle or (len(set(types)) > 1 and emit is not _scaled):
+        raise UnsupportedError(f"Treadle has no CPU code for {name}({', '.join(types)})")
+    result = BOOL.with_lanes(dtype.lanes) if name == "isnan" else dtype
+    value = out.rounded(emit(out, dtype, *operands), result)
+    return value if result is call.dtype else out.cast(value, result, call.dtype)

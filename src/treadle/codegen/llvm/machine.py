@@ -1,72 +1,73 @@
-"""From LLVM IR to an object file."""
+"""From LLVM IR to an object file, or to text for a person to read."""
 
 from __future__ import annotations
 
+import json
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import llvmlite.binding as llvm
-
-from treadle.errors import BadValueError, InternalError
+from treadle.codegen.llvm import toolchain
+from treadle.codegen.llvm.builder import Unit
+from treadle.errors import BadValueError, InternalError, UnsupportedError
 from treadle.ir.transform import PassContext
 from treadle.target import Cpu
 
 
-def _machine(cpu: Cpu, level: int) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    # The features alone say which instructions may be used; each function names a CPU to tune for.
-    baseline = "x86-64" if cpu.is_x86 else "generic"
-    return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu=baseline,
-        features=",".join(f"+{feature}" for feature in sorted(cpu.features)),
-        opt=level,
-        reloc="pic",
-        codemodel="small",
-    )
-
-
-def _optimised(text: str, machine: Any, level: int, context: Any) -> Any:
+def compile_ir(unit: Unit, cpu: Cpu, level: int | None = None) -> bytes:
+    job = _job([unit], cpu, _level() if level is None else level, "o")
+    if unit.is_foreign:
+        return _in_child(job, cpu)
     try:
-        module = llvm.parse_assembly(text, context)
-        module.verify()
+        return toolchain.render(**job)
     except RuntimeError as error:
         raise InternalError(f"Treadle generated invalid LLVM IR: {error}") from None
-    module.data_layout = str(machine.target_data)
-    if level:
-        # The schedule has already decided what is unrolled and vectorised.
-        options = llvm.create_pipeline_tuning_options(speed_level=level)
-        options.loop_unrolling = options.loop_interleaving = False
-        options.loop_vectorization = options.slp_vectorization = False
-        passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
-    return module
 
 
-def _level(given: int | None) -> int:
-    """`PassContext(opt_level=0)` asks for a quick compilation; any other for fast code."""
-    return given if given is not None else 2 if PassContext.current().opt_level else 0
+def renderer(units: Sequence[Unit], cpu: Cpu) -> Callable[[str], bytes]:
+    """A function that shows units together, optimised as `compile_ir` would optimise them now."""
+    return partial(_rendered, units, cpu, _level())
 
 
-def compile_ir(text: str, cpu: Cpu, level: int | None = None) -> bytes:
-    level = _level(level)
-    machine = _machine(cpu, level)
-    return bytes(machine.emit_object(_optimised(text, machine, level, llvm.create_context())))
-
-
-def renderer(texts: Sequence[str], cpu: Cpu) -> Callable[[str], bytes]:
-    """A function that shows modules together, optimised as `compile_ir` would optimise them now."""
-    return partial(_rendered, texts, cpu, _level(None))
-
-
-def _rendered(texts: Sequence[str], cpu: Cpu, level: int, form: str) -> bytes:
+def _rendered(units: Sequence[Unit], cpu: Cpu, level: int, form: str) -> bytes:
     if form not in ("ll", "s", "asm", "o"):
         raise BadValueError(f"the forms of code are 'll', 's', 'asm' and 'o', not {form!r}")
-    machine, context = _machine(cpu, level), llvm.create_context()
-    whole, *others = (_optimised(text, machine, level, context) for text in texts or [""])
-    for module in others:
-        whole.link_in(module)
-    if form == "o":
-        return bytes(machine.emit_object(whole))
-    return str(whole if form == "ll" else machine.emit_assembly(whole)).encode()
+    return toolchain.render(**_job(units, cpu, level, form))
+
+
+def _level() -> int:
+    """`PassContext(opt_level=0)` asks for a quick compilation; any other for fast code."""
+    return 2 if PassContext.current().opt_level else 0
+
+
+def _job(units: Sequence[Unit], cpu: Cpu, level: int, form: str) -> dict[str, Any]:
+    # The features alone say which instructions may be used; each function names a CPU to tune for.
+    return {
+        "units": [[unit.text, *unit.imports] for unit in units],
+        "form": form,
+        "level": level,
+        "triple": cpu.triple,
+        "cpu": "x86-64" if cpu.is_x86 else "generic",
+        "features": ",".join(f"+{feature}" for feature in sorted(cpu.features)),
+    }
+
+
+def _in_child(job: dict[str, Any], cpu: Cpu) -> bytes:
+    """LLVM ends the process when it has no instruction for an intrinsic, so it gets its own."""
+    child = subprocess.run(
+        [sys.executable, "-P", toolchain.__file__],
+        input=json.dumps(job).encode(),
+        capture_output=True,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        check=False,
+    )
+    if child.returncode:
+        said = child.stderr.decode(errors="replace").strip() or f"status {child.returncode}"
+        raise UnsupportedError(
+            f"LLVM refuses an intrinsic or an imported module. Check its name and types, and that "
+            f"the target ({cpu.triple}, {cpu.name}) has the instructions.\n{said}"
+        )
+    return child.stdout

@@ -3,6 +3,7 @@
 from functools import cache
 from importlib.resources import files
 
+from treadle.codegen.llvm.builder import Unit
 from treadle.codegen.llvm.machine import compile_ir
 from treadle.codegen.llvm.types import quoted
 from treadle.target import Cpu
@@ -21,4 +22,6 @@ def pool_object(triple: str) -> bytes:
           ret void
         }}
     """
-    return compile_ir(source + files(__package__).joinpath("pool.ll").read_text("utf-8"), cpu, 2)
+    return compile_ir(
+        Unit(source + files(__package__).joinpath("pool.ll").read_text("utf-8")), cpu, 2
+    )

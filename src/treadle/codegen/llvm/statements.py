@@ -6,12 +6,14 @@ import math
 from collections.abc import Mapping
 
 from treadle import tir
-from treadle.codegen.llvm.builder import ModuleBuilder, Value
-from treadle.codegen.llvm.expressions import ExpressionEmitter, kernel_symbol
+from treadle.codegen.llvm.builder import ModuleBuilder, Unit, Value
+from treadle.codegen.llvm.calls import kernel_symbol
+from treadle.codegen.llvm.expressions import ExpressionEmitter
 from treadle.codegen.llvm.types import constant, quoted, register_type
 from treadle.dtype import INT64
 from treadle.errors import UnsupportedError
 from treadle.ir.traversal import Steps, trampoline, walk
+from treadle.lowering.imports import IMPORT_LLVM
 from treadle.runtime.tensor import ALIGNMENT
 from treadle.runtime.threads import PARALLEL_FOR
 from treadle.target import Cpu
@@ -26,7 +28,7 @@ _MAX_UNROLL = 4096
 _CLOSURE = "%closure"
 
 
-def emit_module(functions: Mapping[str, PrimFunc], cpu: Cpu) -> str:
+def emit_module(functions: Mapping[str, PrimFunc], cpu: Cpu) -> Unit:
     """LLVM IR for lowered functions."""
     module = ModuleBuilder(cpu)
     for name, func in functions.items():
@@ -37,7 +39,7 @@ def emit_module(functions: Mapping[str, PrimFunc], cpu: Cpu) -> str:
         out.leave(0)
         module.mark_defined(symbol)
         out.finish(f"define i32 {symbol}({parameters})")
-    return module.text()
+    return module.unit()
 
 
 class _StatementEmitter(ExpressionEmitter):
@@ -76,26 +78,36 @@ class _StatementEmitter(ExpressionEmitter):
             case tir.Allocate():
                 yield from self._allocate(stmt)
             case tir.AllocateConst():
-                self.values[stmt.buffer_var] = self.module.data(
-                    stmt.data.array.tobytes(), ALIGNMENT
-                )
-                yield self.stmt(stmt.body)
+                data = self.module.data(stmt.data.array.tobytes(), ALIGNMENT)
+                with self.bound(stmt.buffer_var, data):
+                    yield self.stmt(stmt.body)
             case tir.LetStmt():
-                self.values[stmt.var] = self.expr(stmt.value)
-                yield self.stmt(stmt.body)
+                with self.bound(stmt.var, self.expr(stmt.value)):
+                    yield self.stmt(stmt.body)
             case tir.AssertStmt():
                 self._assert(stmt)
                 yield self.stmt(stmt.body)
             case tir.AttrStmt():
-                outer = self.where
-                if stmt.attr_key == WHERE and isinstance(stmt.value, tir.StringImm):
-                    self.where = stmt.value.value
-                yield self.stmt(stmt.body)
-                self.where = outer
+                yield from self._attribute(stmt)
             case tir.Evaluate():
-                self.expr(stmt.value)
+                if not builtin.is_call(stmt.value, builtin.CALL_PURE_LLVM):
+                    self.expr(stmt.value)
             case _:
                 raise UnsupportedError(f"Treadle cannot generate code for a {type(stmt).__name__}")
+
+    def _attribute(self, stmt: tir.AttrStmt) -> Steps[None]:
+        """An attribute that is not named here is a hint, and is ignored."""
+        outer, key = self.where, stmt.attr_key
+        if key in ("thread_extent", "virtual_thread"):
+            raise UnsupportedError(f"{self._name} launches GPU threads, and the target is a CPU")
+        if key == "volatile_scope":
+            self.volatile.add(stmt.node)
+        elif key == WHERE and isinstance(stmt.value, tir.StringImm):
+            self.where = stmt.value.value
+        elif key == IMPORT_LLVM and isinstance(stmt.value, tir.StringImm):
+            self.module.imports.append(stmt.value.value)
+        yield self.stmt(stmt.body)
+        self.where = outer
 
     def _assert(self, stmt: tir.AssertStmt) -> None:
         condition = self.expr(stmt.condition)
@@ -135,8 +147,8 @@ class _StatementEmitter(ExpressionEmitter):
         size = math.prod(known) * stmt.dtype.itemsize
         if len(known) == len(extents) and 0 <= size <= _STACK_BYTES - self._stack_bytes:
             self._stack_bytes += size
-            self.values[stmt.buffer_var] = self.slot(f"[{size} x i8]", ALIGNMENT)
-            yield self.stmt(stmt.body)
+            with self.bound(stmt.buffer_var, self.slot(f"[{size} x i8]", ALIGNMENT)):
+                yield self.stmt(stmt.body)
             return
         total: Value = stmt.dtype.itemsize
         for extent in extents:
@@ -144,9 +156,9 @@ class _StatementEmitter(ExpressionEmitter):
         padded = self.plain("and", INT64, self.plain("add", INT64, total, ALIGNMENT), -ALIGNMENT)
         pointer = self.call("@aligned_alloc", "ptr", [("i64", ALIGNMENT), ("i64", padded)])
         self.require(self.pure(f"icmp ne ptr {pointer}, null"), "cannot allocate %d bytes", [total])
-        self.values[stmt.buffer_var] = pointer
         self.heap.append(pointer)
-        yield self.stmt(stmt.body)
+        with self.bound(stmt.buffer_var, pointer):
+            yield self.stmt(stmt.body)
         self.call("@free", "void", [("ptr", self.heap.pop())])
 
     # Loops. Lowering has made each of them start at zero.
@@ -159,8 +171,12 @@ class _StatementEmitter(ExpressionEmitter):
             and extent.value <= _MAX_UNROLL
         ):
             for step in range(extent.value):
-                self.values[loop.loop_var] = constant(step, extent.dtype)
-                yield self.stmt(loop.body)
+                with self.bound(loop.loop_var, constant(step, extent.dtype)):
+                    yield self.stmt(loop.body)
+        elif loop.kind == ForKind.THREAD_BINDING:
+            raise UnsupportedError(
+                f"the loop {loop.loop_var.name} is bound to a GPU thread, and the target is a CPU"
+            )
         elif loop.kind == ForKind.PARALLEL:
             yield from self._parallel(loop)
         else:
@@ -172,8 +188,8 @@ class _StatementEmitter(ExpressionEmitter):
         self.do(f"br i1 {self.compare('lt', INT64, begin, end)}, label %{body}, label %{done}")
         with self.region(body):
             counter = self.value(f"phi i64 [{begin}, %{before}], [{following}, %{latch}]")
-            self.values[loop.loop_var] = self.cast(counter, INT64, loop.loop_var.dtype)
-            yield self.stmt(loop.body)
+            with self.bound(loop.loop_var, self.cast(counter, INT64, loop.loop_var.dtype)):
+                yield self.stmt(loop.body)
             self.do(f"br label %{latch}")
             self.start(latch)
             self.do(f"{following} = add nsw i64 {counter}, 1")
@@ -195,6 +211,7 @@ class _StatementEmitter(ExpressionEmitter):
             _StatementEmitter(self.module, self._name),
             self.module.private_name(self._name),
         )
+        worker.volatile = self.volatile
         parameters = worker.parameters(captured, self._distinct)
         yield from worker.serial(loop, "%begin", "%end")
         worker.leave(0)

@@ -1,12 +1,13 @@
 """How dtypes and constants are spelled in LLVM IR.
 
 In registers a bool is `i1` and a 16-bit float is the `float` of the same value. In memory they are
-`i8` and `i16`.
+`i8` and `i16`, and an integer of fewer than eight bits has a byte to itself, as in ml_dtypes.
 """
 
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
@@ -31,7 +32,7 @@ def register_type(dtype: DataType) -> str:
         element = "ptr"
     elif dtype.is_bool:
         element = "i1"
-    elif dtype.is_int and dtype.bits in (8, 16, 32, 64):
+    elif dtype.is_int and dtype.bits <= 64:
         element = f"i{dtype.bits}"
     else:
         element = _FLOATS.get(dtype.scalar, "")
@@ -42,8 +43,11 @@ def register_type(dtype: DataType) -> str:
 
 @cache
 def memory_type(dtype: DataType) -> str:
-    narrow = dtype.is_bool or is_narrow_float(dtype)
-    return vector_of(f"i{dtype.bits}", dtype.lanes) if narrow else register_type(dtype)
+    register, bits = register_type(dtype), max(dtype.bits, 8)
+    if bits.bit_count() != 1:
+        raise UnsupportedError(f"Treadle can compute with {dtype}, but cannot keep it in memory")
+    is_integer = dtype.is_int or dtype.is_bool or is_narrow_float(dtype)
+    return vector_of(f"i{bits}", dtype.lanes) if is_integer else register
 
 
 def mangled(llvm_type: str) -> str:
@@ -65,6 +69,10 @@ def constant(value: float, dtype: DataType) -> str | int:
         return "true" if value else "false"
     half = 1 << dtype.bits - 1
     return (int(value) + half) % (2 * half) - half
+
+
+def literal_vector(element: str, numbers: Iterable[int]) -> str:
+    return f"<{', '.join(f'{element} {number}' for number in numbers)}>"
 
 
 def quoted(text: str) -> str:

@@ -10,6 +10,7 @@ from treadle.lowering.pipeline import (
     ConvertBlocksToOpaque,
     FlattenBuffer,
     HoistIfThenElse,
+    HoistImports,
     InjectPrefetch,
     InstrumentBoundCheckers,
     LoopPartition,

@@ -1,0 +1,112 @@
+"""Code for calls of other kernels, of C, of Python, and of LLVM's own intrinsics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle import tir
+from treadle.codegen.llvm.builder import Typed, Value
+from treadle.codegen.llvm.memory import Memory
+from treadle.codegen.llvm.types import (
+    is_narrow_float,
+    memory_type,
+    quoted,
+    register_type,
+    vector_of,
+)
+from treadle.dtype import INT32, INT64, DataType
+from treadle.errors import BadTypeError, UnsupportedError
+from treadle.runtime.callbacks import CALL_PYTHON
+
+_VARIADIC = {"printf": 1, "dprintf": 2, "fprintf": 2, "sprintf": 2, "snprintf": 3}
+"""The C library's functions with a `...`, and how many parameters come before that."""
+
+
+def kernel_symbol(name: str) -> str:
+    """A prefix keeps a user's function from taking the place of one in the C library."""
+    return f"treadle.{name}"
+
+
+class Calls(Memory):
+    def call_kernel(self, name: str, call: tir.Call, operands: Sequence[Value]) -> Value:
+        """A kernel that returns a value stores it through one more pointer."""
+        arguments = [("ptr", "%fault"), *_typed(call.args, operands)]
+        if not call.dtype.is_void:
+            arguments.append(("ptr", self.slot(memory_type(call.dtype))))
+        self.check_status(self.call(f'@"{quoted(kernel_symbol(name))}"', "i32", arguments))
+        if call.dtype.is_void:
+            return 0
+        result = self.value(f"load {memory_type(call.dtype)}, ptr {arguments[-1][1]}, align 1")
+        return self.loaded(result, call.dtype)
+
+    def call_c(self, call: tir.Call, operands: Sequence[Value]) -> Value:
+        name = _callee(call)
+        if name.startswith("llvm."):
+            return self.call_llvm(call, operands)
+        for dtype in filter(is_narrow_float, [call.dtype, *(arg.dtype for arg in call.args)]):
+            raise UnsupportedError(f"C has no {dtype}: cast it to float32 to call {name}")
+        fixed, arguments = _VARIADIC.get(name, len(operands)), []
+        for position, (arg, value) in enumerate(zip(call.args[1:], operands[1:], strict=True)):
+            passed = _promoted(arg.dtype, is_variadic=position >= fixed)
+            value = value if passed is arg.dtype else self.cast(value, arg.dtype, passed)
+            arguments.append((register_type(passed), value))
+        result = "void" if call.dtype.is_void else register_type(call.dtype)
+        if name not in _VARIADIC:
+            return self.call(_symbol(name), result, arguments)
+        parameters = [*(kind for kind, _ in arguments[:fixed]), "..."]
+        self.module.declare(_symbol(name), "i32", parameters)
+        return self.invoke(_symbol(name), f"i32 ({', '.join(parameters)})", arguments)
+
+    def call_llvm(self, call: tir.Call, operands: Sequence[Value]) -> Value:
+        """It goes undeclared: LLVM then finds the overload, and refuses a name that it lacks."""
+        if not (name := _callee(call)).startswith("llvm."):
+            raise BadTypeError(
+                f"the name of an intrinsic of LLVM starts with 'llvm.', not {name!r}"
+            )
+        self.module.is_foreign = True
+        pairs = zip(call.args[1:], operands[1:], strict=True)
+        arguments = [(_own_type(arg.dtype), self._exported(x, arg.dtype)) for arg, x in pairs]
+        if call.dtype.is_void:
+            return self.invoke(_symbol(name), "void", arguments)
+        kind = _own_type(call.dtype)
+        result = self.invoke(_symbol(name), kind, arguments)
+        return self.convert("fpext", result, kind, register_type(call.dtype))
+
+    def _exported(self, value: Value, dtype: DataType) -> Value:
+        return self.convert("fptrunc", value, register_type(dtype), _own_type(dtype))
+
+    def call_python(self, operands: Sequence[Value]) -> Value:
+        """The operands are a signature and words, as `runtime/callbacks.py` takes them."""
+        words = self.slot(f"[{len(operands)} x i64]")
+        for position, word in enumerate(operands[1:], 1):
+            self.do(f"store i64 {word}, ptr {self.advanced(words, INT64, position)}")
+        arguments = [("ptr", "%fault"), ("ptr", operands[0]), ("ptr", words)]
+        self.check_status(self.call(f"@{CALL_PYTHON}", "i32", arguments))
+        return self.value(f"load i64, ptr {words}")
+
+
+def _typed(args: Sequence[tir.PrimExpr], operands: Sequence[Value]) -> list[Typed]:
+    return [(register_type(arg.dtype), x) for arg, x in zip(args, operands, strict=True)]
+
+
+def _callee(call: tir.Call) -> str:
+    if not (call.args and isinstance(call.args[0], tir.StringImm)):
+        raise BadTypeError(f"{call.op} takes the name of a function first")
+    return call.args[0].value
+
+
+def _symbol(name: str) -> str:
+    return f"@{name}" if name.isascii() and name.isidentifier() else f'@"{quoted(name)}"'
+
+
+def _promoted(dtype: DataType, is_variadic: bool) -> DataType:
+    """The type in which C's calling convention passes an argument."""
+    if dtype.lanes == 1 and not dtype.is_float and dtype.bits < 32:
+        return INT32
+    return DataType("float64") if is_variadic and dtype == "float32" else dtype
+
+
+def _own_type(dtype: DataType) -> str:
+    """LLVM's type for exactly these values. It differs from a register's for 16-bit floats."""
+    element = {"float16": "half", "bfloat16": "bfloat"}.get(dtype.scalar)
+    return register_type(dtype) if element is None else vector_of(element, dtype.lanes)

@@ -1,0 +1,189 @@
+"""Code for loads and stores: dense, strided or gathered, masked or not."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from treadle import tir
+from treadle.codegen.llvm.builder import ModuleBuilder, Value
+from treadle.codegen.llvm.failures import Failures
+from treadle.codegen.llvm.types import (
+    constant,
+    literal_vector,
+    mangled,
+    memory_type,
+    register_type,
+    vector_of,
+)
+from treadle.dtype import BOOL, INT64, DataType
+from treadle.errors import BadValueError, UnsupportedError
+from treadle.lowering.checking import split_checks
+from treadle.tir import IntImm, PrimExpr, Var
+
+_Access = tir.BufferLoad | tir.BufferStore
+A = TypeVar("A", tir.BufferLoad, tir.BufferStore)
+
+
+class Memory(Failures):
+    def __init__(self, module: ModuleBuilder) -> None:
+        super().__init__(module)
+        self.values: dict[Var, Value] = {}
+        self.volatile: set[Var] = set()
+        """The pointers whose accesses may be neither merged nor dropped."""
+
+    def expr(self, root: PrimExpr) -> Value:
+        raise NotImplementedError
+
+    def index(self, expr: PrimExpr) -> Value:
+        return self.cast(self.expr(expr), expr.dtype, INT64.with_lanes(expr.dtype.lanes))
+
+    def variable(self, var: Var) -> Value:
+        if var not in self.values:
+            raise BadValueError(f"the variable {var.name} is used, but nothing defines it")
+        return self.values[var]
+
+    def load(self, load: tir.BufferLoad) -> Value:
+        load = self._after_checks(load)
+        if addresses := self._lane_addresses(load):
+            lanes = [self._read(load, address, load.dtype.scalar) for address in addresses]
+            return self.from_lanes(lanes, load.dtype)
+        address, dense = self._address(load)
+        if dense and load.predicate is None:
+            return self._read(load, address, load.dtype)
+        return self.loaded(self._masked(load, load.dtype, None), load.dtype)
+
+    def store(self, store: tir.BufferStore) -> None:
+        dtype, value = store.value.dtype, self.expr(store.value)
+        store = self._after_checks(store)
+        if addresses := self._lane_addresses(store):
+            for lane, address in enumerate(addresses):
+                self._write(store, address, dtype.scalar, self.lane(value, dtype, lane))
+            return
+        address, dense = self._address(store)
+        if dense and store.predicate is None:
+            self._write(store, address, dtype, value)
+        else:
+            self._masked(store, dtype, self.stored(value, dtype))
+
+    def address_of(self, element: tir.BufferLoad) -> Value:
+        """Of its first lane. An address may lie anywhere, so it is not checked."""
+        position = split_checks(element.indices[0])[0]
+        first = self.lane(self.index(position), INT64.with_lanes(position.dtype.lanes), 0)
+        return self.advanced(self.variable(element.buffer.data), element.buffer.dtype, first)
+
+    def advanced(self, pointer: Value, element: DataType, count: Value, lanes: int = 1) -> Value:
+        step = f"[{element.itemsize} x i8]"
+        return self.pure(f"getelementptr {step}, ptr {pointer}, {vector_of('i64', lanes)} {count}")
+
+    def _read(self, access: _Access, address: Value, dtype: DataType) -> Value:
+        opcode = "load volatile" if access.buffer.data in self.volatile else "load"
+        bits = self.value(f"{opcode} {memory_type(dtype)}, ptr {address}, align 1")
+        return self.loaded(bits, dtype)
+
+    def _write(self, access: _Access, address: Value, dtype: DataType, value: Value) -> None:
+        opcode = "store volatile" if access.buffer.data in self.volatile else "store"
+        self.do(
+            f"{opcode} {memory_type(dtype)} {self.stored(value, dtype)}, ptr {address}, align 1"
+        )
+
+    def _address(self, access: _Access) -> tuple[Value, bool]:
+        """The address of a run of elements, and True; or one address for each lane, and False."""
+        [position], element = access.indices, access.buffer.dtype
+        if element.lanes > 1 and element.bits < 8:
+            raise UnsupportedError(
+                f"Treadle cannot address {access.buffer.name}: {element} is packed"
+            )
+        if isinstance(position, tir.Ramp) and _is_dense(position):
+            position = position.base
+        base, at, count = (
+            self.variable(access.buffer.data),
+            self.index(position),
+            position.dtype.lanes,
+        )
+        if count == 1 or element.lanes == 1:
+            return self.advanced(base, element, at, count), count == 1
+        # Each index stands for all the lanes of an element.
+        wide, kind = INT64.with_lanes(count * element.lanes), vector_of("i64", count)
+        owners, within = zip(*(divmod(k, element.lanes) for k in range(wide.lanes)), strict=True)
+        spread = self.shuffled(at, kind, owners)
+        firsts = self.plain("mul", wide, spread, constant(element.lanes, wide))
+        at = self.plain("add", wide, firsts, literal_vector("i64", within))
+        return self.advanced(base, element.scalar, at, wide.lanes), False
+
+    def _masked(self, access: _Access, dtype: DataType, value: Value | None) -> Value:
+        """A load, or with `value` a store, through one of LLVM's masked intrinsics."""
+        verb = "load" if value is None else "store"
+        if access.buffer.data in self.volatile:
+            raise UnsupportedError(
+                f"{access.buffer.name} is volatile, so a {verb} can have no mask and no vector of "
+                "addresses"
+            )
+        if dtype.lanes == 1:
+            return self._guarded(access, dtype, value)
+        (address, dense), kind = self._address(access), memory_type(dtype)
+        test = BOOL.with_lanes(dtype.lanes)
+        mask = (
+            register_type(test),
+            constant(1, test) if access.predicate is None else self.expr(access.predicate),
+        )
+        pointer = "ptr" if dense else vector_of("ptr", dtype.lanes)
+        overload, place = f"{mangled(kind)}.{mangled(pointer)}", (f"{pointer} align 1", address)
+        if value is None:
+            name = f"@llvm.masked.{verb if dense else 'gather'}.{overload}"
+            return self.call(name, kind, [place, mask, (kind, "zeroinitializer")])
+        name = f"@llvm.masked.{verb if dense else 'scatter'}.{overload}"
+        return self.call(name, "void", [(kind, value), place, mask])
+
+    def _guarded(self, access: _Access, dtype: DataType, value: Value | None) -> Value:
+        """A scalar access with a predicate: when that is off, it goes to a spare cell."""
+        assert access.predicate is not None
+        kind = memory_type(dtype)
+        spare, address = self.slot(kind), self._address(access)[0]
+        self.do(f"store {kind} zeroinitializer, ptr {spare}")
+        chosen = self.pure(f"select i1 {self.expr(access.predicate)}, ptr {address}, ptr {spare}")
+        if value is None:
+            return self.value(f"load {kind}, ptr {chosen}, align 1")
+        self.do(f"store {kind} {value}, ptr {chosen}, align 1")
+        return value
+
+    def _lane_addresses(self, access: _Access) -> list[Value] | None:
+        """For an unmasked access with a stride, whose lanes are best moved one by one."""
+        [position], element = access.indices, access.buffer.dtype
+        if not isinstance(position, tir.Ramp) or _is_dense(position):
+            return None
+        if access.predicate is not None or element.lanes > 1:
+            return None
+        first = self.advanced(self.variable(access.buffer.data), element, self.index(position.base))
+        stride = self.index(position.stride)
+        offsets = (self.plain("mul", INT64, stride, lane) for lane in range(position.dtype.lanes))
+        return [self.advanced(first, element, offset) for offset in offsets]
+
+    def _after_checks(self, access: A) -> A:
+        """Emit the checks that ride on an access, and give the access without them."""
+        index, riding = split_checks(access.indices[0])
+        checks = iter(riding)
+        for message, position, extent in zip(checks, checks, checks, strict=True):
+            assert isinstance(message, tir.StringImm)
+            wide, test = (kind.with_lanes(position.dtype.lanes) for kind in (INT64, BOOL))
+            at, limit = self.index(position), self.index(extent)
+            if isinstance(at, int) and isinstance(limit, int) and 0 <= at < limit:
+                continue
+            limits = limit if wide is INT64 else self.broadcast(limit, wide)
+            outside = self.plain("icmp uge", wide, at, limits)
+            if access.predicate is not None:
+                mask, lanes = self.expr(access.predicate), access.predicate.dtype
+                if lanes.lanes != test.lanes:
+                    mask = self.across_lanes("or", lanes, mask)
+                    mask = mask if test is BOOL else self.broadcast(mask, test)
+                outside = self.plain("and", test, outside, mask)
+            culprit = self.select(outside, wide, at, constant(0, wide))
+            self.require(
+                self.plain("xor", BOOL, self.across_lanes("or", test, outside), "true"),
+                message.value,
+                [self.across_lanes("umax", wide, culprit), limit],
+            )
+        return access.replace(indices=[index]) if riding else access
+
+
+def _is_dense(ramp: tir.Ramp) -> bool:
+    return isinstance(ramp.stride, IntImm) and ramp.stride.value == 1

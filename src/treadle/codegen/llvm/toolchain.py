@@ -1,0 +1,67 @@
+"""Drives LLVM. This imports nothing of Treadle's, so that it also starts quickly as a program."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+Sources = Sequence[str]
+"""A module, then those that are linked into it."""
+
+
+def render(units: Sequence[Sources], form: str, level: int, triple: str, **machine: str) -> bytes:
+    """Optimise each unit, and give them together as "ll", "s" or "o". Bad IR is a RuntimeError."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(triple).create_target_machine(
+        opt=level, reloc="pic", codemodel="small", **machine
+    )
+    context = llvm.create_context()
+    whole, *others = (_optimised(sources, target, level, context) for sources in units or [[""]])
+    for module in others:
+        whole.link_in(module)
+    if form == "o":
+        return bytes(target.emit_object(whole))
+    return str(whole if form == "ll" else target.emit_assembly(whole)).encode()
+
+
+def _optimised(sources: Sources, target: Any, level: int, context: Any) -> Any:
+    module, *imports = (llvm.parse_assembly(text, context) for text in sources)
+    for part in module, *imports:
+        part.verify()
+        part.triple, part.data_layout = target.triple, str(target.target_data)
+    _link_privately(module, imports)
+    if level:
+        # The schedule has already decided what is unrolled and vectorised.
+        options = llvm.create_pipeline_tuning_options(speed_level=level)
+        options.loop_unrolling = options.loop_interleaving = False
+        options.loop_vectorization = options.slp_vectorization = False
+        passes = llvm.create_pass_builder(target, options)
+        passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def _link_privately(module: Any, imports: Sequence[Any]) -> None:
+    """Several kernels may import the same definitions, so each keeps its copy to itself."""
+    imported: set[str] = set()
+    for part in imports:
+        imported.update(value.name for value in _definitions(part))
+        module.link_in(part)
+    for value in _definitions(module) if imported else ():
+        if value.name in imported:
+            value.linkage = "internal"
+
+
+def _definitions(module: Any) -> list[Any]:
+    return [v for v in (*module.functions, *module.global_variables) if not v.is_declaration]
+
+
+if __name__ == "__main__":
+    try:
+        sys.stdout.buffer.write(render(**json.load(sys.stdin)))
+    except RuntimeError as error:
+        sys.exit(str(error))
