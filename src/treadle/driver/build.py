@@ -28,10 +28,12 @@ def as_module(program: IRModule | BaseFunc) -> IRModule:
 def build(
     program: IRModule | BaseFunc, target: Any = None, pipeline: Pass | str | None = "default"
 ) -> Executable:
-    """Optimise and compile for `target`: by default the current one, or else this machine."""
-    chosen = Target(target or Target.current() or "cpu")
+    """Optimise and compile for `target`: by default the current one, a function's, or the host."""
+    mod = as_module(program)
+    declared = (f.attrs["target"] for f in mod.functions.values() if "target" in f.attrs)
+    chosen = Target(target or Target.current() or next(declared, "cpu"))
     cpu = Cpu.of(chosen)
-    mod, passes = as_module(program), build_passes(cpu, pipeline)
+    passes = build_passes(cpu, pipeline)
     for done, step in enumerate(passes):
         report("Optimising", done, len(passes))
         with chosen:

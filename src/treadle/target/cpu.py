@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from treadle.dtype import DataType
-from treadle.errors import UnsupportedError
+from treadle.errors import BadValueError, UnsupportedError
 from treadle.runtime import host
+from treadle.target.extensions import amended
 from treadle.target.target import Target
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
@@ -14,13 +15,20 @@ _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _X86_LEVELS = {
     ("x86-64", "generic"): (),
-    ("x86-64-v2", "nehalem", "westmere"): _V2,
-    ("x86-64-v3", "core-avx2", "haswell", "broadwell", "skylake", "alderlake"): _V3,
+    ("x86-64-v2", "nehalem", "westmere", "sandybridge", "ivybridge"): _V2,
+    ("x86-64-v3", "core-avx2", "haswell", "broadwell", "skylake"): _V3,
+    ("alderlake", "raptorlake", "meteorlake", "sierraforest"): _V3,
     ("znver1", "znver2", "znver3"): _V3,
     ("x86-64-v4", "skylake-avx512", "cascadelake", "icelake-server", "sapphirerapids"): _V4,
+    ("cooperlake", "icelake-client", "tigerlake", "emeraldrapids", "graniterapids"): _V4,
     ("znver4", "znver5"): _V4,
 }
 """The extensions that Treadle relies on in each named processor."""
+
+_IGNORED = """cl-opt device fast-math fast-math-arcp fast-math-contract fast-math-ninf
+    fast-math-nnan fast-math-nsz fast-math-reassoc jit libs mabi march mfloat-abi model num-cores
+    opt-level system-lib target_device_type vector-width"""
+_OPTIONS = frozenset(["mattr", "mcpu", "mtriple", *_IGNORED.split()])
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,17 @@ class Cpu:
         """A target that names no processor stands for this machine's."""
         if target.kind.name not in ("llvm", "c"):
             raise UnsupportedError(f"Treadle cannot build for {target.kind.name}; use cpu or llvm")
-        triple = target.attrs.get("mtriple", host.triple())
-        name = target.attrs.get("mcpu", "native" if triple == host.triple() else "generic")
-        if not triple.startswith(("x86_64", "aarch64", "arm64")):
+        for option in sorted(target.attrs.keys() - _OPTIONS):
+            raise BadValueError(
+                f"a CPU has no option {option!r}; it has {', '.join(sorted(_OPTIONS))}"
+            )
+        triple = str(target.attrs.get("mtriple", host.triple()))
+        name = target.mcpu or ("native" if triple == host.triple() else "generic")
+        if not _architecture(triple):
             raise UnsupportedError(f"Treadle builds for x86-64 and AArch64, not for {triple!r}")
+        is_local = _architecture(triple) == _architecture(host.triple())
+        if name == "native" and not is_local:
+            raise BadValueError(f"-mcpu=native means this machine, which is not a {triple}")
         if name == "native":
             name = host.cpu_name()
             features = {feature for feature, usable in host.features().items() if usable}
@@ -49,9 +64,13 @@ class Cpu:
         else:
             features = set(_x86_features(name) if triple.startswith("x86") else ["neon"])
             caches = cls.l1_bytes, cls.l2_bytes
-        for change in target.attrs.get("mattr", ()):
-            (features.discard if change.startswith("-") else features.add)(change.lstrip("+-"))
-        return cls(triple, name, frozenset(features), *caches)
+        detected = host.features() if is_local else ()
+        return cls(
+            triple,
+            name,
+            amended(features, target.mattr, triple.startswith("x86"), detected),
+            *caches,
+        )
 
     @property
     def is_x86(self) -> bool:
@@ -72,6 +91,10 @@ class Cpu:
     def lanes(self, dtype: DataType) -> int:
         """How many values of a scalar type fill a vector register."""
         return self.vector_bytes // dtype.itemsize
+
+
+def _architecture(triple: str) -> str | None:
+    return {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}.get(triple.partition("-")[0])
 
 
 def _x86_features(name: str) -> tuple[str, ...]:

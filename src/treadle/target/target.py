@@ -39,7 +39,7 @@ class Target:
         config = _config(target)
         name = config.pop("kind", None)
         name = "llvm" if name == "cpu" else name
-        if name not in _KINDS:
+        if not isinstance(name, str) or name not in _KINDS:
             raise BadValueError(f"there is no target {name!r}; there are cpu, {', '.join(_KINDS)}")
         own_host = config.pop("host", None)
         self.host: Target | None = Target(host or own_host) if host or own_host else None
@@ -65,6 +65,18 @@ class Target:
 
     def __exit__(self, *exception: object) -> None:
         self._stack.set(self._stack.get()[:-1])
+
+    @property
+    def mcpu(self) -> str:
+        return str(self.attrs.get("mcpu", ""))
+
+    @property
+    def mattr(self) -> list[str]:
+        return list(self.attrs.get("mattr", ()))
+
+    @staticmethod
+    def list_kinds() -> list[str]:
+        return list(_KINDS)
 
     def with_host(self, host: Any = None) -> Target:
         return Target(self, host)
@@ -107,11 +119,14 @@ def _config(target: Any) -> dict[str, Any]:
         if not option.startswith("-"):
             raise BadValueError(f"a target's option looks like -name=value, not {option!r}")
         key, has_value, value = option.lstrip("-").partition("=")
-        config[key] = _option(key, value) if has_value else True
+        config[key] = _option(key, value) if has_value or key in _LIST_OPTIONS else True
     return config
 
 
 def _option(key: str, value: Any) -> Any:
     if key in _LIST_OPTIONS:
-        return value.split(",") if isinstance(value, str) else list(value)
+        items = value.split(",") if isinstance(value, str) else value
+        if not (isinstance(items, list | tuple) and all(isinstance(x, str) for x in items)):
+            raise BadTypeError(f"a target's {key} is a list of strings, not {value!r}")
+        return list(filter(None, items))
     return int(value) if value.isdecimal() else value
