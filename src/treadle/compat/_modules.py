@@ -29,7 +29,6 @@ RENAMED = {
 LEFT_OUT = (
     "tvm.contrib.cblas",
     "tvm.contrib.cc",
-    "tvm.contrib.clang",
     "tvm.contrib.cublas",
     "tvm.contrib.cudnn",
     "tvm.contrib.cutlass",

@@ -1,0 +1,3 @@
+"""`tvm.contrib.clang`."""
+
+from treadle.codegen.llvm.clang import create_llvm, find_clang
