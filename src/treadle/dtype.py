@@ -110,6 +110,11 @@ class DataType(str):
         """ml_dtypes takes longer to import than all of Treadle, so only its own types load it."""
         return np if hasattr(np, self.scalar) else import_module("ml_dtypes")
 
+    def introduce(self) -> None:
+        """Let a program that uses this type name it to NumPy, as in `x.astype("bfloat16")`."""
+        if self.is_float:
+            _ = self._library
+
     @property
     def numpy(self) -> np.dtype[Any]:
         """NumPy's type for one lane."""

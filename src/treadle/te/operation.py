@@ -139,12 +139,16 @@ def _listed(value: Any) -> list[Any]:
 
 
 def extern_primfunc(input_tensors: Sequence[Tensor], primfunc: tir.PrimFunc, **kwargs: Any) -> Any:
-    """The tensors that a PrimFunc writes, given one tensor for each parameter that it reads."""
+    """The tensors that a PrimFunc writes, given one tensor for each parameter that it reads.
+
+    What it updates in place is an input. If it does nothing else, the last such is the output.
+    """
     buffers = [primfunc.buffer_map[p] for p in primfunc.params if p in primfunc.buffer_map]
     read = {load.buffer for load in find(tir.BufferLoad, primfunc.body)}
     written = {store.buffer for store in find(tir.BufferStore, primfunc.body)}
-    ins = [buffer for buffer in buffers if buffer in read]
-    outs = [buffer for buffer in buffers if buffer in written]
+    changed = [buffer for buffer in buffers if buffer in written]
+    outs = [buffer for buffer in changed if buffer not in read] or changed[-1:]
+    ins = [buffer for buffer in buffers if buffer in read and buffer not in outs]
     if not outs:
         raise BadValueError("the PrimFunc writes none of its parameters")
     return extern(

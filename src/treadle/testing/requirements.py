@@ -53,8 +53,10 @@ def requires_package(*packages: str) -> Requirement:
     return Requirement(" and ".join(packages), all(map(find_spec, packages)))
 
 
-def skip_if_32bit(reason: str) -> Requirement:
-    return Requirement(f"a 64-bit machine: {reason}", sys.maxsize > 2**32)
+def skip_if_32bit(reason: Any) -> Any:
+    """A decorator, with a reason or bare."""
+    requirement = Requirement("a 64-bit machine", sys.maxsize > 2**32)
+    return requirement(reason) if callable(reason) else requirement
 
 
 uses_gpu = slow = Requirement("nothing", True)

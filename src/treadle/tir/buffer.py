@@ -167,6 +167,7 @@ def decl_buffer(
     """Declare a buffer. With an `offset_factor`, its offset is a variable, a multiple of that."""
     extents = list(map(convert, shape)) if isinstance(shape, Sequence) else [convert(shape)]
     element = DataType(dtype or "float32")
+    element.introduce()
     index_dtype = extents[0].dtype if extents else INT64
     if data is None:
         stored = DataType("int8") if element == "bool" else element

@@ -132,6 +132,20 @@ def const(value: Any, dtype: str | None = None, span: Span | None = None) -> Pri
     return IntImm(kind, int(value), span)  # type: ignore[call-arg]
 
 
+def literal(value: Any, dtype: str | None = None, span: Span | None = None) -> PrimExpr:
+    """A constant that a user wrote. Unlike `const`, it refuses a float beyond its type's range."""
+    kind = None if dtype is None else DataType(dtype).scalar
+    if kind == "int1" and value in (1, True):  # TVM's name for LLVM's bool
+        value = -1
+    constant = const(value, dtype, span)
+    if kind and kind.is_float and float(kind.finfo.max) < abs(float(value)) < math.inf:
+        with np.errstate(over="ignore"):  # the greatest value may have been written rounded up
+            is_greatest = np.float32(abs(float(value))) == kind.finfo.max
+        if not is_greatest:
+            raise BadValueError(f"{value} is outside the range of {kind}")
+    return constant
+
+
 def _default_dtype(value: Any) -> DataType:
     if isinstance(value, np.generic):
         return DataType(value.dtype)

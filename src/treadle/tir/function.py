@@ -13,6 +13,7 @@ from treadle.ir.transform import FunctionPass, pass_decorator
 from treadle.ir.type import TupleType, Type
 from treadle.tir.buffer import Buffer
 from treadle.tir.expr import Var
+from treadle.tir.ir_builder import BufferVar
 from treadle.tir.stmt import Stmt
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class PrimFunc(BaseFunc):
 
     def __init__(
         self,
-        params: Sequence[Var | Buffer],
+        params: Sequence[Var | Buffer | BufferVar],
         body: Stmt,
         ret_type: Type | None = None,
         buffer_map: Mapping[Var, Buffer] | None = None,
@@ -43,7 +44,8 @@ class PrimFunc(BaseFunc):
     ) -> None:
         buffers = dict(buffer_map or {})
         handles = []
-        for param in params:
+        for given in params:
+            param = given.buffer if isinstance(given, BufferVar) else given
             handles.append(Var(param.name, "handle") if isinstance(param, Buffer) else param)
             if isinstance(param, Buffer):
                 buffers[handles[-1]] = param

@@ -14,6 +14,7 @@ from treadle.tir import stmt as st
 from treadle.tir.buffer import Buffer, BufferLoad, decl_buffer
 from treadle.tir.builtin import likely
 from treadle.tir.expr import ExprLike, PrimExpr, Var, const, convert
+from treadle.tir.iteration import IterVar, Range
 
 _KINDS = {
     "serial": st.ForKind.SERIAL,
@@ -135,3 +136,11 @@ class IRBuilder:
 
 
 create = IRBuilder
+
+
+def thread_axis(dom: Range | str | None = None, tag: str = "", name: str = "") -> IterVar:
+    """The index of a GPU's thread, such as "threadIdx.x", for a "thread_extent" attribute."""
+    domain, tag = (None, dom) if isinstance(dom, str) else (dom, tag)
+    if not tag:
+        raise BadValueError("a thread axis needs a tag, such as 'threadIdx.x'")
+    return IterVar(domain, name or tag, IterVar.ThreadIndex, tag)

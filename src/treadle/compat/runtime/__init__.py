@@ -9,7 +9,7 @@ from treadle.ir.containers import freeze
 from treadle.ir.node import Node as Object
 from treadle.runtime.registry import ShapeTuple
 from treadle.runtime.tensor import Device, Tensor, cpu, device, empty, from_dlpack, tensor
-from treadle.tir import const
+from treadle.tir.expr import literal as const
 
 from .._modules import lazy
 

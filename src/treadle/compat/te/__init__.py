@@ -2,6 +2,7 @@
 
 from treadle.te import *
 from treadle.tir import IndexMap, const
+from treadle.tir.ir_builder import thread_axis
 from treadle.tir.math import (
     abs,
     acos,

@@ -18,6 +18,7 @@ from treadle.tir.builtin import (
     ret,
     vscale,
 )
+from treadle.tir.expr import literal
 from treadle.tir.intrinsics import INTRINSICS
 from treadle.tir.math import (
     abs,
@@ -101,6 +102,7 @@ def _of_some(connect: Callable[..., PrimExpr]) -> Callable[..., PrimExpr]:
 
 
 all, any = _of_some(_tir.op.all), _of_some(_tir.op.any)
+const = literal
 EqualOp, NotEqualOp = EQ, NE
 globals().update(INTRINSICS)
 del globals()["op"]  # `tvm.tir.op` is all of this package
