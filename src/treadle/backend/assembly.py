@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,15 +12,36 @@ from treadle import tir
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.ir.names import NameSupply
+from treadle.ir.span import Span
 from treadle.ir.traversal import find
 from treadle.lowering.calls import connect_kernels
 from treadle.runtime.program import Routine, Stretch
 from treadle.tir import PrimFunc
 
 
+@dataclass(frozen=True, eq=False)
+class KernelCall:
+    """One place where a stretch calls a kernel."""
+
+    name: str
+    arguments: Sequence[tir.PrimExpr]
+    sizes: Mapping[tir.Var, tir.PrimExpr]
+    """What each of the kernel's sizes and scalar parameters is here."""
+    weights: Sequence[int]
+    """The positions of the parameters that are given constants."""
+    span: Span | None
+
+    def statement(self) -> tir.Stmt:
+        return tir.Evaluate(tir.builtin.call_tir(GlobalVar(self.name), *self.arguments))
+
+
+Caller = Callable[[KernelCall], tir.Stmt]
+"""Writes the flat statement that makes a call. A profiler's does more than call."""
+
+
 class Assembly:
-    def __init__(self, mod: IRModule) -> None:
-        self.mod = mod
+    def __init__(self, mod: IRModule, caller: Caller = KernelCall.statement) -> None:
+        self.mod, self.caller = mod, caller
         given = {var.name_hint: f for var, f in mod.functions_items() if isinstance(f, PrimFunc)}
         self.kernels = connect_kernels(given)
         self.returning = {

@@ -26,7 +26,7 @@ def add_kernel_entry(name: str, kernel_name: str, assembly: Assembly) -> None:
     if returns:
         dtype = kernel.buffer_map[kernel.params[-1]].dtype
         operands.append(builder.allocate([], dtype, "the result"))
-    builder.call(kernel_name, kernel, operands, None)
+    builder.call(kernel_name, kernel, operands)
     if returns:
         builder.output(operands[-1])
     number, results = builder.finish(returns), (len(inputs),) if returns else ()

@@ -113,7 +113,7 @@ class KernelCaller:
         reading = ", ".join(repr(name) for name in inputs if name)
         where = f"{origin(call.span) or callee.name_hint}{reading and f', reading input {reading}'}"
         kernel = self._assembly.kernels[callee.name_hint]
-        self._code.stretch.call(callee.name_hint, kernel, operands, where)
+        self._code.stretch.call(callee.name_hint, kernel, operands, where, call.span)
         return []
 
     def _flat(self, value: Value) -> Iterator[Value]:

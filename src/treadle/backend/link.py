@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from treadle.backend.assembly import Assembly
+from treadle.backend.assembly import Assembly, Caller, KernelCall
 from treadle.backend.entries import add_kernel_entry
 from treadle.backend.functions import add_function
 from treadle.codegen.llvm import compile_ir, emit_module, pool_object, renderer
@@ -19,13 +19,18 @@ _LOWER = prim_func_pass(lambda func, mod, ctx: lower(func), name="tir.Lower")
 """Lowering runs as a pass, so that instruments see each kernel before and after it."""
 
 
-def link(mod: IRModule, cpu: Cpu, report: Callable[[int, int], None] | None = None) -> Executable:
+def link(
+    mod: IRModule,
+    cpu: Cpu,
+    report: Callable[[int, int], None] | None = None,
+    caller: Caller = KernelCall.statement,
+) -> Executable:
     """Build an executable. `report(done, total)` is called as the kernels are compiled.
 
     Every Relax function can be called, and each kernel that has a `global_symbol` or is in a module
     of kernels alone.
     """
-    assembly = Assembly(mod)
+    assembly = Assembly(mod, caller)
     kernels, drivers = assembly.kernels, assembly.drivers
     for var, func in mod.functions_items():
         is_public = "global_symbol" in func.attrs or len(kernels) == len(mod.functions)

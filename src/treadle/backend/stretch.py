@@ -10,14 +10,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from treadle import tir
-from treadle.backend.assembly import Assembly
+from treadle.backend.assembly import Assembly, KernelCall
 from treadle.backend.memory import Lifetime, plan_arena
 from treadle.backend.sizes import Sizes, described
 from treadle.codegen.llvm.calls import kernel_symbol
 from treadle.codegen.llvm.statements import WHERE
 from treadle.dtype import HANDLE, INT64, DataType
 from treadle.errors import BadTypeError
-from treadle.ir.expr import GlobalVar
+from treadle.ir.span import Span
 from treadle.lowering import size_parameters
 from treadle.lowering.checking import is_checking, poison
 from treadle.runtime.program import Kind, Stretch, ValueSpec
@@ -165,7 +165,12 @@ class StretchBuilder:
     # Calls
 
     def call(
-        self, name: str, kernel: PrimFunc, operands: Sequence[Leaf], where: str | None
+        self,
+        name: str,
+        kernel: PrimFunc,
+        operands: Sequence[Leaf],
+        where: str | None = None,
+        span: Span | None = None,
     ) -> None:
         """Run a kernel, once its operands are checked against its parameters."""
         if len(operands) != len(kernel.params):
@@ -197,7 +202,9 @@ class StretchBuilder:
         for operand in operands:
             if isinstance(operand, TensorValue) and operand.storage.life is not None:
                 operand.storage.life.last = len(self._steps)
-        step: Stmt = tir.Evaluate(builtin.call_tir(GlobalVar(name), *arguments))
+        tensors = {k: x for k, x in enumerate(operands) if isinstance(x, TensorValue)}
+        weights = [k for k, tensor in tensors.items() if tensor.storage.is_constant]
+        step = self._assembly.caller(KernelCall(name, arguments, own, weights, span))
         self._steps.append(
             step if where is None else tir.AttrStmt(None, WHERE, tir.StringImm(where), step)
         )
