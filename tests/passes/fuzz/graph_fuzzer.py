@@ -37,6 +37,10 @@ _PATTERNS = [
     for name in ("matmul", "add", "multiply", "nn.conv2d")
 ]
 _EXPLICIT = "LegalizeOps RewriteDataflowReshape ToNonDataflow RemovePurityChecking CallTIRRewrite"
+_REORDERINGS = (
+    "AdjustMatmulOrder ExpandMatmulOfSum ReorderTakeAfterMatmul CombineParallelMatmul "
+    "ReorderPermuteDimsAfterConcat"
+)
 STAGES = {
     "without dataflow": lambda: named("ToNonDataflow"),
     "zero": lambda: [get_pipeline("zero")],
@@ -46,6 +50,9 @@ STAGES = {
     "sorted": lambda: [passes.TopologicalSort("breadth-first", "from-outputs")],
     "decomposed": lambda: named("DecomposeOpsForTraining CanonicalizeBindings"),
     "composite": lambda: [passes.FuseOpsByPattern(_PATTERNS), passes.MergeCompositeFunctions()],
+    "channels last": lambda: [passes.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OHWI"]})],
+    "blocked": lambda: [passes.ConvertLayout({"relax.nn.conv2d": ["NCHW4c", "OIHW4o"]})],
+    "reordered": lambda: named(_REORDERINGS),
     "planned": lambda: named(
         f"{_EXPLICIT} StaticPlanBlockMemory LowerAllocTensor KillAfterLastUse"
     ),
