@@ -93,3 +93,10 @@ def test_a_residual_network_changes_layout_only_at_its_ends(case, target):
     net.matches(
         network(functional.conv2d, functional.relu, functional.max_pool2d, lambda x, a: x.mean(a))
     )
+
+
+def test_a_permutation_that_is_its_own_inverse_stops_sinking(case):
+    def body(x, y):
+        return op.permute_dims(x, [0, 2, 1]) * y + (y - op.permute_dims(x, [0, 2, 1]))
+
+    case(body, (2, 3, 5), (2, 5, 3)).matches(lambda x, y: x.mT * y + (y - x.mT))

@@ -81,7 +81,10 @@ def _sink(graph: Graph, call: Call) -> Expr | None:
             # The permutation of another operand is free only where it fuses with the work.
             pairs = zip(call.args, plan.operands, strict=False)
             is_free = all(_is_stored(graph, x, wanted) for x, wanted in pairs if wanted)
-            if is_free or operator.fusion <= OpPatternKind.BROADCAST:
+            # With three axes a permutation is its own inverse, so the one that another operand
+            # gains would sink in turn, for ever, unless only the first may lead.
+            may_lead = rank > 3 or position == 0
+            if is_free or (may_lead and operator.fusion <= OpPatternKind.BROADCAST):
                 return _moved(graph, call, plan)
     return None
 
