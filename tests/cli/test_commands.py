@@ -10,7 +10,6 @@ import onnx.parser
 import pytest
 
 import treadle
-from treadle.cli import main
 from treadle.cli.reference import difference
 
 LOOKUP = """<ir_version: 9, opset_import: ["": 18]>
@@ -42,21 +41,6 @@ def folder(tmp_path, monkeypatch):
     np.save("ids.npy", IDS)
     np.save("mask.npy", MASK)
     return tmp_path
-
-
-@pytest.fixture
-def command(capsys):
-    """Run a command line, expecting this status. Return stdout, or stderr after a failure."""
-
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        assert status or not err
-        return err if status else out
-
-    return run
 
 
 def test_run_reads_and_writes_arrays(command):

@@ -9,8 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from treadle.cli import profile
 from treadle.cli.feeds import make_feed, parse_dims, save_arrays
 from treadle.cli.opening import locate, open_model
+from treadle.cli.options import Cache, Dims, Inputs, Json, Source, Target, Threads, examples
 from treadle.cli.reference import differences
 from treadle.cli.report import described, show, value_range
 from treadle.errors import Error
@@ -22,34 +24,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Source = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="An ONNX file, hf://OWNER/REPO/FILE, a TVMScript .py file or a saved .treadle file.",
-    ),
-]
-Dims = Annotated[
-    list[str] | None, typer.Option("--dim", metavar="NAME=N", help="Pin a named size.")
-]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option("--input", metavar="NAME=FILE.npy", help="Give an input. The rest are generated."),
-]
-Target = Annotated[str, typer.Option(help="The machine to compile for.")]
-Threads = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="How many threads run the model.")
-]
-Cache = Annotated[bool, typer.Option(help="Reuse an earlier compilation of the same model.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-
-
-def _examples(*lines: str) -> str:
-    return "\n\n".join(["Examples:", *(f"treadle {line}" for line in lines)])
-
 
 @app.command(
-    epilog=_examples(
+    epilog=examples(
         "run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --check",
         "run model.treadle --input pixel_values=cat.npy -o outputs.npz",
     )
@@ -93,7 +70,7 @@ def run(
 
 @app.command(
     "compile",
-    epilog=_examples(
+    epilog=examples(
         "compile model.onnx -o model.treadle",
         "compile model.onnx --dim batch_size=1 -o model.treadle",
     ),
@@ -126,7 +103,7 @@ def compile_model(
 
 
 @app.command(
-    epilog=_examples(
+    epilog=examples(
         "bench model.onnx --dim batch_size=1 --dim sequence_length=128 --threads 2",
         "bench model.treadle --seconds 10 --json",
     )
@@ -158,6 +135,9 @@ def bench(
         "runs": len(times),
     }
     show({"inputs": [described(*item) for item in feed.items()], "latency": latency}, as_json)
+
+
+app.command(epilog=profile.EXAMPLES)(profile.profile)
 
 
 def main(argv: list[str] | None = None) -> None:

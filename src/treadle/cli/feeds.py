@@ -21,8 +21,8 @@ def _pairs(option: str, form: str, texts: Sequence[str]) -> list[tuple[str, str]
     return [text.partition("=")[::2] for text in texts]
 
 
-def parse_dims(texts: Sequence[str]) -> dict[str, int]:
-    pairs = _pairs("--dim", "NAME=N", texts)
+def parse_dims(texts: Sequence[str], option: str = "--dim") -> dict[str, int]:
+    pairs = _pairs(option, "NAME=N", texts)
     for name, size in pairs:
         if not size.isdecimal():
             raise BadValueError(f"the size {name} must be a count, not {size!r}")

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import treadle
-from treadle.errors import BadKeyError
+from treadle.errors import BadKeyError, BadValueError
 from treadle.ir.late import late
 from treadle.runtime.artifact import is_artifact
 
+if TYPE_CHECKING:
+    from treadle.driver.kernels import Kernels
+
+_kernels = late("treadle.driver.kernels:Kernels")
 _local_path = late("treadle.driver.sources:local_path")
 
 
@@ -28,15 +33,33 @@ def open_model(
     if threads is not None:
         treadle.set_num_threads(threads)
     if not (is_artifact(path) or path.suffix == ".treadle"):
-        with _progress_bar() if sys.stderr.isatty() else nullcontext():
+        with progress_bar():
             return treadle.compile(path, target=target, dims=dims, cache=cache)
     model = treadle.load(path)
+    require_sizes(model, dims)
+    return model
+
+
+def open_kernels(path: Path, dims: Mapping[str, int], target: str, threads: int | None) -> Kernels:
+    """Take a model as far as its kernels, for a command that looks inside it."""
+    if threads is not None:
+        treadle.set_num_threads(threads)
+    if is_artifact(path):
+        raise BadValueError(f"{path} is only code and weights: give the model that it came from")
+    return _kernels(path, target, dims)  # type: ignore[no-any-return]
+
+
+def require_sizes(model: treadle.Model, names: Iterable[str]) -> None:
     sizes = {n: None for spec in model.inputs for n in spec.shape if isinstance(n, str)}
-    for name in dims:
+    for name in names:
         if name not in sizes:
             listed = ", ".join(sizes) or "none"
             raise BadKeyError(f"the model has no size named {name!r}; it has {listed}")
-    return model
+
+
+def progress_bar() -> AbstractContextManager[None]:
+    """Shows what the compiler reports, if there is a terminal to show it on."""
+    return _progress_bar() if sys.stderr.isatty() else nullcontext()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,20 @@ def show(report: dict[str, Any], as_json: bool) -> None:
         print(f"{section}:")
         for record in content if isinstance(content, list) else [content]:
             print(" ", "  ".join(_field(key, value) for key, value in record.items()))
+
+
+def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> None:
+    """The first columns hold `numbers`, which are aligned on the right."""
+    lines = [[_printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        aligns = ">" * numbers + "<" * (len(line) - numbers)
+        print(" ", "  ".join(map("{:{}{}}".format, line, aligns, widths)).rstrip())
+
+
+def _printable(text: str) -> str:
+    """A model's names may hold anything, the terminal's control codes included."""
+    return text if text.isprintable() else repr(text)
 
 
 def _field(key: str, value: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -33,9 +34,13 @@ def build(
     declared = (f.attrs["target"] for f in mod.functions.values() if "target" in f.attrs)
     chosen = Target(target or Target.current() or next(declared, "cpu"))
     cpu = Cpu.of(chosen)
-    passes = build_passes(cpu, pipeline)
+    mod = optimised(mod, chosen, build_passes(cpu, pipeline))
+    return link(mod, cpu, partial(report, "Generating code"))
+
+
+def optimised(mod: IRModule, target: Target, passes: Sequence[Pass]) -> IRModule:
     for done, step in enumerate(passes):
         report("Optimising", done, len(passes))
-        with chosen:
+        with target:
             mod = Sequential([step])(mod)
-    return link(mod, cpu, partial(report, "Generating code"))
+    return mod

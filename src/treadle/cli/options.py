@@ -1,0 +1,34 @@
+"""The arguments and options that the subcommands share."""
+
+from typing import Annotated
+
+import typer
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="An ONNX file, hf://OWNER/REPO/FILE, a TVMScript .py file or a saved .treadle file.",
+    ),
+]
+Dims = Annotated[
+    list[str] | None, typer.Option("--dim", metavar="NAME=N", help="Pin a named size.")
+]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--size", metavar="NAME=N", help="Measure at this size, but leave it symbolic."),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE.npy", help="Give an input. The rest are generated."),
+]
+Target = Annotated[str, typer.Option(help="The machine to compile for.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="How many threads run the model.")
+]
+Cache = Annotated[bool, typer.Option(help="Reuse an earlier compilation of the same model.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def examples(*lines: str) -> str:
+    return "\n\n".join(["Examples:", *(f"treadle {line}" for line in lines)])

@@ -1,0 +1,107 @@
+"""`treadle profile`: a table of a model's kernels, and their calls in Chrome's trace format."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from treadle.cli.feeds import make_feed, parse_dims
+from treadle.cli.opening import locate, open_kernels, progress_bar, require_sizes
+from treadle.cli.options import Dims, Inputs, Json, Sizes, Source, Target, Threads, examples
+from treadle.cli.report import Record, described, show, show_table
+from treadle.errors import BadValueError
+from treadle.ir.late import late
+
+if TYPE_CHECKING:
+    from treadle.tuning.profile import KernelProfile, Profile
+    from treadle.tuning.roofline import Roofline
+
+EXAMPLES = examples(
+    "profile model.onnx --size sequence_length=128 --threads 2",
+    "profile model.onnx --trace trace.json",
+)
+_NAME_WIDTH = 44
+
+_measure = late("treadle.tuning.profile:Profile.measure")
+_roofline = late("treadle.tuning.roofline:Roofline")
+
+
+def profile(
+    source: Source,
+    dim: Dims = None,
+    size: Sizes = None,
+    inputs: Inputs = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", help="Save a typical run, for Perfetto or Chrome."),
+    ] = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Time each kernel of a model, and compare it with what this machine can do."""
+    dims, sizes = parse_dims(dim or []), parse_dims(size or [], "--size")
+    with progress_bar():
+        kernels = open_kernels(locate(source), dims, target, threads)
+        probed = kernels.probed()
+    require_sizes(probed.model, sizes)
+    feed = make_feed(probed.model.inputs, inputs or [], sizes)
+    measured: Profile = _measure(probed, kernels.mod, feed, seconds)
+    if trace:
+        _save_trace(trace, measured)
+    machine: Roofline = _roofline(kernels.cpu)
+    report = {
+        "inputs": [described(*item) for item in feed.items()],
+        "machine": {"peak_gflops": machine.peak / 1e9, "memory_gbs": machine.bandwidth() / 1e9},
+        "latency": {
+            "median_ms": 1e3 * measured.typical.seconds,
+            "in_kernels_ms": 1e3 * measured.seconds,
+            "runs": measured.runs,
+        },
+    }
+    rows = [_row(kernel, measured, machine) for kernel in measured.kernels]
+    show(report | {"kernels": rows if as_json else []}, as_json)
+    if not as_json:
+        header = "ms", "share", "calls", "GFLOP/s", "GB/s", "roofline", "bound", "kernel", "nodes"
+        show_table(header, list(map(_cells, rows)), numbers=6)
+
+
+def _row(kernel: "KernelProfile", whole: "Profile", machine: "Roofline") -> Record:
+    bound, least = max(whole.bounds(kernel, machine).items(), key=lambda item: item[1])
+    return {
+        "name": kernel.name,
+        "sizes": {size.name: value for size, value in kernel.sizes.items()},
+        "nodes": kernel.nodes,
+        "calls": len(kernel.calls),
+        "ms": 1e3 * kernel.seconds,
+        "share": kernel.seconds / whole.seconds,
+        "gflops": kernel.operations / kernel.seconds / 1e9,
+        "gbs": kernel.traffic / kernel.seconds / 1e9,
+        "roofline": least / kernel.seconds,
+        "bound": bound,
+    }
+
+
+def _cells(row: Record) -> list[str]:
+    """Exporters name a node by its path, of which the end says most."""
+    first, *others = row["nodes"] or [""]
+    shortened = first if len(first) <= _NAME_WIDTH else f"...{first[3 - _NAME_WIDTH :]}"
+    figures = "{ms:.3f} {share:.1%} {calls} {gflops:.1f} {gbs:.1f} {roofline:.0%}".format(**row)
+    more = f" and {len(others)} more" * bool(others)
+    return [*figures.split(), row["bound"], row["name"], shortened + more]
+
+
+def _save_trace(path: Path, measured: "Profile") -> None:
+    spans = [("run", 0.0, measured.typical.seconds, list[str]())]
+    spans += [(e.site.name, e.start, e.seconds, e.nodes) for e in measured.typical.events]
+    events = [
+        {"name": name, "ph": "X", "ts": 1e6 * start, "dur": 1e6 * seconds, "pid": 1, "tid": 1}
+        | {"args": {"nodes": nodes}}
+        for name, start, seconds, nodes in spans
+    ]
+    try:
+        path.write_text(json.dumps({"traceEvents": events}))
+    except OSError as error:
+        raise BadValueError(f"cannot write {path}: {error.strerror}") from None
