@@ -9,13 +9,13 @@ import onnx
 
 from treadle import relax
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.values import Item, Tensors, Value
 from treadle.frontend.onnx import operators  # noqa: F401 (fills the registry)
-from treadle.frontend.onnx.builder import Builder
 from treadle.frontend.onnx.reading import read_initializers
 from treadle.frontend.onnx.schemas import opsets_of
 from treadle.frontend.onnx.signature import Extent, Signature
 from treadle.frontend.onnx.survey import refuse_unsupported
-from treadle.frontend.onnx.values import Item, Tensors, Value
 from treadle.frontend.onnx.walk import Context, convert_nodes, function_key
 from treadle.ir.module import IRModule
 

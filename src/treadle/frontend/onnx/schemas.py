@@ -11,8 +11,8 @@ import onnx
 from onnx import AttributeProto, defs, helper
 
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+from treadle.frontend.building.values import Item, Tensors, Value
 from treadle.frontend.onnx.reading import CODES
-from treadle.frontend.onnx.values import Item, Tensors, Value
 from treadle.tir import IntImm
 
 Schema: TypeAlias = Any

@@ -9,13 +9,13 @@ import onnx
 from onnx import AttributeProto, defs
 
 from treadle.errors import UnsupportedError
+from treadle.frontend.building.refusal import refuse
 from treadle.frontend.onnx.ordering import named
 from treadle.frontend.onnx.reading import DTYPES, dtype_name, read_attribute
 from treadle.frontend.onnx.registry import find_converter, find_schema
 from treadle.frontend.onnx.schemas import attributes_of, domain_of, has_body, opsets_of
 from treadle.frontend.onnx.walk import Context, function_key
 
-_NAMES_SHOWN = 3
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "output_type")
 _RANDOM = ("Bernoulli",)
 """Operators whose function bodies draw random numbers."""
@@ -31,14 +31,7 @@ def refuse_unsupported(graph: onnx.GraphProto, context: Context) -> None:
         function = survey.called.pop()
         opsets = {**context.opsets, **opsets_of(function.opset_import)}
         survey.nodes(function.node, opsets, f"{function.name}/")
-    if survey.missing:
-        lines = [
-            f"  {what} ({len(names)}×): {', '.join(names[:_NAMES_SHOWN])}"
-            + (", ..." if len(names) > _NAMES_SHOWN else "")
-            for what, names in sorted(survey.missing.items())
-        ]
-        heading = f"the model (opset {opset}) uses what Treadle does not support:"
-        raise UnsupportedError("\n".join([heading, *lines]))
+    refuse(f"the model (opset {opset})", survey.missing)
 
 
 class _Survey:

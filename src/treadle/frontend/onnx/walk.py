@@ -9,12 +9,12 @@ from typing import Any
 import onnx
 
 from treadle.errors import BadValueError, Error, UnsupportedError
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.values import Item, Tensors, Value
 from treadle.frontend.onnx import schemas
-from treadle.frontend.onnx.builder import Builder
 from treadle.frontend.onnx.ordering import captures, ordered
 from treadle.frontend.onnx.reading import read_attribute, read_initializers
 from treadle.frontend.onnx.registry import Converter, find_converter, find_schema
-from treadle.frontend.onnx.values import Item, Tensors, Value
 from treadle.ir.span import SourceName, Span
 
 _DEEPEST = 40

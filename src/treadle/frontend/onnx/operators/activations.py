@@ -6,17 +6,14 @@ from collections.abc import Callable
 from typing import Literal
 
 from treadle import tir
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.operators.elementwise import add, clip, expm1, multiply
+from treadle.frontend.building.arithmetic import add, expm1, multiply, softplus
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.values import Value
+from treadle.frontend.onnx.operators.elementwise import clip
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value
 from treadle.relax import op
 from treadle.tir import PrimExpr, Select, math
 from treadle.tir.op import maximum, minimum
-
-
-def _softplus(x: PrimExpr) -> PrimExpr:
-    return maximum(x, 0) + math.log1p(math.exp(-math.abs(x)))
 
 
 def _zero(like: PrimExpr) -> PrimExpr:
@@ -29,11 +26,11 @@ FORMULAS: dict[str, Callable[..., PrimExpr]] = {
     "Elu": lambda x, alpha=1.0: Select(x < 0, expm1(x) * alpha, x),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: minimum(maximum(x * alpha + beta, 0), 1),
     "LeakyRelu": lambda x, alpha=0.01: Select(x < 0, x * alpha, x),
-    "Mish": lambda x: x * math.tanh(_softplus(x)),
+    "Mish": lambda x: x * math.tanh(softplus(x)),
     "Relu": lambda x: maximum(x, 0),
     "ScaledTanh": lambda x, alpha=1.0, beta=1.0: math.tanh(x * beta) * alpha,
     "Sigmoid": math.sigmoid,
-    "Softplus": _softplus,
+    "Softplus": softplus,
     "Softsign": lambda x: x / (math.abs(x) + 1),
     "Tanh": math.tanh,
     "ThresholdedRelu": lambda x, alpha=1.0: Select(x > alpha, x, _zero(x)),

@@ -6,26 +6,24 @@ from math import inf
 from typing import Any
 
 from treadle import tir
-from treadle.dtype import BOOL, INT64
+from treadle.dtype import INT64
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.operators.creation import positions
-from treadle.frontend.onnx.operators.elementwise import add, subtract, where
-from treadle.frontend.onnx.operators.shapes import quotient, transpose
-from treadle.frontend.onnx.operators.slicing import concat, padded
+from treadle.frontend.building.arithmetic import add, subtract
+from treadle.frontend.building.arrangement import concat, positions, quotient, transpose
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.padding import padded
+from treadle.frontend.building.products import HEADS_AND_POSITIONS, attend, mask_as_bias
+from treadle.frontend.building.values import Value
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, ZERO, Shape, size
 from treadle.tir import PrimExpr
-
-_HEADS_AND_POSITIONS = [0, 2, 1, 3]
 
 
 def with_heads(b: Builder, x: Value, heads: int | None) -> Value:
     """As (batch, position, head, feature)."""
     if x.rank == 4:
-        return transpose(b, x, _HEADS_AND_POSITIONS)
+        return transpose(b, x, HEADS_AND_POSITIONS)
     batch, length, width = x.extents(3, "a query, key or value without an axis of heads")
     if heads is None:
         raise BadValueError("inputs of three axes need `q_num_heads` and `kv_num_heads`")
@@ -64,13 +62,13 @@ def attention(
         raise BadValueError("give both `past_key` and `past_value`, or `nonpad_kv_seqlen`")
     q = with_heads(b, query, q_num_heads)
     k, v = (with_heads(b, x, kv_num_heads) for x in (key, value))
-    present = [transpose(b, x, _HEADS_AND_POSITIONS) for x in (k, v)]
+    present = [transpose(b, x, HEADS_AND_POSITIONS) for x in (k, v)]
     offset = Value.tracked(ZERO)
     if past_key and past_value:
         present = [
             concat(b, *pair, axis=2) for pair in zip((past_key, past_value), present, strict=True)
         ]
-        k, v = (transpose(b, x, _HEADS_AND_POSITIONS) for x in present)
+        k, v = (transpose(b, x, HEADS_AND_POSITIONS) for x in present)
         offset = Value.tracked(past_key.shape[2])
     (batch, queries, heads, depth), (_, keys, shared, _) = q.shape, k.shape
     k, v = (
@@ -89,27 +87,20 @@ def attention(
     if is_causal or right_window_size >= 0:
         lead = 0 if is_causal else right_window_size
         allowed.append(b.call(op.greater_equal, lag, b.scalar(-lead, INT64)))
-    terms = [_bias(b, mask, q) for mask in allowed]
+    terms = [mask_as_bias(b, mask, q.dtype) for mask in allowed]
     if attn_mask:
-        terms.append(_fitted(b, _bias(b, attn_mask, q), [batch, heads, queries, keys]))
+        terms.append(_fitted(b, mask_as_bias(b, attn_mask, q.dtype), [batch, heads, queries, keys]))
 
     bias = add(b, *terms) if terms else None
     if bias:
         bias = b.reshape(bias, [*[ONE] * (4 - bias.rank), *bias.shape])
-    result = b.call(op.nn.attention, q, k, v, bias, scale=scale)
-    if bias and (attn_mask or nonpad_kv_seqlen or left_window_size >= 0):
-        result = _zero_where_masked(b, result, bias)
+    may_be_blind = bool(attn_mask or nonpad_kv_seqlen or left_window_size >= 0)
+    result = attend(b, q, k, v, bias, may_be_blind, scale=scale)
     is_flat = query.rank == 3
     return [
-        joined_heads(b, result) if is_flat else transpose(b, result, _HEADS_AND_POSITIONS),
+        joined_heads(b, result) if is_flat else transpose(b, result, HEADS_AND_POSITIONS),
         *present,
     ]
-
-
-def _bias(b: Builder, mask: Value, like: Value) -> Value:
-    if mask.dtype != BOOL:
-        return b.cast(mask, like.dtype)
-    return where(b, mask, b.scalar(0, like.dtype), b.scalar(-inf, like.dtype))
 
 
 def _fitted(b: Builder, bias: Value, scores: Shape) -> Value:
@@ -118,10 +109,3 @@ def _fitted(b: Builder, bias: Value, scores: Shape) -> Value:
     before, after = [ZERO] * bias.rank, [*[ZERO] * (bias.rank - 1), lacking]
     whole = padded(b, bias, before, after, b.scalar(-inf, bias.dtype))
     return b.broadcastable(b.conform(whole, [*whole.shape[:-1], scores[-1]]), scores)
-
-
-def _zero_where_masked(b: Builder, result: Value, bias: Value) -> Value:
-    """A query that may see no key gives zeros, where a softmax would give NaN."""
-    peak = transpose(b, b.call(op.max, bias, [3], True), _HEADS_AND_POSITIONS)
-    is_blind = b.call(op.equal, peak, b.scalar(-inf, bias.dtype))
-    return where(b, is_blind, b.scalar(0, result.dtype), result)

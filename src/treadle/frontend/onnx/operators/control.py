@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from treadle import tir
 from treadle.dtype import BOOL
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import BEYOND, integer
-from treadle.frontend.onnx.operators.indexing import gather
-from treadle.frontend.onnx.operators.sequences import stack
-from treadle.frontend.onnx.operators.shapes import transpose
+from treadle.frontend.building.arrangement import stack, transpose
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.gathering import gather
+from treadle.frontend.building.integers import BEYOND, integer
+from treadle.frontend.building.routines import Loop, Step, Values, branch, verdict
+from treadle.frontend.building.sizes import plainest
+from treadle.frontend.building.values import Item, Value
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.routines import Loop, Step, Values, branch, verdict
-from treadle.frontend.onnx.sizes import plainest
-from treadle.frontend.onnx.values import Item, Value
 from treadle.frontend.onnx.walk import Subgraph
 from treadle.relax import op
 from treadle.te.topi.shapes import inserted, normalize_axis, replaced, without

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import te, tir
-from treadle.dtype import INT64
+from treadle.dtype import FLOAT64, INT64
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import extents, integer
-from treadle.frontend.onnx.operators.elementwise import FLOAT64
+from treadle.frontend.building.arrangement import positions
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.integers import extents, integer
+from treadle.frontend.building.values import Value, is_trackable
 from treadle.frontend.onnx.reading import read_dtype
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value, is_trackable
 from treadle.relax import op
 from treadle.te.topi.creation import range_length
 from treadle.te.topi.elementwise import precise
-from treadle.te.topi.shapes import ONE, ZERO, Index, inserted, normalize_axis, without
+from treadle.te.topi.shapes import Index, inserted, normalize_axis, without
 from treadle.tir import IntImm, PrimExpr, Select
 
 
@@ -48,11 +48,6 @@ def constant_of_shape(b: Builder, shape: Value, value: NDArray[Any] | None = Non
     if fill.size != 1:
         raise BadValueError(f"`value` must have one element, not {fill.size}")
     return b.stretch(Value.constant(fill.reshape(())), extents(b, shape))
-
-
-def positions(b: Builder, count: PrimExpr, trailing: int = 0) -> Value:
-    """The integers below `count`, along an axis that has so many axes of extent 1 after it."""
-    return b.reshape(b.call(op.arange, ZERO, count, ONE, INT64), [count, *[ONE] * trailing])
 
 
 @converts("Range")

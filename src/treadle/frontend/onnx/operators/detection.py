@@ -9,11 +9,11 @@ from typing import Literal
 
 from treadle import te, tir
 from treadle.dtype import FLOAT32, INT64, DataType
-from treadle.frontend.onnx.builder import Builder
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.values import Value
+from treadle.frontend.building.windows import per_axis
 from treadle.frontend.onnx.operators.indexing import compress
-from treadle.frontend.onnx.operators.windows import per_axis
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value
 from treadle.relax import op
 from treadle.te.procedure import Procedure
 from treadle.te.reduction import lowest

@@ -2,42 +2,40 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import relax, te, tir
-from treadle.dtype import BOOL, INT64, DataType
-from treadle.errors import BadTypeError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import integer
+from treadle import tir
+from treadle.dtype import BOOL, FLOAT64, INT64, DataType
+from treadle.frontend.building.arithmetic import (
+    Build,
+    OnSizes,
+    add,
+    bit_cast,
+    divide,
+    expm1,
+    floor_mod,
+    folding,
+    is_divisor,
+    maximum,
+    minimum,
+    multiply,
+    subtract,
+    where,
+)
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.integers import integer
+from treadle.frontend.building.values import Value
 from treadle.frontend.onnx.reading import read_dtype
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value
 from treadle.relax import op
 from treadle.tir import PrimExpr, Select, math
 
-FLOAT64 = DataType("float64")
 
-_Build = Callable[..., relax.Expr]
-_OnSizes = Callable[..., PrimExpr] | None
-
-
-def _unary(op_type: str, build: _Build, on_sizes: _OnSizes = None) -> None:
+def _unary(op_type: str, build: Build, on_sizes: OnSizes = None) -> None:
     converts(op_type)(lambda b, x: b.elementwise(build, on_sizes, x))
-
-
-def _folding(op_type: str, build: _Build, on_sizes: _OnSizes = None) -> Callable[..., Value]:
-    """Register an operator of two operands, or of any number that it combines from the left."""
-
-    @converts(op_type)
-    def convert(b: Builder, *operands: Value) -> Value:
-        return functools.reduce(functools.partial(b.elementwise, build, on_sizes), operands)
-
-    return convert
 
 
 _unary("Abs", op.abs, lambda x: tir.op.maximum(x, -x))
@@ -54,47 +52,34 @@ for _name in (
     _unary(_name, getattr(op, _name.lower()))
 
 # Before opset 7 these broadcast only on request, by an attribute that is refused.
-add = _folding("Add", op.add, tir.op.add)
-subtract = _folding("Sub", op.subtract, tir.op.subtract)
-multiply = _folding("Mul", op.multiply, tir.op.multiply)
-maximum = _folding("Max", op.maximum, tir.op.maximum)
-minimum = _folding("Min", op.minimum, tir.op.minimum)
-_folding("Sum", op.add, tir.op.add)
-_folding("Equal", op.equal, tir.op.equal)
-_folding("Less", op.less, tir.op.less)
-_folding("LessOrEqual", op.less_equal, tir.op.less_equal)
-_folding("Greater", op.greater, tir.op.greater)
-_folding("GreaterOrEqual", op.greater_equal, tir.op.greater_equal)
-_folding("And", op.logical_and, tir.op.logical_and)
-_folding("Or", op.logical_or, tir.op.logical_or)
-_folding("Xor", op.logical_xor, tir.op.not_equal)
-_folding("BitwiseAnd", op.bitwise_and)
-_folding("BitwiseOr", op.bitwise_or)
-_folding("BitwiseXor", op.bitwise_xor)
+converts("Add")(add)
+converts("Sub")(subtract)
+converts("Mul")(multiply)
+converts("Max")(maximum)
+converts("Min")(minimum)
+converts("Sum")(add)
+converts("Equal")(folding(op.equal, tir.op.equal))
+converts("Less")(folding(op.less, tir.op.less))
+converts("LessOrEqual")(folding(op.less_equal, tir.op.less_equal))
+converts("Greater")(folding(op.greater, tir.op.greater))
+converts("GreaterOrEqual")(folding(op.greater_equal, tir.op.greater_equal))
+converts("And")(folding(op.logical_and, tir.op.logical_and))
+converts("Or")(folding(op.logical_or, tir.op.logical_or))
+converts("Xor")(folding(op.logical_xor, tir.op.not_equal))
+converts("BitwiseAnd")(folding(op.bitwise_and))
+converts("BitwiseOr")(folding(op.bitwise_or))
+converts("BitwiseXor")(folding(op.bitwise_xor))
 
 
-def _is_divisor(b: Builder, y: Value) -> bool:
-    """Whether sizes can be divided by `y` at import."""
-    return y.elements is not None and all(b.facts.prove(n != 0) for n in y.elements.flat)
-
-
-@converts("Div")
-def divide(b: Builder, x: Value, y: Value) -> Value:
-    return b.elementwise(op.divide, tir.op.truncdiv if _is_divisor(b, y) else None, x, y)
+converts("Div")(divide)
 
 
 @converts("Mod")
 def modulo(b: Builder, x: Value, y: Value, fmod: Literal[0, 1] = 0) -> Value:
     if x.dtype.is_float and not fmod:
-        return b.map("floor_mod", _floor_mod, x, y)
+        return b.map("floor_mod", floor_mod, x, y)
     build, on_sizes = (op.mod, tir.op.truncmod) if fmod else (op.floor_mod, tir.op.floormod)
-    return b.elementwise(build, on_sizes if _is_divisor(b, y) else None, x, y)
-
-
-def _floor_mod(x: PrimExpr, y: PrimExpr) -> PrimExpr:
-    """Even a remainder of zero has the divisor's sign."""
-    rest = math.fmod(x, y)
-    return math.copysign(Select(tir.op.all(rest != 0, (rest < 0) != (y < 0)), rest + y, rest), y)
+    return b.elementwise(build, on_sizes if is_divisor(b, y) else None, x, y)
 
 
 @converts("Mean")
@@ -125,12 +110,6 @@ def _holds(dtype: DataType, numbers: NDArray[Any]) -> bool:
         return np.array_equal(numbers.astype(dtype.numpy), numbers)
 
 
-def expm1(x: PrimExpr) -> PrimExpr:
-    """Near zero, `exp(x) - 1` would cancel to noise."""
-    half = math.tanh(x * 0.5)
-    return Select(math.abs(x) < 0.5, half * 2 / (1 - half), math.exp(x) - 1)
-
-
 converts("Expm1")(lambda b, x: b.map("expm1", expm1, x))
 converts("Log1p")(lambda b, x: b.map("log1p", math.log1p, x))
 
@@ -159,9 +138,7 @@ def bit_shift(b: Builder, x: Value, y: Value, direction: Literal["LEFT", "RIGHT"
     return b.map("bit_shift", shifted, x, y)
 
 
-@converts("Where")
-def where(b: Builder, condition: Value, x: Value, y: Value) -> Value:
-    return b.elementwise(op.where, Select, condition, x, y)
+converts("Where")(where)
 
 
 @converts("Clip")
@@ -191,17 +168,8 @@ def cast_like(
 
 
 @converts("BitCast")
-def bit_cast(b: Builder, x: Value, to: int) -> Value:
-    dtype = read_dtype(to)
-    if dtype.numpy.itemsize != x.dtype.numpy.itemsize:
-        raise BadTypeError(f"{x.dtype} and {dtype} differ in width")
-    if BOOL in (x.dtype, dtype):
-        return b.cast(x, dtype)
-    return b.kernel(_reinterpreted, x, dtype)
-
-
-def _reinterpreted(x: te.Tensor, dtype: DataType) -> te.Tensor:
-    return te.tabulate(x.shape, lambda i: tir.builtin.reinterpret(dtype, x(*i)), "reinterpreted")
+def reinterpret(b: Builder, x: Value, to: int) -> Value:
+    return bit_cast(b, x, read_dtype(to))
 
 
 @converts("Dropout", since=7)

@@ -9,14 +9,13 @@ from typing import Literal
 import numpy as np
 
 from treadle import te, tir
-from treadle.dtype import FLOAT32
+from treadle.dtype import FLOAT32, FLOAT64
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import extents, integers
-from treadle.frontend.onnx.operators.elementwise import FLOAT64
-from treadle.frontend.onnx.operators.windows import by_rank
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.integers import extents, integers
+from treadle.frontend.building.values import Value, fixed
+from treadle.frontend.building.windows import by_rank
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value, fixed
 from treadle.relax import op
 from treadle.te.topi import image
 from treadle.te.topi.shapes import Index, Shape, normalize_axes, size

@@ -8,34 +8,22 @@ from typing import Literal
 
 from treadle import relax, te, tir
 from treadle.dtype import INT64
-from treadle.errors import BadIndexError, BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import integer, sizes
-from treadle.frontend.onnx.operators.slicing import part
+from treadle.errors import BadValueError
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.gathering import gather, nonzero, top_k
+from treadle.frontend.building.integers import sizes
+from treadle.frontend.building.values import Value
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value
 from treadle.relax import op
 from treadle.te.topi import sets
-from treadle.te.topi.shapes import ZERO, Index, replaced, size
-from treadle.tir import IntImm, PrimExpr, Select
+from treadle.te.topi.shapes import Index, replaced, size
+from treadle.tir import PrimExpr, Select
 from treadle.tir.builtin import checked_index
 
 _Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
-@converts("Gather")
-def gather(b: Builder, data: Value, indices: Value, axis: int = 0) -> Value:
-    axis = data.axis(axis)
-    known, extent = indices.array, data.shape[axis]
-    if known is not None and isinstance(extent, IntImm):
-        outside = known[(known < -extent.value) | (known >= extent.value)]
-        if outside.size:
-            raise BadIndexError(
-                f"the index {outside[0]} is outside an axis of extent {extent.value}"
-            )
-        if data.elements is not None and indices.elements is not None:
-            return Value.tracked(data.elements.take(known, axis), data.dtype)
-    return b.call(op.take, data, indices, axis)
+converts("Gather")(gather)
 
 
 @converts("GatherElements")
@@ -145,10 +133,7 @@ def reverse_sequence(
     return b.kernel(reverse_sequence, data, b.conform(lengths, [data.shape[batch_axis]]))
 
 
-@converts("NonZero")
-def nonzero(b: Builder, data: Value) -> Value:
-    [count] = sizes(b, b.kernel(sets.count_nonzero, data))
-    return b.kernel(sets.nonzero, data, count)
+converts("NonZero")(nonzero)
 
 
 @converts("Compress")
@@ -167,16 +152,4 @@ def unique(b: Builder, data: Value, axis: int | None = None, sorted: int = 1) ->
     return [values, indices, inverse, counts]
 
 
-@converts("TopK")
-def top_k(
-    b: Builder, data: Value, k: Value | int, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> list[Value]:
-    """The result is always sorted, which is one of the orders that `sorted=0` allows."""
-    axis, count = data.axis(axis), b.extent(integer(b, k, "`k`"), "`k`")
-    b.require(count <= data.shape[axis], "cannot pick %d of %d elements", count, data.shape[axis])
-    if isinstance(count, IntImm) and count.value > 0:
-        both = op.topk(b.expr(data), count.value, axis, "both", bool(largest), INT64)
-        return [Value.of(field) for field in b.fields(b.emit(both))]
-    order = b.call(op.argsort, data, axis, bool(largest), INT64)
-    indices = part(b, order, axis, ZERO, count, inbound=True)
-    return [gather_elements(b, data, indices, axis), indices]
+converts("TopK")(top_k)

@@ -8,18 +8,16 @@ from typing import Literal
 from treadle import tir
 from treadle.dtype import BOOL, INT32
 from treadle.errors import BadValueError, UnsupportedError
-from treadle.frontend.onnx.builder import Builder
+from treadle.frontend.building.arithmetic import add, where
+from treadle.frontend.building.arrangement import parts_of, positions, quotient
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.gathering import gather
+from treadle.frontend.building.products import matmul
+from treadle.frontend.building.values import Value
 from treadle.frontend.onnx.operators.activations import gelu
 from treadle.frontend.onnx.operators.attention import joined_heads, with_heads
-from treadle.frontend.onnx.operators.creation import positions
-from treadle.frontend.onnx.operators.elementwise import add, where
-from treadle.frontend.onnx.operators.indexing import gather
 from treadle.frontend.onnx.operators.normalizations import layer_norm
-from treadle.frontend.onnx.operators.products import matmul
-from treadle.frontend.onnx.operators.shapes import quotient
-from treadle.frontend.onnx.operators.slicing import parts_of
 from treadle.frontend.onnx.registry import MICROSOFT, converts
-from treadle.frontend.onnx.values import Value
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, shown, wide
 

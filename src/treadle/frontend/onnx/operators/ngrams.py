@@ -11,12 +11,12 @@ import numpy as np
 from treadle import te, tir
 from treadle.dtype import FLOAT32, INT64
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.operators.elementwise import minimum, multiply
+from treadle.frontend.building.arithmetic import minimum, multiply
+from treadle.frontend.building.arrangement import concat
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.values import Value, fixed
 from treadle.frontend.onnx.operators.indexing import scatter_elements
-from treadle.frontend.onnx.operators.slicing import concat
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value, fixed
 from treadle.te.topi.shapes import Index
 from treadle.tir import PrimExpr
 

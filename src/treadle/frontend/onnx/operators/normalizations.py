@@ -6,37 +6,30 @@ from collections.abc import Sequence
 from typing import Literal
 
 from treadle import te, tir
+from treadle.dtype import FLOAT64
 from treadle.errors import BadValueError, UnsupportedError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.operators.elementwise import FLOAT64, add, divide, multiply, subtract
-from treadle.frontend.onnx.operators.reductions import Over
-from treadle.frontend.onnx.operators.shapes import quotient
+from treadle.frontend.building.arithmetic import add, multiply
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.statistics import (
+    Over,
+    affine,
+    in_groups,
+    inverse_deviation,
+    moments,
+    normalized_by,
+    per_channel,
+    standardized,
+)
+from treadle.frontend.building.values import Value
 from treadle.frontend.onnx.reading import read_dtype
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, Index, normalize_axes, replaced, size
 from treadle.tir import PrimExpr, Select, math
 
 
-def moments(b: Builder, data: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The mean and the variance, with the axes kept."""
-    x, over = b.precise(data), Over(b, axes)
-    return over(op.mean, x), b.call(op.variance, x, list(axes), True)
-
-
-def inverse_deviation(b: Builder, variance: Value, epsilon: float) -> Value:
-    return b.call(op.rsqrt, add(b, variance, b.scalar(epsilon, variance.dtype)))
-
-
 def _stashed(b: Builder, data: Value, stash_type: int) -> Value:
     return b.cast(data, FLOAT64) if read_dtype(stash_type) == FLOAT64 else data
-
-
-def _standardized(b: Builder, data: Value, first: int, epsilon: float) -> Value:
-    """With a mean of 0 and a variance of 1 over the axes from `first` on."""
-    one, zero = (b.stretch(b.scalar(n, data.dtype), data.shape[first:]) for n in (1, 0))
-    return b.call(op.nn.layer_norm, data, one, zero, list(range(first, data.rank)), epsilon)
 
 
 @converts("LayerNormalization")
@@ -56,7 +49,7 @@ def layer_norm(
         result = b.call(op.nn.layer_norm, x, *(b.stretch(v, row) for v in affine), axes, epsilon)
     else:  # the scale or the bias may vary from row to row, which the operator cannot express
         scale, bias = (b.broadcastable(value, x.shape) for value in affine)
-        result = add(b, multiply(b, _standardized(b, x, axes[0], epsilon), scale), bias)
+        result = add(b, multiply(b, standardized(b, x, axes[0], epsilon), scale), bias)
     if len(b.outputs) == 1:
         return [b.cast(result, data.dtype)]
     mean, variance = moments(b, x, axes)
@@ -79,12 +72,6 @@ def rms_norm(
         return b.call(op.nn.rms_norm, x, b.stretch(scale, row), axes, epsilon)
     normal = b.call(op.nn.rms_norm, x, b.stretch(b.scalar(1, x.dtype), row), axes, epsilon)
     return multiply(b, b.cast(normal, scale.dtype), b.broadcastable(scale, x.shape))
-
-
-def per_channel(b: Builder, vector: Value, data: Value) -> Value:
-    """A vector with one element for each channel of `data`, shaped to broadcast against it."""
-    channels = data.shape[data.axis(1)]
-    return b.reshape(b.conform(vector, [channels]), [channels, *[ONE] * (data.rank - 2)])
 
 
 @converts("BatchNormalization", since=7)
@@ -124,29 +111,16 @@ def batch_norm(
         for given, *pair in zip(vectors[2:], old, (mean, variance), strict=True):
             moved = b.map("running", lambda old, new: old * momentum + new * (1 - momentum), *pair)
             running.append(b.cast(b.reshape(moved, given.shape), given.dtype))
-    deviation = b.call(op.sqrt, add(b, variance, b.scalar(epsilon, x.dtype)))
-    result = add(b, multiply(b, subtract(b, x, mean), divide(b, scale, deviation)), bias)
+    result = normalized_by(b, x, scale, bias, mean, variance, epsilon)
     return [b.cast(b.reshape(result, data.shape), data.dtype), *running]
-
-
-def _affine(b: Builder, normal: Value, scale: Value, bias: Value) -> Value:
-    scale, bias = (per_channel(b, b.cast(v, normal.dtype), normal) for v in (scale, bias))
-    return add(b, multiply(b, normal, scale), bias)
 
 
 @converts("InstanceNormalization", since=6)
 def instance_norm(
     b: Builder, data: Value, scale: Value, bias: Value, epsilon: float = 1e-5
 ) -> Value:
-    normal = _standardized(b, b.precise(data), data.axis(2), epsilon)
-    return b.cast(_affine(b, normal, scale, bias), data.dtype)
-
-
-def _in_groups(b: Builder, data: Value, count: int, epsilon: float) -> Value:
-    """Standardised, as (batch, group, the rest)."""
-    channels = quotient(b, data.shape[data.axis(1)], count, "the number of channels")
-    shape = [data.shape[0], tir.index(count), size([channels, *data.shape[2:]])]
-    return _standardized(b, b.reshape(b.precise(data), shape), 2, epsilon)
+    normal = standardized(b, b.precise(data), data.axis(2), epsilon)
+    return b.cast(affine(b, normal, scale, bias), data.dtype)
 
 
 @converts("GroupNormalization", since=18)
@@ -154,7 +128,7 @@ def old_group_norm(
     b: Builder, data: Value, scale: Value, bias: Value, num_groups: int, epsilon: float = 1e-5
 ) -> Value:
     """The scale and the bias are per group here, and per channel from opset 21."""
-    result = _affine(b, _in_groups(b, data, num_groups, epsilon), scale, bias)
+    result = affine(b, in_groups(b, data, num_groups, epsilon), scale, bias)
     return b.cast(b.reshape(result, data.shape), data.dtype)
 
 
@@ -168,8 +142,8 @@ def group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    normal = _in_groups(b, _stashed(b, data, stash_type), num_groups, epsilon)
-    return b.cast(_affine(b, b.reshape(normal, data.shape), scale, bias), data.dtype)
+    normal = in_groups(b, _stashed(b, data, stash_type), num_groups, epsilon)
+    return b.cast(affine(b, b.reshape(normal, data.shape), scale, bias), data.dtype)
 
 
 @converts("MeanVarianceNormalization")

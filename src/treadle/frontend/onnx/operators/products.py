@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 from treadle import te, tir
+from treadle.dtype import FLOAT64
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.operators.elementwise import FLOAT64, add, multiply
-from treadle.frontend.onnx.operators.shapes import transpose
+from treadle.frontend.building.arithmetic import add, multiply
+from treadle.frontend.building.arrangement import transpose
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.products import matmul
+from treadle.frontend.building.values import Value
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.sizes import plainest
-from treadle.frontend.onnx.values import Value
 from treadle.relax import op
 from treadle.te.procedure import Procedure
 from treadle.te.topi.shapes import ONE, shown
 
-
-@converts("MatMul")
-def matmul(b: Builder, x: Value, y: Value) -> Value:
-    if x.rank == 0 or y.rank == 0:
-        raise BadValueError(f"cannot multiply {shown(x.shape)} by {shown(y.shape)}")
-    *_, inner = y.shape[:-1] or y.shape
-    depth = plainest([x.shape[-1], inner])
-    batch = b.broadcast([x.shape[:-2], y.shape[:-2]])
-    x = b.conform(x, [*x.shape[:-1], depth])
-    y = b.conform(y, [*y.shape[:-2], depth, *y.shape[1:][-1:]])
-    x, y = (b.broadcastable(v, [*batch, *v.shape[-2:]]) for v in (x, y))
-    return b.call(op.matmul, x, y)
+converts("MatMul")(matmul)
 
 
 @converts("Gemm", since=7)

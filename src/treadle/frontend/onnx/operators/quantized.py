@@ -5,16 +5,16 @@ from __future__ import annotations
 from treadle import tir
 from treadle.dtype import FLOAT32, INT32, INT64, DataType
 from treadle.errors import BadTypeError, BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.operators.convolutions import conv
-from treadle.frontend.onnx.operators.creation import positions
-from treadle.frontend.onnx.operators.elementwise import divide, multiply, subtract
-from treadle.frontend.onnx.operators.products import matmul
-from treadle.frontend.onnx.operators.reductions import Over
-from treadle.frontend.onnx.operators.windows import AutoPad, Ints
+from treadle.frontend.building.arithmetic import divide, multiply, subtract
+from treadle.frontend.building.arrangement import positions
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.convolutions import conv
+from treadle.frontend.building.products import matmul
+from treadle.frontend.building.statistics import Over
+from treadle.frontend.building.values import Value
+from treadle.frontend.building.windows import AutoPad, Ints
 from treadle.frontend.onnx.reading import read_dtype
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, replaced, size
 from treadle.tir import PrimExpr, Select, math

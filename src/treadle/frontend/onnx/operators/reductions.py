@@ -2,50 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
-import numpy as np
-
-from treadle import relax, tir
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import Integers, around_axis, axes_of, spread, without_axes
-from treadle.frontend.onnx.operators.creation import positions
-from treadle.frontend.onnx.operators.elementwise import FLOAT64, add, multiply
+from treadle.frontend.building.arithmetic import Build, multiply
+from treadle.frontend.building.arrangement import positions
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.integers import Integers, around_axis, axes_of, spread, without_axes
+from treadle.frontend.building.statistics import Over, log_sum_exp, real
+from treadle.frontend.building.values import Value, static
 from treadle.frontend.onnx.operators.shapes import flatten
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value, static
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, ZERO
-from treadle.tir import PrimExpr, Select, math
-
-_Build = Callable[..., relax.Expr]
-_ON_SIZES = {
-    op.sum: tir.op.add,
-    op.prod: tir.op.multiply,
-    op.max: tir.op.maximum,
-    op.min: tir.op.minimum,
-}
-
-
-@dataclass(frozen=True)
-class Over:
-    """Applies Relax's reductions over some axes."""
-
-    b: Builder
-    axes: Sequence[int]
-    keepdims: bool = True
-
-    def __call__(self, build: _Build, x: Value) -> Value:
-        if not self.axes:
-            return x
-        if x.elements is None or not x.elements.size or x.dtype.is_bool or build not in _ON_SIZES:
-            return self.b.call(build, x, list(self.axes), self.keepdims)
-        elements, combine = x.elements, np.frompyfunc(_ON_SIZES[build], 2, 1)
-        for axis in sorted(self.axes, reverse=True):
-            elements = np.asarray(combine.reduce(elements, axis, keepdims=self.keepdims), object)
-        return Value.tracked(np.frompyfunc(self.b.simplify, 1, 1)(elements), x.dtype)
 
 
 def _reduction(op_type: str, formula: Callable[[Over, Value], Value]) -> None:
@@ -74,24 +43,9 @@ def _reduction(op_type: str, formula: Callable[[Over, Value], Value]) -> None:
         return result if keepdims else b.reshape(result, without_axes(b, data.shape, named))
 
 
-def _real(b: Builder, x: Value) -> Value:
-    return b.precise(x) if x.dtype.is_float else b.cast(x, FLOAT64)
-
-
 def _sum_of_squares(over: Over, x: Value) -> Value:
     x = over.b.precise(x)
     return over(op.sum, multiply(over.b, x, x))
-
-
-def _log_sum_exp(over: Over, x: Value) -> Value:
-    b, x = over.b, _real(over.b, x)
-    peak = b.map("finite", _finite_or_zero, Over(b, over.axes)(op.max, x))
-    total = over(op.sum, b.map("weight", lambda x, peak: math.exp(x - peak), x, peak))
-    return add(b, b.call(op.log, total), b.reshape(peak, total.shape))
-
-
-def _finite_or_zero(x: PrimExpr) -> PrimExpr:
-    return Select(math.isfinite(x), x, tir.const(0, x.dtype))
 
 
 _reduction("ReduceMax", lambda over, x: over(op.max, x))
@@ -100,15 +54,13 @@ _reduction("ReduceMin", lambda over, x: over(op.min, x))
 _reduction("ReduceProd", lambda over, x: over(op.prod, x))
 _reduction("ReduceSum", lambda over, x: over(op.sum, x))
 _reduction("ReduceL1", lambda over, x: over(op.sum, over.b.call(op.abs, x)))
-_reduction(
-    "ReduceL2", lambda over, x: over.b.call(op.sqrt, _sum_of_squares(over, _real(over.b, x)))
-)
-_reduction("ReduceLogSum", lambda over, x: over.b.call(op.log, over(op.sum, _real(over.b, x))))
-_reduction("ReduceLogSumExp", _log_sum_exp)
+_reduction("ReduceL2", lambda over, x: over.b.call(op.sqrt, _sum_of_squares(over, real(over.b, x))))
+_reduction("ReduceLogSum", lambda over, x: over.b.call(op.log, over(op.sum, real(over.b, x))))
+_reduction("ReduceLogSumExp", log_sum_exp)
 _reduction("ReduceSumSquare", _sum_of_squares)
 
 
-def _extreme(op_type: str, build: _Build) -> None:
+def _extreme(op_type: str, build: Build) -> None:
     @converts(op_type)
     def convert(
         b: Builder, data: Value, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
@@ -124,7 +76,7 @@ _extreme("ArgMax", op.argmax)
 _extreme("ArgMin", op.argmin)
 
 
-def _running(op_type: str, build: _Build) -> None:
+def _running(op_type: str, build: Build) -> None:
     @converts(op_type)
     def convert(
         b: Builder, data: Value, axis: Value, exclusive: int = 0, reverse: int = 0

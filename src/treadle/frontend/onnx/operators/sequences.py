@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from treadle import tir
 from treadle.dtype import BOOL
 from treadle.errors import BadIndexError, BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import integer, integers
-from treadle.frontend.onnx.operators.shapes import squeeze, unsqueeze
-from treadle.frontend.onnx.operators.slicing import concat, parts_of
+from treadle.frontend.building.arrangement import concat, parts_of, stack
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.integers import integer, integers
+from treadle.frontend.building.values import Item, Tensors, Value, fixed
+from treadle.frontend.onnx.operators.shapes import squeeze
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Item, Tensors, Value, fixed
 from treadle.frontend.onnx.walk import Subgraph
 from treadle.te.topi.shapes import ONE, replaced
 
@@ -76,10 +75,6 @@ def insert(b: Builder, sequence: Tensors, value: Value, position: Value | None =
 @converts("SequenceErase")
 def erase(b: Builder, sequence: Tensors, position: Value | None = None) -> Tensors:
     return Tensors(replaced(sequence.values, _position(b, position or -1, sequence)))
-
-
-def stack(b: Builder, values: Sequence[Value], axis: int) -> Value:
-    return concat(b, *(unsqueeze(b, value, [axis]) for value in values), axis=axis)
 
 
 @converts("ConcatFromSequence")

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Literal
 
 from treadle import tir
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import (
+from treadle.frontend.building.arrangement import (
+    inferred,
+    misfit,
+    quotient,
+    reshaped,
+    tiled,
+    transpose,
+)
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.integers import (
     Integers,
     axes_of,
     extents,
@@ -19,11 +26,16 @@ from treadle.frontend.onnx.integers import (
     with_axes,
     without_axes,
 )
+from treadle.frontend.building.values import Value, static
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value, is_static, static
-from treadle.relax import op
-from treadle.te.topi.shapes import ONE, ZERO, Shape, inserted, normalize_axes, shown, size, without
-from treadle.tir import PrimExpr
+from treadle.te.topi.shapes import (
+    ONE,
+    ZERO,
+    Shape,
+    inserted,
+    size,
+    without,
+)
 
 
 @converts("Shape")
@@ -51,10 +63,7 @@ def tile(b: Builder, data: Value, repeats: Value) -> Value:
     counts = extents(b, repeats, "the repeats")
     if len(counts) != data.rank:
         raise BadValueError(f"expected {data.rank} repeats, but got {len(counts)}")
-    pairs = list(zip(counts, data.shape, strict=True))
-    once = b.reshape(data, [extent for own in data.shape for extent in (ONE, own)])
-    copies = b.stretch(once, [extent for pair in pairs for extent in pair])
-    return b.reshape(copies, list(map(size, pairs)))
+    return tiled(b, data, counts)
 
 
 @converts("Reshape", since=5)
@@ -62,32 +71,16 @@ def reshape(b: Builder, data: Value, shape: Value, allowzero: int = 0) -> Value:
     wanted = integers(b, shape, "the shape")
     if not all(isinstance(n, tir.IntImm) or b.facts.prove(n >= 0) for n in wanted):
         return _reshape_by_data(b, data, wanted, bool(allowzero))
-    free = [axis for axis, extent in enumerate(wanted) if extent == -1]
     copied = [axis for axis, extent in enumerate(wanted) if extent == 0 and not allowzero]
-    if len(free) > 1 or max(copied, default=-1) >= data.rank:
-        raise _misfit(data, wanted)
+    if max(copied, default=-1) >= data.rank:
+        raise misfit(data.shape, wanted)
     for extent, own in zip(wanted, () if allowzero else data.shape, strict=False):
         if not (isinstance(extent, tir.IntImm) or b.facts.equal(extent, own)):
             # To copy the extent then would cost every run the knowledge that this is `extent`.
             rule = "a size in the new shape cannot be 0, which would stand for the input's %d"
             b.require(tir.op.any(extent != 0, own == 0), rule, own)
-    given = [
-        data.shape[axis] if axis in copied else b.extent(extent)
-        for axis, extent in enumerate(wanted)
-        if axis not in free
-    ]
-    total = size(data.shape)
-    if free:
-        rest = size(given)
-        if rest == 0:
-            raise _misfit(data, wanted)
-        quotient = b.simplify(total // rest)
-        if not b.facts.equal(quotient * rest, total):  # the division is left for run time
-            quotient = b.simplify(total // tir.op.maximum(rest, 1))
-        given.insert(free[0], quotient)
-    if is_static([size(given), total]) and size(given) != total:
-        raise _misfit(data, wanted)
-    return reshaped(b, data, given)
+    given = [data.shape[axis] if axis in copied else n for axis, n in enumerate(wanted)]
+    return reshaped(b, data, inferred(b, data.shape, given))
 
 
 def _reshape_by_data(b: Builder, data: Value, wanted: Shape, allowzero: bool) -> Value:
@@ -104,16 +97,6 @@ def _reshape_by_data(b: Builder, data: Value, wanted: Shape, allowzero: bool) ->
     b.require(tir.op.any(total == 0, rest > 0), "the shape must not have too many elements")
     pairs = zip(wanted, stated, strict=True)
     return reshaped(b, data, [b.extent(b.choose(n == -1, rest, own)) for n, own in pairs])
-
-
-def reshaped(b: Builder, data: Value, shape: Shape) -> Value:
-    """The same elements in a shape that must hold them."""
-    b.require_equal(size(shape), size(data.shape), "the number of elements in the new shape")
-    return b.reshape(data, shape)
-
-
-def _misfit(data: Value, wanted: Shape) -> BadValueError:
-    return BadValueError(f"cannot reshape {shown(data.shape)} to {shown(wanted)}")
 
 
 @converts("Flatten")
@@ -148,22 +131,7 @@ def unsqueeze(b: Builder, data: Value, axes: Integers) -> Value:
     return b.reshape(data, with_axes(b, data.shape, named))
 
 
-@converts("Transpose")
-def transpose(b: Builder, data: Value, perm: Sequence[int] | None = None) -> Value:
-    order = list(range(data.rank))[::-1] if perm is None else normalize_axes(perm, data.rank)
-    if len(order) != data.rank:
-        raise BadValueError(f"{order} is no permutation of {data.rank} axes")
-    if data.elements is not None:
-        return Value.tracked(data.elements.transpose(order), data.dtype)
-    return b.call(op.permute_dims, data, order)
-
-
-def quotient(b: Builder, extent: PrimExpr, parts: int, role: str) -> PrimExpr:
-    """An extent that must divide into so many parts."""
-    if parts < 1:
-        raise BadValueError(f"{role} cannot be divided by {parts}")
-    b.require(extent % parts == 0, f"{role} must be a multiple of {parts}, but is %d", extent)
-    return b.simplify(extent // parts)
+converts("Transpose")(transpose)
 
 
 _Blocks = Literal["DCR", "CRD"]

@@ -5,14 +5,15 @@ from __future__ import annotations
 from math import tau
 
 from treadle import te, tir
+from treadle.dtype import FLOAT64
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import around_axis, integer, normal_axes, spread
-from treadle.frontend.onnx.operators.creation import positions
-from treadle.frontend.onnx.operators.elementwise import FLOAT64, add, expm1, multiply
+from treadle.frontend.building.arithmetic import add, expm1, multiply
+from treadle.frontend.building.arrangement import positions
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.integers import around_axis, integer, normal_axes, spread
+from treadle.frontend.building.values import Value, fixed
 from treadle.frontend.onnx.reading import read_dtype
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.values import Value, fixed
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, Index, Shape
 from treadle.tir import PrimExpr, Select, math

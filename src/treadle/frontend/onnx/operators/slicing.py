@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Literal
-
-import numpy as np
 
 from treadle import te, tir
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.integers import BEYOND, Integers, axes_of, integer, integers, spread
+from treadle.frontend.building.arrangement import concat, part, parts_of
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.integers import BEYOND, Integers, axes_of, integer, integers, spread
+from treadle.frontend.building.padding import padded
+from treadle.frontend.building.values import Value, static
 from treadle.frontend.onnx.registry import converts
-from treadle.frontend.onnx.sizes import plainest
-from treadle.frontend.onnx.values import Value, is_trackable, static
 from treadle.relax import op
-from treadle.te.topi.shapes import ONE, ZERO, Index, Shape, equal, is_constant, replaced, shown
-from treadle.tir import IntImm, PrimExpr, Select
+from treadle.te.topi.shapes import ONE, ZERO, Index, Shape
+from treadle.tir import IntImm, PrimExpr
 from treadle.tir.op import maximum, minimum
 
 
@@ -77,22 +75,6 @@ def _strided(data: te.Tensor, shape: Shape, starts: Shape, strides: Shape) -> te
     return te.tabulate(shape, element, "slice")
 
 
-def part(
-    b: Builder,
-    data: Value,
-    axis: int,
-    first: PrimExpr,
-    last: PrimExpr,
-    step: int = 1,
-    inbound: bool = False,
-) -> Value:
-    """Python's `first:last:step` on one axis."""
-    if data.elements is not None and isinstance(first, IntImm) and isinstance(last, IntImm):
-        picked = np.arange(data.elements.shape[axis])[first.value : last.value : step]
-        return Value.tracked(data.elements.take(picked, axis), data.dtype)
-    return b.call(op.strided_slice, data, [axis], [first], [last], [step], inbound)
-
-
 @converts("Split", since=2)
 def split(
     b: Builder,
@@ -114,32 +96,7 @@ def split(
     return parts_of(b, data, data.axis(axis), sizes)
 
 
-def parts_of(b: Builder, data: Value, axis: int, sizes: Shape) -> list[Value]:
-    """Consecutive parts of an axis, which they must fill."""
-    sizes = [b.extent(size, "the size of a part") for size in sizes]
-    edges = [b.simplify(n) for n in itertools.accumulate(sizes, initial=tir.index(0))]
-    b.require_equal(edges[-1], data.shape[axis], "the sum of the parts' sizes")
-    return [part(b, data, axis, *ends, inbound=True) for ends in itertools.pairwise(edges)]
-
-
-@converts("Concat", since=4)
-def concat(b: Builder, *parts: Value, axis: int) -> Value:
-    axis = parts[0].axis(axis)
-    if any(part.rank != parts[0].rank or part.dtype != parts[0].dtype for part in parts):
-        listed = ", ".join(f"{part.dtype}{shown(part.shape)}" for part in parts)
-        raise BadValueError(f"the parts must have one rank and dtype, but are {listed}")
-    shared = [plainest(column) for column in zip(*(part.shape for part in parts), strict=True)]
-    joined = [b.conform(p, replaced(shared, axis, p.shape[axis])) for p in parts]
-    tracked = [part.elements for part in joined if part.elements is not None]
-    if len(tracked) == len(parts):
-        elements = np.concatenate(tracked, axis)
-        if is_trackable(elements.shape, parts[0].dtype):
-            return Value.tracked(elements, parts[0].dtype)
-    if len(joined) == 1:
-        return joined[0]
-    result = b.call(op.concat, joined, axis)
-    result.parts = joined if result.rank == 1 else ()
-    return result
+converts("Concat", since=4)(concat)
 
 
 @converts("Pad", since=2)
@@ -159,67 +116,6 @@ def pad(
     before, after = (spread(b, named, side, [ZERO] * data.rank) for side in sides)
     fill = value if isinstance(value, Value) else b.scalar(value or 0, data.dtype)
     return padded(b, data, before, after, b.single(fill, "the padding value"), mode)
-
-
-def padded(
-    b: Builder, data: Value, before: Shape, after: Shape, fill: Value, mode: str = "constant"
-) -> Value:
-    widths = static([width for pair in zip(before, after, strict=True) for width in pair])
-    if widths is not None and not any(widths):
-        return data
-    if mode == "constant" and widths and min(widths) >= 0 and fill.array is not None:
-        return b.call(op.nn.pad, data, widths, pad_value=fill.array.item())
-    shape, shifts, lows, highs = [], [], [], []
-    for extent, front, back in zip(data.shape, map(b.signed, before), after, strict=True):
-        shape.append(b.extent(extent + front + back, "the padded extent"))
-        shifts.append(front)
-        lows.append(b.extent(maximum(-front, 0)))
-        highs.append(b.signed(extent + minimum(back, 0)))
-        if mode != "constant":
-            is_fed = tir.op.any(lows[-1] < highs[-1], shape[-1] == 0)
-            b.require(is_fed, f"the mode {mode!r} cannot pad an axis that has no elements")
-    return b.kernel(_padding, data, fill, shape, shifts, lows, highs, mode)
-
-
-def _padding(
-    data: te.Tensor,
-    fill: te.Tensor,
-    shape: Shape,
-    shifts: Shape,
-    lows: Shape,
-    highs: Shape,
-    mode: str,
-) -> te.Tensor:
-    """`lows` and `highs` bound what is kept of each axis."""
-    moved = [
-        axis
-        for axis, (old, new) in enumerate(zip(data.shape, shape, strict=True))
-        if not (is_constant(shifts[axis], 0) and equal(old, new))
-    ]
-
-    def element(i: Index) -> PrimExpr:
-        at, inside = list(i), []
-        for axis in moved:
-            at[axis] = i[axis] - shifts[axis]
-            inside += [at[axis] >= 0, at[axis] < data.shape[axis]]
-            if mode != "constant":
-                kept = highs[axis] - lows[axis]
-                at[axis] = lows[axis] + _folded(at[axis] - lows[axis], kept, mode)
-        if mode == "constant" and inside:
-            return tir.op.if_then_else(tir.op.all(*inside), data(*at), fill())
-        return data(*at)
-
-    return te.tabulate(shape, element, "padded")
-
-
-def _folded(position: PrimExpr, extent: PrimExpr, mode: str) -> PrimExpr:
-    """The element of an axis that stands at a position outside it."""
-    if mode == "edge":
-        return minimum(maximum(position, 0), extent - 1)
-    if mode == "wrap":
-        return position % maximum(extent, 1)
-    phase = position % maximum(2 * extent - 2, 1)
-    return Select(phase < extent, phase, 2 * extent - 2 - phase)
 
 
 @converts("Trilu")

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from treadle import tir
 from treadle.errors import BadValueError, UnsupportedError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.operators.slicing import padded
-from treadle.frontend.onnx.values import Value, static
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.padding import padded
+from treadle.frontend.building.values import Value, static
 from treadle.te.topi.shapes import ZERO, Shape, shown
 from treadle.tir import PrimExpr
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from treadle import relax, te, tir
 from treadle.dtype import FLOAT32, INT64, DataType
 from treadle.errors import BadValueError
-from treadle.frontend.onnx.constants import evaluated
-from treadle.frontend.onnx.sizes import Sizes
-from treadle.frontend.onnx.values import Value, is_trackable
+from treadle.frontend.building.constants import evaluated
+from treadle.frontend.building.sizes import Sizes
+from treadle.frontend.building.values import Value, is_trackable
 from treadle.relax import op
 from treadle.runtime.tensor import Tensor
 from treadle.te.topi import elementwise

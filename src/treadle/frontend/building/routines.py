@@ -15,8 +15,8 @@ import numpy as np
 from treadle import relax, tir
 from treadle.dtype import BOOL, DataType
 from treadle.errors import BadTypeError, UnsupportedError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.values import Value
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.values import Value
 from treadle.ir.expr import GlobalVar
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, ZERO, equal

@@ -14,8 +14,8 @@ from typing import TypeAlias
 from treadle import relax, te, tir
 from treadle.dtype import INT64
 from treadle.errors import BadTypeError, BadValueError
-from treadle.frontend.onnx.builder import Builder
-from treadle.frontend.onnx.values import Value, fixed, static
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.values import Value, fixed, static
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, ZERO, Index, Shape, normalize_axes, size
 from treadle.tir import PrimExpr, Select
