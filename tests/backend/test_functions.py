@@ -26,7 +26,7 @@ def test_a_straight_function_is_one_native_call():
         return R.reshape(R.nn.softmax(pair[0]), (n * m,)), pair[1], R.prim_value(m + 1)
 
     built = tvm.compile(main)
-    assert built.executable.function("main") is built.executable.interpreter.natives[0]
+    assert built.executable.function("main") == built.executable.interpreter.natives[0].call
     result, shape, count = built(np.ones((2, 4), "float32"), np.ones((4, 5), "float32"))
     np.testing.assert_allclose(result.numpy(), np.full(10, 0.2))
     assert (shape, count) == ((2, 4), 6)

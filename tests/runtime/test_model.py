@@ -195,7 +195,7 @@ def test_a_dropped_model_frees_its_code_at_once(saved, encoder):
     try:
         model = treadle.load(saved)
         model(*encoder.inputs())
-        code = weakref.ref(model._function._run.library)
+        code = weakref.ref(model._executable.interpreter.natives[0]._run.library)
         weights = weakref.ref(model._executable.constants[0])
         del model
         assert (code(), weights()) == (None, None)

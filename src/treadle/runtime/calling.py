@@ -23,7 +23,7 @@ ArrayFunction = Callable[[Sequence[Any]], list[Any]]
 def on_arrays(interpreter: Interpreter, name: str, routine: Routine) -> ArrayFunction:
     """From a value for each input to one for each output. The caller owns the arrays it gets."""
     if routine.sole_stretch is not None:
-        return interpreter.natives[routine.sole_stretch]
+        return interpreter.natives[routine.sole_stretch].call
 
     def call(values: Sequence[Any]) -> list[Any]:
         inputs = list(map(_argument, routine.inputs, values))

@@ -29,6 +29,9 @@ class Model:
             )
         self._executable = executable
         self._routine = executable.functions[ENTRY]
+        self._input_names = [spec.name for spec in self._routine.inputs]
+        self._output_names = [spec.name for spec in self._routine.outputs]
+        self._input_set = set(self._input_names)
 
     @cached_property
     def _function(self) -> ArrayFunction:
@@ -45,29 +48,28 @@ class Model:
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on inputs in order. The result is one array, or a tuple of them."""
-        if len(inputs) != len(self._routine.inputs):
+        if len(inputs) != len(self._input_names):
             raise BadTypeError(
-                f"the model takes the inputs {self._input_names()}, but {len(inputs)} were given"
+                f"the model takes the inputs {self._input_names}, but {len(inputs)} were given"
             )
         results = self._function(inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run on inputs by name. The result has the outputs by name, in the model's order."""
+        if type(inputs) is not dict or inputs.keys() != self._input_set:
+            self._check_names(inputs)
+        results = self._function([inputs[name] for name in self._input_names])
+        return dict(zip(self._output_names, results))  # noqa: B905 - `strict` is slow to pass
+
+    def _check_names(self, inputs: object) -> None:
         if not isinstance(inputs, Mapping):
             raise BadTypeError(f"`run` takes a dict of inputs by name, not {type(inputs).__name__}")
-        names = self._input_names()
-        if inputs.keys() != set(names):
-            problems = [f"there is no input {name!r}" for name in inputs if name not in names]
-            problems += [f"input {name!r} is missing" for name in names if name not in inputs]
+        names = self._input_names
+        problems = [f"there is no input {name!r}" for name in inputs if name not in names]
+        problems += [f"input {name!r} is missing" for name in names if name not in inputs]
+        if problems:
             raise BadValueError(f"{'; '.join(problems)}; the model takes {names}")
-        results = self._function([inputs[name] for name in names])
-        return {
-            spec.name: value for spec, value in zip(self._routine.outputs, results, strict=True)
-        }
-
-    def _input_names(self) -> list[str]:
-        return [spec.name for spec in self._routine.inputs]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the code and the weights as one file, for `treadle.load`."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -21,103 +22,119 @@ from treadle.runtime.registry import ShapeTuple
 from treadle.runtime.tensor import Tensor, address, aligned_empty, as_array, handle_of
 
 _REMEMBERED_PLANS = 256
-_ALIGN_RESULTS_FROM = 1 << 14
+_ALIGN_RESULTS_FROM = 1 << 16
 """The size in bytes from which aligning a result saves more time than it takes."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Plan:
+    """All that follows from the sizes of the inputs."""
+
     words: bytes
     arena_bytes: int
-    outputs: list[Any]
-    """The extents of each tensor, as a plain tuple, and the value of each shape and scalar."""
+    outputs: list[Callable[[], Any]]
+    """Each gives a new tensor to fill, or the value of a shape or a scalar."""
+
+
+class _Workspace:
+    """What one call has to itself."""
+
+    __slots__ = ("_arena", "arena_address", "arena_bytes", "fault", "fault_address")
+
+    def __init__(self, arena_bytes: int) -> None:
+        self._arena, self.fault = aligned_empty([arena_bytes], np.dtype(np.uint8)), Fault()
+        self.arena_bytes = arena_bytes
+        self.arena_address = ctypes.c_void_p(address(self._arena))
+        self.fault_address = ctypes.byref(self.fault)
 
 
 class Memory:
-    """The weights of an executable, and the arenas that its stretches take turns to use."""
+    """The weights of an executable, and the workspaces that its stretches take turns to use."""
 
     def __init__(self, constants: Sequence[NDArray[Any]]) -> None:
         self._constants = constants
         self.constant_addresses = _packed(list(map(address, constants)))
-        self.idle_arenas: list[NDArray[Any]] = []
+        self.idle: list[_Workspace] = []
 
-    def take_arena(self, size: int) -> NDArray[Any]:
+    def take_workspace(self, arena_bytes: int) -> _Workspace:
         try:
-            if (idle := self.idle_arenas.pop()).size >= size:
+            if (idle := self.idle.pop()).arena_bytes >= arena_bytes:
                 return idle
             del idle  # before its successor is allocated
         except IndexError:
             pass
-        return aligned_empty([size], np.dtype(np.uint8))
+        return _Workspace(arena_bytes)
 
 
 class NativeFunction:
-    """Any number of threads may call this at once: each call has an arena to itself."""
+    """Any number of threads may call this at once."""
 
     def __init__(self, stretch: Stretch, library: Library, memory: Memory) -> None:
         self.stretch, self._memory = stretch, memory
-        pointer = ctypes.c_void_p
-        self._run = stretch.run and library.function(stretch.run, ctypes.c_int32, *[pointer] * 5)
-        self._plan = lru_cache(_REMEMBERED_PLANS)(
-            _Planner(stretch, library.function(stretch.plan, ctypes.c_int32, *[pointer] * 3))
-        )
-        self._input_dtypes = [DataType(spec.dtype).numpy for spec in stretch.inputs]
-        self._output_dtypes = [DataType(spec.dtype).numpy for spec in stretch.outputs]
+        # With no parameters declared, ctypes converts nothing: each argument is a pointer already.
+        self._run = stretch.run and library.function(stretch.run, ctypes.c_int32)
+        planner = _Planner(stretch, library.function(stretch.plan, ctypes.c_int32))
+        self._plan = lru_cache(_REMEMBERED_PLANS)(planner)
+        self._inputs = [
+            (position, DataType(spec.dtype).numpy if spec.kind == "tensor" else None)
+            for position, spec in enumerate(stretch.inputs)
+        ]
+        tensors = sum(spec.kind == "tensor" for spec in stretch.inputs + stretch.outputs)
+        self._packed_addresses = struct.Struct(f"{tensors}P").pack
 
-    def __call__(self, values: Sequence[Any]) -> list[Any]:
-        """From one value for each input to one for each output."""
-        words: list[int] = []
-        tensors = []
-        for position, spec in enumerate(self.stretch.inputs):
-            if spec.kind == "tensor":
-                tensors.append(self._tensor(position, values[position]))
-                words += tensors[-1].shape
-            else:
-                words += _words_of(spec, values[position])
-        plan, memory = self._plan(tuple(words)), self._memory
-        results: list[Any] = []
+    def call(self, values: Sequence[Any]) -> list[Any]:
+        """From one value for each input to one for each output.
+
+        This is most of the time of a small model, so the usual case takes as few steps as it can.
+        """
+        written, memory, ndarray = self.stretch.written, self._memory, np.ndarray
+        words, addresses, copies, results = [], [], [], []
+        for position, dtype in self._inputs:
+            value = values[position]
+            if dtype is None:
+                words.append(_words_of(self.stretch.inputs[position], value))
+                continue
+            if type(value) is Tensor:
+                value = value.array
+            is_usual = type(value) is ndarray and value.dtype == dtype and value.flags.c_contiguous
+            if not is_usual or position in written:
+                copies.append(value := self._dense(position, dtype, value))
+            words.append(value.shape)
+            addresses.append(address(value))
+        plan = self._plan(*words)
         try:
-            for dtype, planned in zip(self._output_dtypes, plan.outputs, strict=True):
-                if type(planned) is tuple:
-                    tensors.append(planned := _result(planned, dtype))
-                results.append(planned)
+            for output in plan.outputs:
+                results.append(result := output())
+                if type(result) is ndarray:
+                    addresses.append(address(result))
             if not self._run:
                 return results
-            arena = memory.take_arena(plan.arena_bytes)
+            space = memory.take_workspace(plan.arena_bytes)
         except (MemoryError, ValueError):
             raise Error(
                 "there is not enough memory to run the model on inputs of this size"
             ) from None
-        fault, addresses = Fault(), _packed(list(map(address, tensors)))
-        status = self._run(
-            ctypes.byref(fault), plan.words, addresses, memory.constant_addresses, address(arena)
-        )
-        memory.idle_arenas.append(arena)
-        if status:
-            raise fault.error()
+        pointers, constants = self._packed_addresses(*addresses), memory.constant_addresses
+        if self._run(space.fault_address, plan.words, pointers, constants, space.arena_address):
+            raise space.fault.error()
+        memory.idle.append(space)
         return results
 
     def values(self, values: Sequence[Any]) -> list[Any]:
-        """As a call, but gives `Tensor`s for arrays."""
+        """As `call`, but gives `Tensor`s for arrays."""
         if self.stretch.returns_number:
-            return [self(values)[0].item()]
-        return [Tensor(x) if type(x) is np.ndarray else x for x in self(values)]
+            return [self.call(values)[0].item()]
+        return [Tensor(x) if type(x) is np.ndarray else x for x in self.call(values)]
 
-    def _tensor(self, position: int, value: Any) -> NDArray[Any]:
-        spec, dtype = self.stretch.inputs[position], self._input_dtypes[position]
+    def _dense(self, position: int, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
+        """An input as kernels read it, which may take a copy."""
+        spec = self.stretch.inputs[position]
         try:
-            array = value.array if type(value) is Tensor else value
-            array = array if type(array) is np.ndarray else as_array(array)
+            array = as_array(value)
         except Error as error:
             raise BadTypeError(f"{spec.name}: {error}") from None
-        if array.dtype != dtype and array.dtype.newbyteorder() != dtype:
+        if array.dtype not in (dtype, dtype.newbyteorder()):
             raise BadDtypeError(f"{spec.name} must be {spec.dtype}, but is {array.dtype}")
-        if array.ndim != len(spec.shape):
-            raise BadValueError(
-                f"{spec.name} must have rank {len(spec.shape)}, shape "
-                f"({', '.join(map(str, spec.shape))}), but has rank {array.ndim}, "
-                f"shape {array.shape}"
-            )
         try:
             dense = np.asarray(array, dtype, order="C")
         except MemoryError:
@@ -132,14 +149,22 @@ class _Planner:
     stretch: Stretch
     native: Any
 
-    def __call__(self, words: tuple[int, ...]) -> _Plan:
+    def __call__(self, *inputs: tuple[int, ...]) -> _Plan:
+        """Takes the words of each input."""
+        for spec, shape in zip(self.stretch.inputs, inputs, strict=True):
+            if spec.kind == "tensor" and len(shape) != len(spec.shape):
+                raise BadValueError(
+                    f"{spec.name} must have rank {len(spec.shape)}, shape "
+                    f"({', '.join(map(str, spec.shape))}), but has rank {len(shape)}, shape {shape}"
+                )
         counts = [1 if spec.kind == "scalar" else len(spec.shape) for spec in self.stretch.outputs]
-        fault, planned, packed = Fault(), (ctypes.c_int64 * (1 + sum(counts)))(), _packed(words)
+        fault, planned = Fault(), (ctypes.c_int64 * (1 + sum(counts)))()
+        packed = _packed([word for words in inputs for word in words])
         if self.native(ctypes.byref(fault), packed, planned):
             raise fault.error()
         remaining = iter(planned[1:])
         outputs = [
-            _planned(spec, tuple(islice(remaining, count)))
+            _output(spec, tuple(islice(remaining, count)))
             for spec, count in zip(self.stretch.outputs, counts, strict=True)
         ]
         return _Plan(packed, planned[0], outputs)
@@ -149,12 +174,7 @@ def _packed(words: Sequence[int]) -> bytes:
     return struct.pack(f"{len(words)}q", *words)
 
 
-def _result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    array = np.empty(shape, dtype)
-    return array if array.nbytes < _ALIGN_RESULTS_FROM else aligned_empty(shape, dtype)
-
-
-def _words_of(spec: ValueSpec, value: Any) -> list[int]:
+def _words_of(spec: ValueSpec, value: Any) -> tuple[int, ...]:
     """A float travels as the bits of a double, and an array for a handle as its address."""
     value = value.item() if isinstance(value, np.generic) else value
     if spec.dtype == "handle":
@@ -163,13 +183,13 @@ def _words_of(spec: ValueSpec, value: Any) -> list[int]:
         value = int(value != 0)
     try:
         if spec.kind == "shape":
-            extents = list(struct.unpack(f"{len(spec.shape)}q", _packed(value)))
+            extents = struct.unpack(f"{len(spec.shape)}q", _packed(value))
             if min(extents, default=0) >= 0:
                 return extents
         elif DataType(spec.dtype).is_float:
-            return list(struct.unpack("q", struct.pack("d", value)))
+            return struct.unpack("q", struct.pack("d", value))
         elif DataType(spec.dtype).limits[0] <= value <= DataType(spec.dtype).limits[1]:
-            return list(struct.unpack("q", struct.pack("q" if value < 0 else "Q", value)))
+            return struct.unpack("q", struct.pack("q" if value < 0 else "Q", value))
     except (struct.error, TypeError, ValueError, OverflowError):
         pass
     shape = f"a shape of {len(spec.shape)} extents that are not negative"
@@ -179,11 +199,14 @@ def _words_of(spec: ValueSpec, value: Any) -> list[int]:
     raise error(f"{spec.name} must be {expected}, but is {value!r}")
 
 
-def _planned(spec: ValueSpec, words: tuple[int, ...]) -> Any:
-    if spec.kind != "scalar":
-        return ShapeTuple(words) if spec.kind == "shape" else words
+def _output(spec: ValueSpec, words: tuple[int, ...]) -> Callable[[], Any]:
+    if spec.kind == "shape":
+        return partial(ShapeTuple, words)
     dtype = DataType(spec.dtype)
+    if spec.kind == "tensor":
+        is_large = math.prod(words) * dtype.itemsize >= _ALIGN_RESULTS_FROM
+        return partial(aligned_empty if is_large else np.empty, words, dtype.numpy)
     [value] = struct.unpack(
         "d" if dtype.is_float else "q" if dtype.is_signed else "Q", _packed(words)
     )
-    return bool(value) if dtype.is_bool else value
+    return lambda: bool(value) if dtype.is_bool else value

@@ -21,6 +21,8 @@ ALIGNMENT = 64
 DEVICE_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10}
 """DLPack's number for each kind of device."""
 
+_word_at, _OBJECT_HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+
 
 @dataclass(frozen=True)
 class Device:
@@ -62,7 +64,7 @@ def cpu(dev_id: int = 0) -> Device:
 def address(array: NDArray[Any]) -> int:
     """Where the elements start. `array.ctypes.data` says the same, and takes ten times as long."""
     # NumPy's ABI has this pointer as the first field after the header of every Python object.
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _OBJECT_HEADER_BYTES).value
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
