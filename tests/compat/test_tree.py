@@ -50,7 +50,8 @@ def test_a_program_in_the_spelling_of_later_versions():
 def test_what_is_left_out_imports_and_refuses_to_be_used():
     from tvm.contrib.cblas import matmul
 
-    for use in (matmul, tvm.rpc.connect, tvm.s_tir.dlight.gpu.Matmul):
+    graph = tvm.relax.transform.RunCodegen, tvm.relax.ExecBuilder, tvm.topi.nn.lstm
+    for use in (matmul, tvm.rpc.connect, tvm.s_tir.dlight.gpu.Matmul, *graph):
         with pytest.raises(treadle.Error, match="Treadle leaves out"):
             use()
 

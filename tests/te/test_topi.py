@@ -15,6 +15,18 @@ ROWS = {
     "global_pool": (lambda x: topi.nn.global_pool(x, "max", "NHWC"), X.max((1, 2), keepdims=True)),
     "pool2d": (lambda x: topi.nn.pool2d(x, 2, 1, 1, 0, "max"), X[..., 1:, 1:]),
     "conv2d": (lambda x: topi.nn.conv2d(x, x, 1, 0, 1), (X * X).sum(keepdims=True)),
+    "conv2d-same": (
+        lambda x: topi.nn.conv2d_nchw(x, topi.full([1, 2, 1, 2], "float32", 1), 1, "SAME", 1),
+        (X + np.insert(X[..., :-1], 0, 0, -1)).sum(1, keepdims=True),
+    ),
+    "depthwise": (
+        lambda x: topi.nn.depthwise_conv2d_nchw(x, topi.reshape(x, [2, 3, 1, 4]), 1, "VALID", 1),
+        (X @ X.mT).reshape(1, 6, 3, 1),
+    ),
+    "depthwise-last": (
+        lambda x: topi.nn.depthwise_conv2d_nhwc(x, topi.reshape(x, [1, 1, 4, 6]), 1, 0, 1),
+        X.repeat(6, 3) * X.ravel(),
+    ),
     "dense": (lambda x: topi.nn.dense(x, x, topi.sum(x)), X @ X.mT + X.sum()),
     "transposed": (lambda x: topi.matmul(x, x, transp_a=True), X.mT @ X),
     "expand_dims": (lambda x: topi.expand_dims(x, -2, 2), X[..., None, None, :]),

@@ -4,7 +4,9 @@ from treadle.ir.expr import GlobalVar
 from treadle.ir.span import SourceName, Span
 from treadle.ir.type import FuncType, TupleType, Type
 from treadle.relax import *
+from treadle.relax.binding_rewrite import DataflowBlockRewrite
 from treadle.relax.conversion import get_shape_of
+from treadle.relax.conversion import to_expr as convert_to_expr
 from treadle.relax.expr import ExprWithOp
 from treadle.relax.op.core import (
     call_dps_packed,
@@ -16,11 +18,12 @@ from treadle.relax.op.core import (
 from treadle.relax.type import ObjectType, PackedFuncType, ShapeType, TensorType
 from treadle.relax.visitors import PyExprMutator, PyExprVisitor
 
-from .._modules import lazy
+from .._modules import lazy, left_out
 
 del expr, op, struct_info  # noqa: F821  (TVM's modules of these names hold more than ours)
 
 extern = ExternFunc
+globals().update(left_out(__name__, "BasePyModule ExecBuilder ExprFunctor"))
 
 
 def _update_struct_info(expr: Expr, struct_info: StructInfo) -> None:
@@ -29,8 +32,9 @@ def _update_struct_info(expr: Expr, struct_info: StructInfo) -> None:
 
 __getattr__ = lazy(
     __name__,
-    "expr struct_info ty block_builder",
+    "expr struct_info ty block_builder vm_build",
     build="tvm.driver:relax_build",
+    VMExecutable="tvm.driver:Executable",
     get_pipeline="treadle.driver.pipeline:get_pipeline",
     get_default_pipeline="treadle.driver.pipeline:get_default_pipeline",
     register_pipeline="treadle.driver.pipeline:register_pipeline",

@@ -2,9 +2,18 @@
 
 from treadle.te.topi import *
 
-from .._modules import ALIASES, lazy
+from .._modules import ALIASES, lazy, left_out
 
-ALIASES.update(
-    {f"{__name__}.{part}": f"treadle.te.topi.{part}" for part in ("image", "nn", "vision")}
+del image, nn  # noqa: F821  (TVM's modules of these names hold more than ours)
+
+globals().update(
+    left_out(
+        __name__,
+        "ceil_log2 dft expand_like fixed_point_multiply fixed_point_multiply_per_axis "
+        "matrix_set_diag sequence_mask sliding_window sparse_reshape sparse_to_dense stft "
+        "strided_set unravel_index",
+    )
 )
+
+ALIASES[f"{__name__}.vision"] = "treadle.te.topi.vision"
 __getattr__ = lazy(__name__, "broadcast math reduction scan scatter tensor transform")

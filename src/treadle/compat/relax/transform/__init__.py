@@ -10,9 +10,11 @@ globals().update(
     left_out(
         __name__,
         "AllocateWorkspace AlterOpImpl AttachAttrLayoutFreeBuffers AttachExternModules "
-        "FewShotTuning LazyGetInput LazySetOutput LazyTransformParams MetaScheduleApplyDatabase "
-        "MetaScheduleTuneIRMod MetaScheduleTuneTIR RealizeVDevice RewriteCUDAGraph RunCodegen "
-        "SpecializePrimFuncBasedOnCallSite SplitLayoutRewritePreproc UpdateVDevice",
+        "FastMathTransform FewShotTuning FuseTransposeMatmul IPCAllReduceRewrite LazyGetInput "
+        "LazySetOutput LazyTransformParams LowerGPUIPCAllocStorage MetaScheduleApplyDatabase "
+        "MetaScheduleTuneIRMod MetaScheduleTuneTIR OptimizeLayoutTransform RealizeVDevice "
+        "RemoveRedundantReshape RewriteCUDAGraph RunCodegen SpecializePrimFuncBasedOnCallSite "
+        "SplitCallTIRByPattern SplitLayoutRewritePreproc UpdateVDevice VMBuiltinLower",
     )
 )
 

@@ -17,6 +17,8 @@ from treadle.te.topi.nn.convolution import (
     conv2d_nhwc,
     conv3d_ncdhw,
     conv3d_ndhwc,
+    depthwise_conv2d_nchw,
+    depthwise_conv2d_nhwc,
     group_conv2d_nchw,
     group_conv2d_nhwc,
 )
@@ -72,6 +74,8 @@ __all__ = [
     "conv3d_transpose_ncdhw",
     "cross_entropy_with_logits",
     "dense",
+    "depthwise_conv2d_nchw",
+    "depthwise_conv2d_nhwc",
     "dequantize",
     "flatten",
     "gelu",

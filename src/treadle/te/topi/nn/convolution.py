@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeAlias
 
 from treadle import tir
 from treadle.dtype import DataType
@@ -16,8 +17,13 @@ from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import converted, precise
 from treadle.te.topi.layout import Layout
 from treadle.te.topi.nn.window import SPATIAL, Sizes, Window, padded, windows
+from treadle.te.topi.options import require_option
 from treadle.te.topi.shapes import Checks, Index, Shape
+from treadle.te.topi.transform import reshape
 from treadle.tir import PrimExpr
+
+Padding: TypeAlias = Sizes | str
+"""Widths, "VALID" or "SAME"."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,7 @@ class Convolution:
 def _convolve(
     rank: int,
     operands: tuple[Tensor, Tensor],
-    window: tuple[Sizes, Sizes, Sizes],
+    window: tuple[Sizes, Padding, Sizes],
     groups: int,
     data_layout: str,
     kernel_layout: str,
@@ -102,14 +108,28 @@ def _convolve(
     """Where its layout is not given, a weight has its channels at the end that the data has."""
     spatial = SPATIAL[rank]
     taps = kernel_layout or (f"OI{spatial}" if data_layout.startswith("NC") else f"{spatial}IO")
-    return Convolution(rank, *window, groups, data_layout, taps, data_layout)(*operands, out_dtype)
+    strides, padding, dilation = window
+    unpadded = Convolution(rank, strides, 0, dilation, groups, data_layout, taps, data_layout)
+    if isinstance(padding, str):
+        padding = _named_padding(padding, unpadded.windows(operands[1].shape).values())
+    return replace(unpadded, padding=padding)(*operands, out_dtype)
+
+
+def _named_padding(name: str, along: Iterable[Window]) -> Sizes:
+    """With "SAME", a stride of 1 keeps the extents. An odd width has its larger half first."""
+    require_option("padding", name, ["VALID", "SAME"])
+    if name == "VALID":
+        return 0
+    if (spans := shapes.constants([window.span for window in along])) is None:
+        raise BadValueError("the padding 'SAME' needs a window of constant size")
+    return [span // 2 for span in spans] + [(span - 1) // 2 for span in spans]
 
 
 def conv1d(
     data: Tensor,
     kernel: Tensor,
     strides: Sizes = 1,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     dilation: Sizes = 1,
     groups: int = 1,
     data_layout: str = "NCW",
@@ -124,7 +144,7 @@ def conv2d(
     input: Tensor,
     filter: Tensor,
     strides: Sizes,
-    padding: Sizes,
+    padding: Padding,
     dilation: Sizes,
     data_layout: str = "NCHW",
     kernel_layout: str = "",
@@ -139,7 +159,7 @@ def _grouped(name: str, layout: str) -> Callable[..., Tensor]:
         Input: Tensor,
         Filter: Tensor,
         stride: Sizes,
-        padding: Sizes,
+        padding: Padding,
         dilation: Sizes,
         groups: int,
         out_dtype: str | None = None,
@@ -156,7 +176,7 @@ def _ungrouped(name: str, layout: str) -> Callable[..., Tensor]:
         Input: Tensor,
         Filter: Tensor,
         stride: Sizes,
-        padding: Sizes,
+        padding: Padding,
         dilation: Sizes,
         out_dtype: str | None = None,
     ) -> Tensor:
@@ -165,6 +185,44 @@ def _ungrouped(name: str, layout: str) -> Callable[..., Tensor]:
 
     convolve.__name__ = convolve.__qualname__ = name
     return convolve
+
+
+def depthwise_conv2d_nchw(
+    Input: Tensor,
+    Filter: Tensor,
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    out_dtype: str | None = None,
+) -> Tensor:
+    """The filter is (channel, multiplier, height, width)."""
+    groups, multiplier, height, width = _depthwise_shape(Filter)
+    weight = reshape(Filter, [groups * multiplier, 1, height, width])
+    return group_conv2d_nchw(Input, weight, stride, padding, dilation, groups, out_dtype)
+
+
+def depthwise_conv2d_nhwc(
+    Input: Tensor,
+    Filter: Tensor,
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    kernel_layout: str = "HWOI",
+    out_dtype: str | None = None,
+) -> Tensor:
+    """The filter is (height, width, channel, multiplier)."""
+    require_option("kernel_layout", kernel_layout, ["HWOI"])
+    height, width, groups, multiplier = _depthwise_shape(Filter)
+    weight = reshape(Filter, [height, width, 1, groups * multiplier])
+    return group_conv2d_nhwc(Input, weight, stride, padding, dilation, groups, out_dtype)
+
+
+def _depthwise_shape(weight: Tensor) -> list[int]:
+    if weight.ndim != 4 or (shape := shapes.constants(weight.shape)) is None:
+        raise BadValueError(
+            f"`Filter` must have 4 constant extents, not {shapes.shown(weight.shape)}"
+        )
+    return shape
 
 
 conv2d_nchw = _ungrouped("conv2d_nchw", "NCHW")
