@@ -72,6 +72,7 @@ MEANINGS = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "softmax": softmax,
     "split": np.split,
+    "take": lambda x, indices, axis, mode: x.take(indices, axis),
     "variance": np.var,
 }
 
