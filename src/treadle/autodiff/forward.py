@@ -38,7 +38,8 @@ class Forward(Mutator):
             if isinstance(value, Call) and isinstance(mark := operator_of(value), Checkpoint):
                 if isinstance(mark, StartCheckpoint):
                     self._inside.add(var)
-                    self._dropped.pop(uses(value)[0], None)
+                    for kept in uses(value):
+                        self._dropped.pop(kept, None)
                 value = value.args[0]
                 if isinstance(var, DataflowVar) and isinstance(binding, VarBinding):
                     self.remap[var] = value

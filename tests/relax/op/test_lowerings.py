@@ -1,5 +1,6 @@
 """Runs every row of the operator table against its reference in float64. `-k` picks a family."""
 
+import inspect
 from itertools import product
 
 import numpy as np
@@ -12,6 +13,7 @@ from treadle.ir.transform import PassContext
 from treadle.passes.kernel_calls import has_extents
 from treadle.relax import op
 from treadle.relax.op.definition import Operator, operator_of
+from treadle.relax.sizes import leaves
 
 ROWS_PER_MODULE = 20
 IS_CONSTANT = {
@@ -22,6 +24,7 @@ IS_CONSTANT = {
     "rest-constant": lambda position: position > 0,
 }
 """For each way of building a row, which of its operands are constants and not fed."""
+NOT_COMPUTED = op.builtin, op.ccl, op.core, op.inspect, op.memory, op.vm
 FAMILIES = table.families()
 ROWS = {f"{family}-{row.name}": row for family, rows in FAMILIES.items() for row in rows}
 
@@ -70,11 +73,21 @@ def calls_of(row, mode):
     return [value for value in values if operator_of(value) is not None]
 
 
-def test_every_lowering_has_a_row():
-    classes = {Op.get(name).get_attr("definition") for name in Op.list_op_names()} - {None}
-    ours = {cls for cls in classes if cls.__module__.startswith(op.__name__)}
-    tested = {type(operator_of(call)) for row in ROWS.values() for call in calls_of(row, "static")}
-    assert {cls for cls in ours if cls.lower is not Operator.lower} - tested == set()
+def needs_rows(name):
+    """Calls, storage, devices and internal algorithms are tested with what runs them."""
+    cls = Op.get(name).get_attr("definition")
+    if not name.startswith("relax.") or not cls or not cls.__module__.startswith(op.__name__):
+        return False
+    return bool(cls.op.get_attr("FLegalize")) or inspect.getmodule(cls) not in NOT_COMPUTED
+
+
+def test_every_operator_has_rows_with_the_sizes_0_and_1():
+    sizes = {name: set() for name in Op.list_op_names() if needs_rows(name)}
+    for call in (call for row in ROWS.values() for call in calls_of(row, "static")):
+        for info in leaves(call.struct_info, *(arg.struct_info for arg in call.args)):
+            known = getattr(info, "extents", None) or getattr(info, "values", None) or ()
+            sizes.get(call.op.name, set()).update(known)
+    assert [name for name, seen in sizes.items() if not {0, 1} <= seen] == []
 
 
 def as_operand(info):
@@ -114,6 +127,7 @@ def run(rows, mode):
 def modules():
     for (family, rows), mode in product(FAMILIES.items(), IS_CONSTANT):
         apt = [row for row in rows if len(row.operands) > 1 or not mode.endswith("-constant")]
+        apt = [row for row in apt if not (row.is_edge and mode.endswith("constant"))]
         for first in range(0, len(apt), ROWS_PER_MODULE):
             chosen = apt[first : first + ROWS_PER_MODULE]
             yield pytest.param(chosen, mode, id=f"{family}-{first}-{mode}")

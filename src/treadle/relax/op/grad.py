@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import ClassVar
 
 from treadle import te
-from treadle.errors import BadTypeError, BadValueError
+from treadle.errors import BadTypeError
 from treadle.ir.expr import Op
 from treadle.ir.node import node
-from treadle.relax.expr import Expr, Var
+from treadle.relax.expr import Call, Constant, Expr, Tuple
 from treadle.relax.op.definition import Operator, define
+from treadle.relax.op.inference import common_dtype, require_float
+from treadle.relax.op.nn.losses import NllLoss
 from treadle.relax.op.nn.pooling import AvgPool2d, MaxPool2d, Pool
 from treadle.relax.op.term import Partials, Term
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
@@ -44,8 +47,6 @@ class Checkpoint(Operator):
     """Its operand. What lies from a start to an end is computed again for the gradient."""
 
     def infer(self, input: Expr) -> StructInfo:
-        if not isinstance(input, Var):
-            raise BadTypeError(f"`input` must be a variable, not a {type(input).__name__}")
         return input.struct_info
 
 
@@ -57,6 +58,11 @@ class StartCheckpoint(Checkpoint):
 @node("relax.grad.end_checkpoint")
 class EndCheckpoint(Checkpoint):
     pass
+
+
+def _require_gradient(output_grad: TensorStructInfo, operand: TensorStructInfo) -> None:
+    require_float(output_grad, "output_grad")
+    common_dtype(output_grad=output_grad, operand=operand)
 
 
 @node("relax.grad.take_backward")
@@ -91,8 +97,8 @@ class NllLossBackward(Operator):
         targets: TensorStructInfo,
         weights: TensorStructInfo | None = None,
     ) -> StructInfo:
-        if self.reduction not in (known := ("none", "sum", "mean")):
-            raise BadValueError(f"`reduction` is one of {known}, not {self.reduction!r}")
+        NllLoss(self.reduction).infer(predictions, targets, weights)
+        _require_gradient(output_grad, predictions)
         return predictions
 
     def lower(
@@ -114,6 +120,7 @@ class _OfPooling(Operator):
 
     def infer(self, output_grad: TensorStructInfo, data: TensorStructInfo) -> StructInfo:
         self.forward().infer(data)
+        _require_gradient(output_grad, data)
         return data
 
     def lower(self, output_grad: te.Tensor, data: te.Tensor) -> te.Tensor:
@@ -164,9 +171,22 @@ class AvgPool2dBackward(_OfPooling2d):
     kind = AvgPool2d
 
 
+def _marking(kind: type[Checkpoint]) -> Callable[[Expr], Call]:
+    """Marking a literal is a mistake. The rule allows it, since folding may put one there."""
+    build = define(kind)
+
+    @wraps(build)
+    def mark(input: Expr) -> Call:
+        if isinstance(operand := (call := build(input)).args[0], Constant | Tuple):
+            shown = type(operand).__name__
+            raise BadTypeError(f"{kind.type_key}: `input` must be a variable, not a {shown}")
+        return call
+
+    return mark
+
+
 no_grad = define(NoGrad)
-start_checkpoint = define(StartCheckpoint)
-end_checkpoint = define(EndCheckpoint)
+start_checkpoint, end_checkpoint = map(_marking, [StartCheckpoint, EndCheckpoint])
 take_backward = define(TakeBackward)
 nll_loss_backward = define(NllLossBackward)
 pool_backward = define(PoolBackward)

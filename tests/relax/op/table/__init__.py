@@ -21,6 +21,8 @@ class Row:
     operands: tuple
     fixed: tuple
     """The extents that stay constants where the others are symbolic."""
+    is_edge: bool = False
+    """Whether it is another row, cut to the size 0 or 1. Its operands are always fed."""
 
 
 _rows = []
@@ -41,12 +43,17 @@ def _arrays(operands):
     return tuple(x if isinstance(x, np.ndarray) else floats(*x) for x in operands)
 
 
-def case(name, build, reference, *operands, fixed=(1,)):
+def case(name, build, reference, *operands, fixed=(1,), batched=0):
     """Add a row. An operand is an array, or a shape for random float32.
 
-    `build` makes a call from Relax values, and `reference` computes it from float64 arrays.
+    `build` makes a call from Relax values, and `reference` computes it from float64 arrays. Two
+    more rows cut the leading axis of the first `batched` operands to the sizes 0 and 1.
     """
-    _rows.append(Row(name, build, reference, _arrays(operands), fixed))
+    arrays = _arrays(operands)
+    _rows.append(Row(name, build, reference, arrays, fixed))
+    for n in (0, 1) if batched else ():
+        cut = *(x[:n] for x in arrays[:batched]), *arrays[batched:]
+        _rows.append(Row(f"{name}-n{n}", build, reference, cut, (), is_edge=True))
 
 
 def sweep(name, build, reference, operands, sizes=(0, 1, 5), fixed=()):

@@ -89,3 +89,10 @@ for attrs in [{}, {"causal_mask": "TopLeft"}, {"causal_mask": "BottomRight", "wi
         *[np.int32([0, 3, 3, 4, 8]), np.array(4, "int32")],
         *[np.int32([0, 5, 6, 8, 11]), np.array(5, "int32")],
     )
+sweep(
+    "attention_var_len",
+    op.nn.attention_var_len,
+    ragged,
+    lambda n: [*[(1, n, 2, 8)] * 3, *[np.int32([0, n]), np.array(n, "int32")] * 2],
+    sizes=(0, 1),
+)

@@ -11,13 +11,19 @@ def sized(make):
     return lambda x, *rest: make(extents(x), *rest)
 
 
-case("full", sized(op.full), np.full_like, (2, 3), ())
-case("full_like", op.full_like, np.full_like, (2, 3), ())
-case("zeros", sized(bound(op.zeros, "int8")), np.zeros_like, (2, 3))
-case("ones", sized(bound(op.ones, "bool")), np.ones_like, (2, 3))
-case("zeros_like", op.zeros_like, np.zeros_like, (2, 0))
+case("full", sized(op.full), np.full_like, (2, 3), (), batched=1)
+case("full_like", op.full_like, np.full_like, (2, 3), (), batched=1)
+case("zeros", sized(bound(op.zeros, "int8")), np.zeros_like, (2, 3), batched=1)
+case("ones", sized(bound(op.ones, "bool")), np.ones_like, (2, 3), batched=1)
+case("zeros_like", op.zeros_like, np.zeros_like, (2, 3), batched=1)
 case("ones_like", op.ones_like, np.ones_like, ())
-case("arange", sized(lambda n: op.arange(n[0], -1, -2)), lambda _: np.arange(7, -1, -2), (7,))
+sweep("ones_like", op.ones_like, np.ones_like, lambda n: [(n,)], (0, 1))
+sweep(
+    "arange",
+    sized(lambda n: op.arange(n[0], 0, -2)),
+    lambda x: np.arange(len(x), 0, -2),
+    lambda n: [(n,)],
+)
 case("arange-float", lambda _: op.arange(1, 3, 0.3), lambda _: np.arange(1, 3, 0.3), ())
 case("tril", bound(op.tril, -1), bound(np.tril, -1), (2, 3, 4))
 case("triu", op.triu, np.triu, (4, 3))
@@ -26,6 +32,7 @@ case(
     sized(lambda n: op.shape_to_tensor(relax.ShapeExpr(n))),
     lambda x: np.array(x.shape),
     (2, 3, 5),
+    batched=1,
 )
 sweep("eye", sized(lambda n: op.eye(*n, 1)), lambda x: np.eye(*x.shape, 1), lambda n: [(n, 4)])
 sweep(
@@ -44,3 +51,4 @@ case(
     lambda _: np.hamming(9)[:8],
     (),
 )
+sweep("shape_of", lambda x: op.ones(op.shape_of(x), "int8"), np.ones_like, lambda n: [(n, 2)])

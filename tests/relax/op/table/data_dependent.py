@@ -53,3 +53,11 @@ case(
     np.int64([3, 2]),
     fixed=[2],
 )
+sweep(
+    "tensor_to_shape",
+    lambda shape: op.ones(op.tensor_to_shape(shape), "int8"),
+    np.ones,
+    lambda n: [np.int64([3, 2][:n])],
+    sizes=(0, 1),
+    fixed=[0, 1],
+)

@@ -40,6 +40,7 @@ for how, shape in ("mean", ()), ("sum", ()), ("none", (4, 2)):
         (4, 3, 2),
         ints(0, 3, 4, 2, dtype="int64"),
         (3,),
+        batched=3 * (how == "none"),
     )
 for name in "max", "avg":
     case(
@@ -48,6 +49,7 @@ for name in "max", "avg":
         backward(getattr(functional, f"{name}_pool2d"), 3, 2, 1, ceil_mode=True),
         (1, 2, 4, 3),
         (1, 2, 6, 5),
+        batched=2,
     )
 case(
     "adaptive",
@@ -55,4 +57,5 @@ case(
     backward(functional.adaptive_avg_pool1d, 3),
     (2, 2, 3),
     (2, 2, 7),
+    batched=2,
 )

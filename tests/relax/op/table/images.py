@@ -26,7 +26,14 @@ for label, x, w, attrs in [
     ("3d", (1, 2, 3, 2, 4), (2, 3, 2, 3, 2), {"strides": 2}),
 ]:
     build = bound(getattr(op.nn, f"conv{len(x) - 2}d_transpose"), **attrs)
-    case(f"transposed-{label}", build, bound(transposed, **attrs), x, w)
+    case(
+        f"transposed-{label}",
+        build,
+        bound(transposed, **attrs),
+        x,
+        w,
+        batched=int(label in ("plain", "3d")),
+    )
 case(
     "transposed-layouts",
     bound(op.nn.conv2d_transpose, 2, (0, 1, 2, 0), data_layout="NHWC", kernel_layout="HWOI"),
@@ -123,4 +130,5 @@ for method in ["nearest", "bilinear"]:
         in_torch(functional.grid_sample, method, align_corners=False),
         (1, 2, 3, 4, 5),
         (1, 2, 3, 4, 3),
+        batched=2,
     )

@@ -16,8 +16,15 @@ for name, reference in {
     "selu": lambda x: 1.050700987 * np.where(x > 0, x, 1.673263242 * np.expm1(x)),
     "softplus": lambda x: np.logaddexp(x, 0),
 }.items():
-    case(name, getattr(op.nn, name), reference, np.append(FINITE, np.float32("nan")))
-case("prelu", op.nn.prelu, lambda x, a: np.where(x > 0, x, x * a[:, None]), (2, 3, 4), (3,))
+    case(name, getattr(op.nn, name), reference, np.append(FINITE, np.float32("nan")), batched=1)
+case(
+    "prelu",
+    op.nn.prelu,
+    lambda x, a: np.where(x > 0, x, x * a[:, None]),
+    (2, 3, 4),
+    (3,),
+    batched=1,
+)
 
 
 def softmax(x, axis=-1):
@@ -46,14 +53,20 @@ def attention(q, k, v, bias=0, scale=None, causal_mask=None, window_size=99):
     return np.einsum("bhqk,bkhd->bqhd", softmax(scores), v)
 
 
-case("softmax", op.nn.softmax, softmax, floats(3, 21) * 50)
+case("softmax", op.nn.softmax, softmax, floats(3, 21) * 50, batched=1)
 case("softmax-masked", op.nn.softmax, softmax, np.float32([[-np.inf, 0, 1], [-3e38] * 3]))
 case("softmax-inner", bound(op.nn.softmax, 1), bound(softmax, 1), (2, 3, 4))
-case("log_softmax", op.nn.log_softmax, lambda x: np.log(softmax(x)), floats(3, 11) * 50)
+case("log_softmax", op.nn.log_softmax, lambda x: np.log(softmax(x)), floats(3, 11) * 50, batched=1)
 for x, axes in [(floats(2, 3, 11), (1, 2)), (np.float32([[80000, 80001, 80002, 80003]]), (1,))]:
     reference = bound(lambda x, g, b, axes: standardised(x, axes) * g + b, axes)
     case(
-        f"layer_norm-{axes}", bound(op.nn.layer_norm, axes), reference, x, x.shape[1:], x.shape[1:]
+        f"layer_norm-{axes}",
+        bound(op.nn.layer_norm, axes),
+        reference,
+        x,
+        x.shape[1:],
+        x.shape[1:],
+        batched=1,
     )
 case(
     "rms_norm",
@@ -61,12 +74,23 @@ case(
     lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w,
     (3, 11),
     (11,),
+    batched=1,
 )
 for training in [False, True]:
     build, reference = bound(op.nn.batch_norm, -1, training=training), bound(batch_norm, training)
-    case(f"batch_norm-{training}", build, reference, (2, 4, 3), (3,), (3,), (3,), floats(3) ** 2)
+    case(
+        f"batch_norm-{training}",
+        build,
+        reference,
+        (2, 4, 3),
+        (3,),
+        (3,),
+        (3,),
+        floats(3) ** 2,
+        batched=int(not training),
+    )
 HEADS = (2, 3, 4, 8), (2, 5, 2, 8), (2, 5, 2, 6)
-case("attention", op.nn.attention, attention, *HEADS, (2, 1, 1, 5))
+case("attention", op.nn.attention, attention, *HEADS, (2, 1, 1, 5), batched=4)
 for attrs in [
     {"causal_mask": "TopLeft", "scale": 0.5},
     {"causal_mask": "BottomRight", "window_size": 2},
@@ -76,7 +100,13 @@ for attrs in [
 MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 for mode, theirs in MODES.items():
     reference = bound(np.pad, [(0, 1), (5, 2)], theirs)
-    case(f"pad-{mode}", bound(op.nn.pad, [0, 1, 5, 2], mode), reference, (2, 3))
+    case(
+        f"pad-{mode}",
+        bound(op.nn.pad, [0, 1, 5, 2], mode),
+        reference,
+        (2, 3),
+        batched=int(mode == "constant"),
+    )
 case("pad-crop", bound(op.nn.pad, [-1, 1], pad_value=7), lambda x: np.r_[x[1:], 7], (4,))
 
 
@@ -115,6 +145,7 @@ def adaptive(x, sizes):
     return x
 
 
+EDGED = "plain", "depthwise", "1d", "3d"
 for label, x, w, attrs in [
     ("plain", (2, 3, 9, 7), (5, 3, 3, 2), {}),
     ("pointwise", (1, 16, 5, 5), (32, 16, 1, 1), {"strides": 2}),
@@ -131,7 +162,7 @@ for label, x, w, attrs in [
     ("3d", (1, 2, 4, 4, 5), (3, 2, 2, 3, 2), {"strides": 2, "padding": 1}),
 ]:
     build = bound(getattr(op.nn, f"conv{len(x) - 2}d"), **attrs)
-    case(f"conv-{label}", build, bound(convolution, **attrs), x, w)
+    case(f"conv-{label}", build, bound(convolution, **attrs), x, w, batched=int(label in EDGED))
 case(
     "conv-layouts",
     bound(op.nn.conv2d, padding=1, data_layout="NHWC", kernel_layout="HWIO", out_layout="NCHW2c"),
@@ -153,7 +184,7 @@ for kind, reduce in [("max", np.nanmax), ("avg", np.nanmean)]:
         ("3d", (1, 2, 4, 4, 4), (2, 2, 2), {"strides": 2}),
     ]:
         build = bound(getattr(op.nn, f"{kind}_pool{len(size)}d"), size, **attrs)
-        case(f"{kind}_pool-{label}", build, bound(pool, size, reduce, **attrs), x)
+        case(f"{kind}_pool-{label}", build, bound(pool, size, reduce, **attrs), x, batched=1)
 EDGE = {"pool_size": (3, 3), "strides": 2, "padding": 1, "ceil_mode": 1, "count_include_pad": True}
 case(
     "avg_pool-counted",
@@ -175,7 +206,13 @@ case(
 )
 for sizes in [(4,), (1, 1), (3, 4), (2, 1, 5)]:
     build = bound(getattr(op.nn, f"adaptive_avg_pool{len(sizes)}d"), sizes)
-    case(f"adaptive-{sizes}", build, bound(adaptive, sizes), (2, 3, *(6, 7, 3)[: len(sizes)]))
+    case(
+        f"adaptive-{sizes}",
+        build,
+        bound(adaptive, sizes),
+        (2, 3, *(6, 7, 3)[: len(sizes)]),
+        batched=1,
+    )
 
 for dtype in ["float16", "float64"]:
     long = (floats(2, 50) + 40).astype(dtype)

@@ -34,9 +34,16 @@ case(
     np.int64([1, -1]),
 )
 for shape in [(7,), (3, 7)]:
-    reference = bound(lambda x, y: -(x * y).sum(-1).mean())
-    case(f"cross_entropy-{shape}", op.nn.cross_entropy_with_logits, reference, shape, shape)
-case("dropout", op.nn.dropout, lambda x: (x, np.ones_like(x)), (2, 3))
+    reference = bound(lambda x, y: -(x * y).sum() / np.prod(x.shape[:-1]))
+    case(
+        f"cross_entropy-{shape}",
+        op.nn.cross_entropy_with_logits,
+        reference,
+        shape,
+        shape,
+        batched=2,
+    )
+case("dropout", op.nn.dropout, lambda x: (x, np.ones_like(x)), (2, 3), batched=1)
 
 
 def group_norm(x, gamma, beta, groups):
@@ -68,16 +75,18 @@ case(
 case(
     "instance_norm",
     bound(op.nn.instance_norm, 1, [2, 3]),
-    in_torch(lambda x, gamma, beta: functional.instance_norm(x, weight=gamma, bias=beta)),
+    bound(group_norm, 3),
     (2, 3, 4, 5),
     (3,),
     (3,),
+    batched=1,
 )
 case(
     "pixel_shuffle",
     bound(op.nn.pixel_shuffle, 2),
     in_torch(functional.pixel_shuffle, 2),
     (2, 8, 3, 5),
+    batched=1,
 )
 sweep("batch_flatten", op.nn.batch_flatten, lambda x: x.reshape(len(x), 6), lambda n: [(n, 2, 3)])
 
@@ -107,4 +116,14 @@ case(
     floats(2, 3, 9) * 40,
     np.float32([1, 0.5, 4]),
     np.int8([0, -100, 7]),
+    batched=1,
+)
+case(
+    "dequantize",
+    op.dequantize,
+    lambda x, scale, zero: (x - zero) * scale,
+    ints(-9, 9, 2, 3, dtype="int8"),
+    (),
+    np.array(2, "int8"),
+    batched=1,
 )

@@ -12,6 +12,7 @@ case("reshape-empty", bound(op.reshape, [3, -1]), bound(np.reshape, [3, 0]), (0,
 case("flatten", op.flatten, np.ravel, (2, 3, 4))
 case("expand_dims", bound(op.expand_dims, [-1, 0]), bound(np.expand_dims, (-1, 0)), (2, 3))
 case("squeeze", bound(op.squeeze, [2, 0]), bound(np.squeeze, (2, 0)), (1, 3, 1, 1))
+sweep("squeeze", bound(op.squeeze, 1), bound(np.squeeze, 1), lambda n: [(n, 1)], (0,), [1])
 case("permute_dims", bound(op.permute_dims, [1, 2, 0]), bound(np.transpose, [1, 2, 0]), (2, 3, 4))
 case("permute_dims-reverse", op.permute_dims, np.transpose, (9, 17))
 case("broadcast_to", bound(op.broadcast_to, [2, 3, 4]), bound(np.broadcast_to, [2, 3, 4]), (3, 1))
