@@ -10,6 +10,7 @@ from treadle.relax import op
 from treadle.relax.block_builder import BlockBuilder
 from treadle.relax.expr import Expr, Function, ShapeExpr, Var
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
+from treadle.te.topi.options import require_option
 
 Argument: TypeAlias = Var | StructInfo
 _REDUCTIONS: dict[str, Callable[[Expr], Expr]] = {
@@ -25,8 +26,7 @@ class Loss:
     def __init__(
         self, loss_name: str, num_backbone_outputs: int = 1, reduction: str = "mean"
     ) -> None:
-        if reduction not in _REDUCTIONS:
-            raise BadValueError(f"`reduction` is one of {list(_REDUCTIONS)}, not {reduction!r}")
+        require_option("reduction", reduction, _REDUCTIONS)
         self.name, self.reduction = loss_name, reduction
         self.num_backbone_outputs = num_backbone_outputs
 

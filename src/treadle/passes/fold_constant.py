@@ -36,6 +36,7 @@ from treadle.relax.sizes import leaves, used_sizes
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.relax.usage import UseDef, parts, uses
 from treadle.runtime.tensor import Tensor
+from treadle.te.topi.shapes import constants
 
 _SMALL = 4096
 """A result of up to this many elements is always worth storing."""
@@ -139,9 +140,7 @@ def _static_shape(info: StructInfo) -> list[int] | None:
     """The extents of a tensor on the host, if they are numbers and its dtype is known."""
     if not isinstance(info, TensorStructInfo) or info.extents is None:
         return None
-    numbers = [extent.value for extent in info.extents if isinstance(extent, tir.IntImm)]
-    is_known = len(numbers) == info.ndim and info.dtype and info.vdevice is None
-    return numbers if is_known else None
+    return constants(info.extents) if info.dtype and info.vdevice is None else None
 
 
 def _elements(info: StructInfo) -> int:

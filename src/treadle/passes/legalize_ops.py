@@ -34,7 +34,7 @@ from treadle.relax.expr import (
 )
 from treadle.relax.functor import Mutator
 from treadle.relax.op.core import call_pure_packed, call_tir
-from treadle.relax.op.definition import Operator, OpPatternKind, operator_of
+from treadle.relax.op.definition import Operator, OpPatternKind, explained, operator_of
 from treadle.relax.sizes import leaves
 from treadle.relax.struct_info import (
     StructInfo,
@@ -187,7 +187,7 @@ class _Lowerer:
         try:
             traced = _traced(operator, args)
         except Error as error:
-            raise type(error)(f"{operator.op.name}: {error}") from None
+            raise explained(error, operator, args) from None
         is_tuple = isinstance(result, TupleStructInfo) or len(traced.results) != 1
         computed = TupleStructInfo(traced.results) if is_tuple else traced.results[0]
         if computed != result and base_check(result, computed) is FAIL_L0:

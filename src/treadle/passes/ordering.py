@@ -6,7 +6,6 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from treadle import tir
-from treadle.errors import BadValueError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import may_write
@@ -14,6 +13,7 @@ from treadle.relax.expr import Binding, BindingBlock, DataflowBlock, Function, M
 from treadle.relax.functor import Mutator
 from treadle.relax.sizes import definable_sizes
 from treadle.relax.usage import defined_sizes, free_sizes, free_vars, uses
+from treadle.te.topi.options import require_option
 
 _ORDERS = ("depth-first", "breadth-first")
 _DIRECTIONS = ("from-inputs", "from-outputs")
@@ -43,9 +43,8 @@ def prerequisites(bindings: Sequence[Binding]) -> dict[Var, list[Var]]:
 
 def TopologicalSort(order: str = "depth-first", direction: str = "from-inputs") -> Pass:
     """Reorder each dataflow block by a search of its graph. Ties keep the order that they had."""
-    for name, given, known in (("order", order, _ORDERS), ("direction", direction, _DIRECTIONS)):
-        if given not in known:
-            raise BadValueError(f"`{name}` is one of {known}, not {given!r}")
+    require_option("order", order, _ORDERS)
+    require_option("direction", direction, _DIRECTIONS)
 
     def sort(func: Function, mod: IRModule, ctx: PassContext) -> Function:
         sorter = _Sorter(func, order == "depth-first", direction == "from-inputs")

@@ -8,11 +8,10 @@ from functools import reduce
 
 from treadle import tir
 from treadle.arith import Facts
-from treadle.dtype import DataType
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import mutable_values
-from treadle.passes.peephole import extents, same_extents
+from treadle.passes.peephole import dtype_of, extents, same_extents
 from treadle.passes.rules.identities import permutation, reshaped
 from treadle.relax import op
 from treadle.relax.dead_bindings import remove_all_unused
@@ -107,15 +106,10 @@ def _reordering(name: str, root: type[Operator], rule: _Rule) -> Pass:
     return FunctionPass(Function, run, PassInfo(1, name))
 
 
-def _dtype(tensor: Expr) -> DataType:
-    assert isinstance(tensor.struct_info, TensorStructInfo)
-    return tensor.struct_info.dtype
-
-
 def _widens_integers(product: Call) -> bool:
     """An operand that wraps around in its own dtype would not do so in the result's."""
-    dtype = _dtype(product.args[1])
-    return not dtype.is_float and _dtype(product) is not dtype
+    dtype = dtype_of(product.args[1])
+    return not dtype.is_float and dtype_of(product) is not dtype
 
 
 def _associate(sweep: _Sweep, outer: Call) -> Expr | None:
@@ -128,7 +122,7 @@ def _associate(sweep: _Sweep, outer: Call) -> Expr | None:
         if inner is None or sweep.is_weight(source) or any(map(sweep.is_shared, [operand, source])):
             continue
         pair, other = list(inner.args), outer.args[1 - side]
-        if len({_dtype(x) for x in (*pair, inner, other)}) > 1 or _widens_integers(outer):
+        if len({dtype_of(x) for x in (*pair, inner, other)}) > 1 or _widens_integers(outer):
             continue
         is_weight = sweep.is_weight(other) and sweep.is_weight(pair[side == (flip is not None)])
         if flip is not None:

@@ -73,6 +73,10 @@ REFUSALS = {
     r"matmul: .* are n and n \+ ": lambda: op.matmul(x(2, n), x(n + 1, 5)),
     "reshape: .* are 6 and 4": lambda: op.reshape(x(2, 3), [4, -1]),
     "reshape: .* needs the shape": lambda: op.reshape(ranked(2), [-1]),
+    r"given x1: R.Tensor\(\(2, 3\).* x2: R.Tensor\(\(4, 5\)": lambda: op.matmul(x(2, 3), x(4, 5)),
+    r"given x: .* axis=\[7\]": lambda: op.sum(x(2, 3), 7),
+    "eye: `dtype` must name a dtype": lambda: op.eye(2, dtype=""),
+    "`output_grad` must hold floats": lambda: op.grad.avg_pool2d_backward(at(1), x(1, 1, 1, 1)),
     "rank 2 has no axis -3": lambda: op.sum(x(2, 3), -3),
     "not distinct": lambda: op.permute_dims(x(2, 3), [1, -1]),
     r"`tensors\[1\]` must have the extent 3, not 4": lambda: op.concat([x(2, 3), x(2, 4)]),
@@ -102,7 +106,7 @@ REFUSALS = {
     "scatter_nd: `reduction` is one of .* 'sum'": lambda: op.scatter_nd(x(2), at(1), x(), "sum"),
     "tile: `repeats` must lie in": lambda: op.tile(x(2), -1),
     "topk: `ret_type` is one of": lambda: op.topk(x(2), ret_type="all"),
-    "meshgrid: `indexing` is 'ij' or 'xy', not 'yx'": lambda: op.meshgrid([x(2)], "yx"),
+    "meshgrid: `indexing` is one of .* not 'yx'": lambda: op.meshgrid([x(2)], "yx"),
     "eye: `m` cannot be negative, but is -1": lambda: op.eye(2, -1),
     "slice: .* `end` must have the extent 2, not 1": lambda: op.dynamic_strided_slice(
         x(2, 3), at(2), at(1), at(2)

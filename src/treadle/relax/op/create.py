@@ -78,10 +78,6 @@ class Filled(Operator):
     gradient = staticmethod(no_gradient)
     value: ClassVar[int]
 
-    def _finish(self) -> None:
-        if self.dtype.is_void:
-            raise BadValueError("`dtype` must be known")
-
     def infer(self, shape: Expr) -> StructInfo:
         shape_info(shape)
         return tensor(shape, self.dtype)

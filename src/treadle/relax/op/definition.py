@@ -25,6 +25,7 @@ from enum import Enum, IntEnum
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_type_hints
 
+from treadle.dtype import VOID
 from treadle.errors import BadTypeError, BadValueError, Error, UnsupportedError
 from treadle.ir.attrs import Attrs
 from treadle.ir.expr import Op
@@ -159,6 +160,9 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
     defaulted = {
         f.name for f in cls.node_fields if not f.required and "None" not in str(f.annotation)
     }
+    typed = [
+        f.name for f in cls.node_fields if f.annotation == "DataType" and f.default is not VOID
+    ]
     listed = {f.name for f in cls.node_fields if _INTEGERS.match(str(f.annotation))}
 
     @cache
@@ -189,6 +193,8 @@ def define(cls: type[Operator]) -> Callable[..., Call]:
             operator = cls(**given)
         except Error as error:
             raise type(error)(f"{cls.type_key}: {error}") from None
+        if unknown := [name for name in typed if not operator[name]]:
+            raise BadValueError(f"{cls.type_key}: `{unknown[0]}` must name a dtype")
         return operator(*(x for x in operands.values() if x is not None))
 
     build.__name__ = build.__qualname__ = cls.type_key.rpartition(".")[2]
@@ -258,8 +264,16 @@ def _expand_by_definition(builder: BlockBuilder, call: Call) -> Expr:
 
 
 def infer_struct_info(operator: Operator, call: Call) -> StructInfo:
-    """The struct info of an operator's result. An error names the operator."""
+    """The struct info of an operator's result. An error says what the call was."""
     try:
         return operator.infer_call(call)
     except Error as error:
-        raise type(error)(f"{operator.op.name}: {error}") from None
+        raise explained(error, operator, call.args) from None
+
+
+def explained(error: Error, operator: Operator, operands: Sequence[Expr]) -> Error:
+    """An error of a rule, with the operator's name and each argument under its own."""
+    names = [name for name, _, _ in operator.operands()] if hasattr(operator, "infer") else []
+    given = [f"{name}: {x.struct_info}" for name, x in zip(names, operands, strict=False)]
+    given += [f"{name}={value!r}" for name, value in operator.items()]
+    return type(error)(f"{operator.op.name}: {error}\n  given {', '.join(given) or 'nothing'}")

@@ -31,6 +31,7 @@ from treadle.relax.struct_info import (
 )
 from treadle.te import topi
 from treadle.te.topi import indexing, shapes
+from treadle.te.topi.options import require_option
 
 
 @node("relax.take")
@@ -48,8 +49,7 @@ class Take(Operator):
 
     def infer(self, x: TensorStructInfo, indices: Operand) -> StructInfo:
         require_integer(indices, "indices")
-        if self.mode not in indexing.TAKE_MODES:
-            raise BadValueError(f"`mode` is one of {indexing.TAKE_MODES}, not {self.mode!r}")
+        require_option("mode", self.mode, indexing.TAKE_MODES)
         if self.axis is None and x.ndim != 1:
             raise BadValueError(f"without `axis`, `x` must be a vector, but it has {x}")
         if UNKNOWN_NDIM in (x.ndim, rank(indices)):
@@ -82,8 +82,7 @@ def _integers(values: TupleStructInfo) -> list[tir.PrimExpr] | None:
 
 
 def _constants(axes: Sequence[tir.PrimExpr] | None) -> list[int]:
-    known = [axis.value for axis in axes or () if isinstance(axis, tir.IntImm)]
-    if axes is None or len(known) != len(axes):
+    if axes is None or (known := shapes.constants(axes)) is None:
         raise BadTypeError("`axes` must be constants")
     return known
 

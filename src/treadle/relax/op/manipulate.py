@@ -328,7 +328,7 @@ class Split(Operator):
 
     def _finish(self) -> None:
         if self.count < 1:
-            raise BadValueError(f"split: there must be at least one section, not {self.count}")
+            raise BadValueError(f"there must be at least one section, not {self.count}")
 
     @property
     def count(self) -> int:

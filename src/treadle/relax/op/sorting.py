@@ -6,7 +6,6 @@ from typing import Any
 
 from treadle import te
 from treadle.dtype import INT32, INT64, DataType
-from treadle.errors import BadValueError
 from treadle.ir.node import node
 from treadle.relax.op.definition import Operator, define
 from treadle.relax.op.inference import extents, require_axes, require_rank, tensor
@@ -14,6 +13,7 @@ from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te import topi
 from treadle.te.topi import shapes, sorting
+from treadle.te.topi.options import require_option
 
 
 @node("relax.sort")
@@ -65,10 +65,7 @@ class TopK(Operator):
     dtype: DataType = INT32
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
-        if self.ret_type not in sorting.TOPK_RESULTS:
-            raise BadValueError(
-                f"`ret_type` is one of {sorting.TOPK_RESULTS}, not {self.ret_type!r}"
-            )
+        require_option("ret_type", self.ret_type, sorting.TOPK_RESULTS)
         require_axes(data, self.axis)
         if (shape := extents(data)) is None:
             values = tensor(data.ndim, data.dtype, data)

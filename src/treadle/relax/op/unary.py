@@ -6,7 +6,7 @@ import math
 
 from treadle import te, tir
 from treadle.dtype import BOOL, FLOAT32, DataType
-from treadle.errors import BadTypeError, BadValueError
+from treadle.errors import BadTypeError
 from treadle.ir.node import node
 from treadle.relax.op.arrangement import elementwise
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define, variant
@@ -106,8 +106,6 @@ class Astype(Unary):
     dtype: DataType
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
-        if self.dtype.is_void:
-            raise BadValueError("`dtype` must be known")
         return x.replace(dtype=self.dtype)
 
     def lower(self, x: te.Tensor) -> te.Tensor:

@@ -16,6 +16,7 @@ from treadle.te.procedure import Procedure
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import converted, precise
+from treadle.te.topi.options import require_option
 from treadle.te.topi.shapes import Checks, Index, Shape
 from treadle.tir import ExprLike, PrimExpr, op
 from treadle.tir.builtin import checked_index
@@ -32,8 +33,7 @@ _COMBINATIONS: dict[str, Callable[[PrimExpr, PrimExpr], PrimExpr]] = {
 
 
 def require_reduction(reduction: str) -> None:
-    if reduction not in _COMBINATIONS:
-        raise BadValueError(f"`reduction` is one of {list(_COMBINATIONS)}, not {reduction!r}")
+    require_option("reduction", reduction, _COMBINATIONS)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import converted, precise
+from treadle.te.topi.options import require_option
 from treadle.te.topi.shapes import ONE, ZERO, Checks, Index, Shape
 from treadle.te.topi.transform import along, choose
 from treadle.tir import ExprLike, PrimExpr
@@ -73,8 +74,7 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def grid_axes(count: int, indexing: str) -> list[int]:
     """Which axis of a grid each vector runs along; equally, which vector gives each axis."""
-    if indexing not in ("ij", "xy"):
-        raise BadValueError(f"`indexing` is 'ij' or 'xy', not {indexing!r}")
+    require_option("indexing", indexing, ["ij", "xy"])
     return [1, 0, *range(2, count)] if indexing == "xy" and count > 1 else list(range(count))
 
 

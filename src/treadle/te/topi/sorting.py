@@ -7,12 +7,13 @@ from typing import Any
 
 from treadle import tir
 from treadle.dtype import INT64, DataType
-from treadle.errors import BadValueError, UnsupportedError
+from treadle.errors import UnsupportedError
 from treadle.te.operation import tabulate
 from treadle.te.procedure import Procedure
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import converted, precise
+from treadle.te.topi.options import require_option
 from treadle.te.topi.reduction import Reduced
 from treadle.te.topi.shapes import ZERO, Axes, Checks, Index
 from treadle.te.topi.transform import reshape, transpose
@@ -133,8 +134,7 @@ def topk(
     dtype: str = "int64",
 ) -> Any:
     """The first `k` elements of the sorted axis, their positions, or a list of both."""
-    if ret_type not in TOPK_RESULTS:
-        raise BadValueError(f"`ret_type` is one of {TOPK_RESULTS}, not {ret_type!r}")
+    require_option("ret_type", ret_type, TOPK_RESULTS)
     at = shapes.normalize_axis(axis, data.ndim)
     count, checks = top_count(data.shape[at], k)
     if ret_type != "values":

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from treadle import tir
 from treadle.dtype import INT64
-from treadle.errors import BadValueError
 from treadle.te import reduction
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
@@ -15,6 +14,7 @@ from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import precise
 from treadle.te.topi.layout import Layout
 from treadle.te.topi.nn.window import SPATIAL, Sizes, Window, padded, per_axis, windows
+from treadle.te.topi.options import require_option
 from treadle.te.topi.shapes import Index, Shape
 from treadle.tir import ExprLike, PrimExpr, op
 
@@ -50,8 +50,7 @@ class Pooling:
         if pool_type == "max":
             filler = reduction.lowest(data.dtype)
             return self._reduce(data, filler, reduction.max, lambda value: value, "pool_max")
-        if pool_type != "avg":
-            raise BadValueError(f"`pool_type` is 'max' or 'avg', not {pool_type!r}")
+        require_option("pool_type", pool_type, ["max", "avg"])
         widen = precise if data.dtype.is_float else lambda value: value.astype(INT64)
         total = self._reduce(data, 0, reduction.sum, widen, "pool_sum")
         extents = self.source.extents(data.shape)
