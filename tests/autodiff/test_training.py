@@ -114,7 +114,8 @@ def test_steps(ours, theirs, options):
 def test_dampening_holds_from_the_first_step():
     rule = optimizer.MomentumSGD(1, 0.5, dampening=0.25).init(relax.Var("w", info(WEIGHTS)))
     step = machine(tvm.IRModule({"MomentumSGD": rule.get_function()}))["MomentumSGD"]
-    [moved], _ = step([WEIGHTS], [WEIGHTS], rule.state)
+    [moved], state = step([WEIGHTS], [WEIGHTS], rule.state)
+    assert isinstance(state, tvm.ir.Array)
     np.testing.assert_allclose(moved.numpy(), WEIGHTS / 4)
 
 

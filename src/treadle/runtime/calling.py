@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import Error
+from treadle.runtime.array import Array
 from treadle.runtime.interpreter import Interpreter, wrong_count
 from treadle.runtime.primitives import as_tensor, check_tuple
 from treadle.runtime.program import Layout, Routine, ValueSpec
@@ -88,4 +89,4 @@ def _flat(layout: Layout | None, value: Any, what: str) -> Iterator[Any]:
 
 
 def _nested(layout: Layout, leaves: Sequence[Any]) -> Any:
-    return leaves[layout] if isinstance(layout, int) else tuple(_nested(p, leaves) for p in layout)
+    return leaves[layout] if isinstance(layout, int) else Array(_nested(p, leaves) for p in layout)

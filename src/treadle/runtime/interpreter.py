@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.dtype import DataType
 from treadle.errors import BadTypeError, Error, UnsupportedError
+from treadle.runtime.array import Array
 from treadle.runtime.primitives import PRIMITIVES, as_tensor, check_function, truth
 from treadle.runtime.program import Instruction, Routine
 from treadle.runtime.stretch import NativeFunction
@@ -19,6 +20,8 @@ from treadle.runtime.tensor import Tensor, tensor
 
 MAX_DEPTH = 1 << 20
 """How many calls may wait for their callees. Tail calls do not wait."""
+_TUPLES = tuple, Array
+"""Not a `ShapeTuple`, whose fields are no values of the machine."""
 
 
 class _Weight(Tensor):
@@ -157,22 +160,22 @@ def _call_python(function: Callable[..., Any], args: Sequence[Any], is_pure: boo
 
 def _adopted(value: Any) -> Any:
     """A value from Python, with tensors for its arrays."""
-    if type(value) is tuple:
+    if type(value) in _TUPLES:
         return tuple(map(_adopted, value))
     return as_tensor(value) if isinstance(value, np.ndarray) else value
 
 
 def _released(value: Any) -> Any:
     """A value that can be written to without harm to the executable."""
-    if type(value) is tuple:
+    if type(value) in _TUPLES:
         return tuple(map(_released, value))
     return tensor(value) if type(value) is _Weight else value
 
 
 def _distinct(value: Any, seen: set[int], arguments: Sequence[Any]) -> Any:
     """A result in which no new tensor comes twice: the compiler may have merged two equal ones."""
-    if type(value) is tuple:
-        return tuple(_distinct(field, seen, arguments) for field in value)
+    if type(value) in _TUPLES:
+        return Array(_distinct(field, seen, arguments) for field in value)
     if id(value) in seen and not any(value is argument for argument in arguments):
         return tensor(value)
     if isinstance(value, Tensor):
