@@ -1,10 +1,13 @@
 """The command, and the bad input that it and the API both refuse."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx.parser
 import pytest
@@ -79,11 +82,70 @@ def test_compile_then_bench_the_saved_model(command):
     assert report["inputs"][0]["shape"] == [2, 5]
     assert report["latency"]["runs"] == 1
     assert "no size named 'batch'" in command("run model.treadle --dim batch=1", status=1)
+    refusal = command("run model.treadle --dim length=5 --input ids=ids.npy", status=1)
+    assert "length is set to 5, but is 3 in the input 'ids'" in refusal
 
 
-def test_a_script_is_a_model(command, folder):
-    (folder / "double.py").write_text(SCRIPT)
-    assert json.loads(command("run double.py --dim n=2 --json"))["outputs"][0]["shape"] == [2, 3]
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("double.py", SCRIPT.encode()),
+        ("DOUBLE.PY", SCRIPT.encode()),
+        ("windows.py", SCRIPT.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("tabs.py", SCRIPT.replace("    ", "\t").rstrip().encode()),
+        ("latin.py", f"# coding: latin-1\n# é{SCRIPT}".encode("latin-1")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_script_is_a_model(command, folder, name, content):
+    (folder / name).write_bytes(content)
+    np.save("x.npy", np.float32([[1, 2, 3]]))
+    assert "[1, 3]  min=2  mean=4  max=6" in command(f"run {name} --input x=x.npy")
+
+
+def script(parameters, result):
+    text = (
+        f"from tvm.script import relax as R\n@R.function\ndef main({parameters}): return {result}"
+    )
+    Path("script.py").write_text(text, "utf-8")
+    return "script.py"
+
+
+def test_shapes_and_scalars_are_inputs_and_outputs(command):
+    name = script("s: R.Shape(['a', 2]), k: R.Prim('int64'), x: R.Tensor(['a'], 'int8')", "s, k, x")
+    np.save("s.npy", [7, 2])
+    np.save("k.npy", -3)
+    command(f"run {name} --input s=s.npy --input k=k.npy -o out.npz")
+    shape, scalar, tensor = np.load("out.npz").values()
+    assert (shape.tolist(), scalar, tensor.shape) == ([7, 2], -3, (7,))
+    assert "min=2  mean=3.5  max=5" in command(f"run {name} --dim a=5")
+
+
+def test_bfloat16_survives_a_file(command):
+    np.save("x.npy", np.array([1.5, -2], ml_dtypes.bfloat16))
+    name = script("x: R.Tensor([2], 'bfloat16')", "x + x")
+    assert "min=-4  mean=-0.5  max=3" in command(f"run {name} --input x=x.npy")
+
+
+def test_inputs_that_cannot_be_guessed_are_asked_for(command):
+    name = script("x: R.Tensor(dtype='int64')", "x")
+    assert "'x' to generate it: give an --input" in command(f"run {name}", status=1)
+    assert "max=2" in command(f"run {name} --input x=ids.npy")
+    name = script("x: R.Tensor(['n'], 'int8'), y: R.Tensor(['n * 2'], 'int8')", "x")
+    assert "were generated: 'x' [16], 'y' [16]" in command(f"bench {name}", status=1)
+
+
+def test_a_name_is_printed_as_text_in_any_locale(folder):
+    model = onnx.load("model.onnx")
+    model.graph.output[0].name = model.graph.node[1].output[0] = "größe\x1b[2J\n"
+    onnx.save(model, "model.onnx")
+    done = subprocess.run(
+        [sys.executable, "-m", "treadle.cli", "run", "model.onnx"],
+        env={**os.environ, "PYTHONIOENCODING": "ascii", "PATH": ""},
+        capture_output=True,
+        check=True,
+    )
+    assert rb"'gr\xf6\xdfe\x1b[2J\n'  float32" in done.stdout
 
 
 @pytest.mark.parametrize("name", ["run", "compile", "bench"])
@@ -99,12 +161,37 @@ def test_help_has_examples(command, name):
         ("--dim rows=2", "no size named 'rows'; it has batch, length"),
         ("--input ids=absent.npy", "absent.npy"),
         ("--input ids=model.onnx", "not a .npy file"),
+        ("--threads 300", "from 1 to 256"),
         ("--target abacus", "abacus"),
         ("-o absent/out.npz", "cannot write"),
     ],
 )
 def test_bad_option(command, options, message):
     assert message in command(f"run model.onnx {options}", status=1)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: b"",
+        lambda whole: whole[:-1],
+        lambda whole: whole.replace(b"3)", b"3 "),
+        lambda whole: whole.replace(b"3), }" + b" " * 14, b"3" * 15 + b"), }"),
+    ],
+    ids=["empty", "truncated", "unbalanced", "vast"],
+)
+def test_bad_array_file(command, folder, damage):
+    (folder / "ids.npy").write_bytes(damage((folder / "ids.npy").read_bytes()))
+    assert "ids.npy is not a .npy file" in command("run model.onnx --input ids=ids.npy", status=1)
+
+
+def test_unsupported_operators_are_listed_together(command):
+    text = LOOKUP.replace("Gather", "Scoop").replace("Mul", "Blend")
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    with pytest.raises(treadle.Error) as caught:
+        treadle.compile("model.onnx")
+    for message in str(caught.value), command("compile model.onnx", status=1):
+        assert all(word in message for word in ("Scoop", "lookup", "Blend"))
 
 
 @pytest.mark.parametrize("kind", ["missing", "truncated", "text", "folder"])
@@ -152,3 +239,14 @@ def test_an_error_has_no_traceback():
     done = subprocess.run(arguments, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (1, "")
     assert re.fullmatch(r"error: .*absent\.onnx.*\n", done.stderr)
+
+
+def test_a_saved_model_is_run_without_the_compiler(command, python):
+    command("compile model.onnx -o model.treadle")
+    script = """
+import atexit, sys
+from treadle.cli import main
+atexit.register(lambda: print(*{"treadle.tir", "treadle.driver", "onnx"} & set(sys.modules), "end"))
+main(["run", "model.treadle", "--input", "ids=ids.npy", "--input", "mask=mask.npy"])
+"""
+    assert python(script, PATH="").endswith("max=30\nend")

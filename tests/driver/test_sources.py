@@ -33,6 +33,7 @@ def files(tmp_path, monkeypatch):
         "two.py": SCRIPT + SCRIPT.replace("twice", "again"),
         "none.py": "x = 1",
         "broken.py": "1 / 0",
+        "leaves.py": "raise SystemExit",
         "text.onnx": "This is not a model.",
         "empty.onnx": "",
     }.items():
@@ -71,6 +72,7 @@ def test_each_kind_of_source_compiles_and_can_be_pinned(files, source):
         ("two.py", "defines 2 of Function"),
         ("none.py", "defines no IRModule"),
         ("broken.py", "ZeroDivisionError"),
+        ("leaves.py", "SystemExit"),
         ("hf://owner/repo", "an address looks like"),
         ("hf://owner/repo/other.onnx", "cannot download .* 404"),
         (b"bytes", "cannot compile a bytes"),

@@ -1,5 +1,6 @@
 """The subcommands and their options. Each builds a report, which is printed as text or as JSON."""
 
+import io
 import itertools
 import statistics
 import sys
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from treadle.cli import profile
-from treadle.cli.feeds import make_feed, parse_dims, save_arrays
+from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims, save_arrays
 from treadle.cli.opening import locate, open_model
 from treadle.cli.options import Cache, Dims, Inputs, Json, Source, Target, Threads, examples
 from treadle.cli.reference import differences
@@ -51,7 +52,8 @@ def run(
     dims, path = parse_dims(dim or []), locate(source)
     model = open_model(path, dims, target, threads, cache)
     feed = make_feed(model.inputs, inputs or [], dims)
-    results = model.run(feed)
+    with blaming_guesses(feed, inputs or []):
+        results = model.run(feed)
     if output:
         save_arrays(output, results)
     report: dict[str, Any] = {
@@ -122,7 +124,8 @@ def bench(
     dims = parse_dims(dim or [])
     model = open_model(locate(source), dims, target, threads, cache)
     feed = make_feed(model.inputs, inputs or [], dims)
-    model.run(feed)  # the first run pages in the weights and starts the threads
+    with blaming_guesses(feed, inputs or []):
+        model.run(feed)  # the first run pages in the weights and starts the threads
     ticks = [time.perf_counter()]
     while len(ticks) < 2 or ticks[-1] - ticks[0] < seconds:
         model.run(feed)
@@ -142,6 +145,8 @@ app.command(epilog=profile.EXAMPLES)(profile.profile)
 
 def main(argv: list[str] | None = None) -> None:
     """Run the command and exit. An error of the user's is shown as its message alone."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may be in any alphabet
     try:
         app(argv, prog_name="treadle")
     except Error as error:

@@ -10,13 +10,15 @@ import numpy as np
 Record = dict[str, Any]
 
 
-def described(name: str, tensor: Any) -> Record:
-    """The record of an array, or of a model's input or output."""
+def described(name: str, value: Any) -> Record:
+    """The record of a value, or of a model's input or output."""
+    tensor = value if hasattr(value, "dtype") else np.asarray(value)
     return {"name": name, "dtype": str(tensor.dtype), "shape": list(tensor.shape)}
 
 
-def value_range(array: np.ndarray) -> Record:
-    if array.size == 0:
+def value_range(value: Any) -> Record:
+    array = np.asarray(value)
+    if array.size == 0 or not np.can_cast(array.dtype, np.float64, "same_kind"):
         return {}
     values = array.astype(np.float64)
     with np.errstate(all="ignore"):
@@ -53,8 +55,8 @@ def _printable(text: str) -> str:
 
 def _field(key: str, value: Any) -> str:
     if key == "shape":
-        return f"[{', '.join(map(str, value))}]"
-    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+        return f"[{', '.join(_printable(str(extent)) for extent in value)}]"
+    text = f"{value:.4g}" if isinstance(value, float) else _printable(str(value))
     return text if key in ("name", "dtype") else f"{key}={text}"
 
 

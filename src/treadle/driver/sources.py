@@ -50,7 +50,7 @@ def import_source(source: Any, dims: Mapping[str, int]) -> IRModule:
         path = local_path(source)
         if artifact.is_artifact(path):
             raise BadValueError(f"{path} is already compiled: open it with treadle.load")
-        source = _read_script(path) if path.suffix == ".py" else _read_onnx(path)
+        source = _read_script(path) if path.suffix.lower() == ".py" else _read_onnx(path)
     if isinstance(source, Function):
         source = IRModule({ENTRY: source.without_attr("global_symbol")})
     if isinstance(source, IRModule):
@@ -69,7 +69,7 @@ def _read_script(path: Path) -> IRModule | BaseFunc:
         defined = runpy.run_path(str(path)).values()
     except Error:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BadValueError(f"cannot run {path}: {type(error).__name__}: {error}") from error
     for kind in (IRModule, Function):
         found = list({id(value): value for value in defined if isinstance(value, kind)}.values())
