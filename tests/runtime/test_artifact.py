@@ -1,18 +1,29 @@
 """The saved file: in a new process, damaged, from an earlier version, for another processor."""
 
+import copy
 import dataclasses
+import json
+import os
 import platform
+import struct
 import sys
+import zlib
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
 
 import treadle
-from treadle.runtime import artifact, host
+import tvm
+from treadle.runtime import artifact, host, registry
+from treadle.runtime.primitives import PRIMITIVES
 
 VERSION_1 = Path(__file__).with_name("model_v1.treadle")
 """`model_v1.py`, compiled for baseline x86-64. Every Treadle must run this very file."""
+runs_the_stored_file = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the file is for x86-64 Linux"
+)
 
 
 def test_a_saved_model_runs_with_no_compiler_of_any_kind(python, saved, encoder, tmp_path):
@@ -98,9 +109,7 @@ def test_a_processor_that_cannot_run_it_says_so(saved, tmp_path, monkeypatch):
         treadle.load(saved)
 
 
-@pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the file is for x86-64 Linux"
-)
+@runs_the_stored_file
 @pytest.mark.parametrize("has_todays_pool", [False, True])
 def test_version_1_still_runs(python, saved, has_todays_pool):
     script = """
@@ -117,3 +126,89 @@ except treadle.Error as error:
     paths = [saved, VERSION_1] if has_todays_pool else [VERSION_1]
     printed = python(script, *paths, TREADLE_NUM_THREADS="2")
     assert printed == "(20000, 2) axis 1 of input 'x' must be 2, but is 1"
+
+
+@runs_the_stored_file
+def test_version_1_still_passes_values_and_failures(monkeypatch):
+    registered = {"v1.add": lambda x, y: x.numpy() + y, "v1.count": lambda *a: seen.extend(a) or 4}
+    for name, function in registered.items():
+        monkeypatch.setitem(registry._FUNCTIONS, name, function)
+    module, x, seen = tvm.runtime.load_module(VERSION_1), np.float32([1, 2]), []
+    assert module["lookup"](np.int64(-1)).numpy() == 7
+    with pytest.raises(treadle.Error, match=r"reading input 'position': .* and 2, but is 3$"):
+        module["lookup"](np.int64(3))
+    size, half, most, weight = module["words"](((2,), 0.5), x)
+    assert (size, half, most.numpy().tolist(), weight.numpy()) == (3, 0.5, [np.inf] * 2, 8)
+    module["kernel"](x, -5)
+    assert (x.tolist(), seen[0].shape, seen[1:]) == ([4, 2], (2,), [-5, "text", 0.5])
+
+
+def test_no_instruction_of_version_1_is_gone():
+    names = """
+        identity float dtype shape tuple field registered check check_tuple check_function
+        check_shape relax.null_value relax.print relax.assert_op relax.shape_to_tensor
+        relax.tensor_to_shape relax.builtin.alloc_tensor relax.memory.alloc_storage
+        relax.memory.alloc_tensor relax.memory.view relax.shape_of relax.memory.ensure_zero_offset
+        relax.inspect.tensor_dtype_code relax.inspect.tensor_dtype_bits
+        relax.inspect.tensor_dtype_lanes relax.inspect.tensor_ndim relax.inspect.tensor_shape_i
+        relax.inspect.tensor_stride_i relax.inspect.tensor_byte_offset
+        relax.inspect.tensor_elem_offset relax.vm.alloc_storage relax.vm.alloc_tensor
+    """
+    assert set(names.split()) <= PRIMITIVES.keys()
+
+
+def parts(path):
+    """The manifest and the data, read as docs/artifact.md lays them out."""
+    whole = path.read_bytes()
+    end = 32 + int.from_bytes(whole[16:24], "little")
+    return json.loads(whole[32:end], parse_constant=pytest.fail), whole[end + -end % 64 :]
+
+
+def write(path, text, data):
+    padded = text + bytes(-(32 + len(text)) % 64) + data
+    rest = struct.pack("<QQ", len(text), 32 + len(padded)) + padded
+    path.unlink(missing_ok=True)  # the last one may still be mapped
+    path.write_bytes(b"\x89TREADLE" + struct.pack("<II", 1, zlib.crc32(rest)) + rest)
+    return path
+
+
+def places(tree):
+    """Each container in a JSON document, with each of its keys."""
+    if isinstance(tree, dict | list):
+        for key in list(tree) if isinstance(tree, dict) else range(len(tree)):
+            yield tree, key
+            yield from places(tree[key])
+
+
+@runs_the_stored_file
+def test_a_later_release_may_add_keys_but_not_instructions(tmp_path):
+    manifest, data = parts(VERSION_1)
+    for record, _ in list(places(manifest)):
+        if isinstance(record, dict) and record is not manifest["functions"]:
+            record["remark"] = "new"
+    model = treadle.load(write(tmp_path / "file", json.dumps(manifest).encode(), data))
+    assert model(np.float32([[1, 1]]), np.int64(1))[0].tolist() == [[1, 1]]
+    manifest["functions"]["main"]["code"][0]["op"] = "teleport"
+    with pytest.raises(treadle.Error, match="has no instruction 'teleport'"):
+        treadle.load(write(tmp_path / "file", json.dumps(manifest).encode(), data))
+
+
+@runs_the_stored_file
+def test_a_wrong_manifest_with_a_right_checksum_loads_or_raises_our_error(tmp_path):
+    original, data = parts(VERSION_1)
+    random, whole, refused = Random(0), json.dumps(original), 0
+    odd = [None, True, -1, 0, 1, 64, 2**70, 0.5, "", "x", "\0", "\ud800", [], [0], [[]], {}]
+    texts = [b"", b"\xff", b"[]", b"[" * 100_000, whole[:-1].encode()]
+    for _ in range(int(os.environ.get("TREADLE_FUZZ_MANIFESTS", "300"))):
+        everywhere = list(places(manifest := json.loads(whole)))
+        (container, key), (other, its_key) = random.sample(everywhere, 2)
+        container[key] = random.choice([*odd, *[copy.deepcopy(other[its_key])] * 4])
+        if random.random() < 0.15:
+            del container[key]
+        texts.append(json.dumps(manifest).encode())
+    for text in texts:
+        try:
+            repr(treadle.load(write(tmp_path / "file", text, data)))
+        except treadle.Error:
+            refused += 1
+    assert len(texts) / 2 < refused < len(texts)

@@ -217,6 +217,8 @@ class Code:
                 return self.emit_early("constant", [], number, dtype, array.shape).register
             case tir.IntImm() | tir.FloatImm():
                 literal = bool(value.value) if value.dtype.is_bool else value.value
+                if isinstance(literal, float):  # as text, since JSON has no infinity or NaN
+                    return self.emit_early("float", [], repr(literal)).register
                 return self.emit_early("identity", [], literal).register
             case tir.Var() if value in self._sizes:
                 return self._exported(value, self._sizes[value])

@@ -106,7 +106,8 @@ class Matcher:
         kind, dtype, ndim = form(info)
         if kind == "object":
             return held
-        code.emit_early("check", [held], what, kind, str(dtype), ndim)
+        checked = code.emit_early("check", [held], what, kind, str(dtype), ndim)
+        held = replace(held, register=checked.register)
         if is_native(info):
             return self.match(code.taken(held), info, what)
         if isinstance(info, TensorStructInfo) and info.shape is not None:

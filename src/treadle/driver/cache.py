@@ -50,7 +50,7 @@ def cached(mod: IRModule, cpu: Cpu, build: Callable[[], Executable]) -> Executab
     executable = build()
     with suppress(Error, OSError):  # a full or read-only cache costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
-        artifact.save(executable, path)
+        artifact.save(executable, path, is_durable=False)
         _evict(path.parent)
     return executable
 

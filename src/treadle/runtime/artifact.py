@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import mmap
 import os
 import struct
-import uuid
 import zlib
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, BinaryIO
 
 from treadle.errors import BadTypeError, BadValueError, Error
+from treadle.runtime import manifest
 from treadle.runtime.executable import Executable
-from treadle.runtime.program import Routine, Stretch
 from treadle.runtime.tensor import ALIGNMENT
 
 MAGIC, VERSION = b"\x89TREADLE", 1
@@ -26,6 +21,7 @@ _PREFIX = struct.Struct("<8sII")
 _SIZES = struct.Struct("<QQ")
 """The manifest's and the file's."""
 _HEADER_BYTES = _PREFIX.size + _SIZES.size
+_CHUNK_BYTES = 1 << 16
 DRAFT_SUFFIX = ".partial"
 
 
@@ -41,8 +37,11 @@ def _padding(size: int) -> bytes:
     return bytes(-size % ALIGNMENT)
 
 
-def save(executable: Executable, path: str | os.PathLike[str]) -> None:
-    """Write the file whole or not at all. Whoever has the old one open keeps the old one."""
+def save(executable: Executable, path: str | os.PathLike[str], is_durable: bool = True) -> None:
+    """Write the file whole or not at all. Whoever has the old one open keeps the old one.
+
+    A durable save waits for the disk, so that this holds through a loss of power too.
+    """
     pieces: list[Any] = []
     end = 0
 
@@ -53,26 +52,19 @@ def save(executable: Executable, path: str | os.PathLike[str]) -> None:
         end += size + len(pieces[-1])
         return [start, size]
 
-    manifest = json.dumps(
-        {
-            "triple": executable.triple,
-            "features": list(executable.features),
-            "stretches": list(map(asdict, executable.stretches)),
-            "functions": {name: asdict(f) for name, f in executable.functions.items()},
-            "objects": list(map(place, executable.objects)),
-            "pool": place(executable.pool),
-            "constants": [place(c.reshape(-1).view(np.uint8)) for c in executable.constants],
-        }
-    ).encode()
-    pieces[:0] = [manifest, _padding(_HEADER_BYTES + len(manifest))]
-    pieces.insert(0, _SIZES.pack(len(manifest), _HEADER_BYTES + sum(map(len, pieces))))
+    text = manifest.written(executable, place)
+    pieces[:0] = [text, _padding(_HEADER_BYTES + len(text))]
+    pieces.insert(0, _SIZES.pack(len(text), _HEADER_BYTES + sum(map(len, pieces))))
     checksum = 0
     for piece in pieces:
         checksum = zlib.crc32(piece, checksum)
-    draft = _checked_path(path).parent / f".{uuid.uuid4().hex}{DRAFT_SUFFIX}"
+    draft = _checked_path(path).parent / f".{os.urandom(16).hex()}{DRAFT_SUFFIX}"
     try:
         with draft.open("xb") as file:
             file.writelines([_PREFIX.pack(MAGIC, VERSION, checksum), *pieces])
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
@@ -94,36 +86,32 @@ def read(path: str | os.PathLike[str]) -> Executable:
     """Map the file into memory. The weights are used where they lie."""
     try:
         with _checked_path(path).open("rb") as file:
-            header = file.read(_HEADER_BYTES)
-            if len(header) < _HEADER_BYTES or not header.startswith(MAGIC):
-                raise BadValueError(f"{path} is not a model that Treadle saved")
+            end = _HEADER_BYTES + _verified_manifest_size(file)
             content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
+    try:
+        return manifest.read(bytes(content[_HEADER_BYTES:end]), content[end + len(_padding(end)) :])
+    except (ValueError, RecursionError, Error) as error:
+        raise BadValueError(f"{path} is damaged: its manifest cannot be read: {error}") from None
+
+
+def _verified_manifest_size(file: BinaryIO) -> int:
+    header, path = file.read(_HEADER_BYTES), file.name
+    if len(header) < _HEADER_BYTES or not header.startswith(MAGIC):
+        raise BadValueError(f"{path} is not a model that Treadle saved")
     _, version, checksum = _PREFIX.unpack_from(header)
     manifest_size, total = _SIZES.unpack_from(header, _PREFIX.size)
     if version != VERSION:
         raise BadValueError(
             f"{path} has format version {version}, and this Treadle reads {VERSION}"
         )
-    if len(content) != total:
-        raise BadValueError(
-            f"{path} is damaged: it should have {total} bytes, but has {len(content)}"
-        )
-    if zlib.crc32(content[_PREFIX.size :]) != checksum:
+    if (size := os.fstat(file.fileno()).st_size) != total:
+        raise BadValueError(f"{path} is damaged: it should have {total} bytes, but has {size}")
+    # Read, and not mapped: rows of a table that no call looks up then never become resident.
+    found = zlib.crc32(header[_PREFIX.size :])
+    while chunk := file.read(_CHUNK_BYTES):
+        found = zlib.crc32(chunk, found)
+    if found != checksum:
         raise BadValueError(f"{path} is damaged: its checksum does not match")
-    end = _HEADER_BYTES + manifest_size
-    data = content[end + len(_padding(end)) :]
-    try:
-        manifest = json.loads(bytes(content[_HEADER_BYTES:end]))
-        return Executable(
-            manifest["triple"],
-            manifest["features"],
-            [bytes(data[start : start + size]) for start, size in manifest["objects"]],
-            bytes(data[manifest["pool"][0] : sum(manifest["pool"])]),
-            list(map(Stretch.from_json, manifest["stretches"])),
-            {name: Routine.from_json(f) for name, f in manifest["functions"].items()},
-            [np.frombuffer(data[at : at + size], np.uint8) for at, size in manifest["constants"]],
-        )
-    except (ValueError, LookupError, TypeError):
-        raise BadValueError(f"{path} is damaged: its manifest cannot be read") from None
+    return int(manifest_size)

@@ -65,21 +65,22 @@ def check_function(what: str, value: object) -> None:
         raise BadTypeError(f"{what} must be a function, but is {_described(value)}")
 
 
-def check(what: str, kind: Kind, dtype: str, ndim: int, value: Any) -> None:
-    """An empty `dtype` and a negative `ndim` stand for any."""
+def check(what: str, kind: Kind, dtype: str, ndim: int, value: Any) -> Any:
+    """Gives the value as the machine holds one of its kind. `dtype` may be "" and `ndim` -1."""
     if kind == "tensor" and (hasattr(value, "__dlpack__") or isinstance(value, np.generic)):
         value = as_tensor(value)
         if dtype and value.dtype != dtype:
             raise BadDtypeError(f"{what} must have dtype {dtype}, but has {value.dtype}")
         rank = len(value.shape)
     elif kind == "shape" and _is_shape(value):
-        rank = len(value)
+        value, rank = ShapeTuple(value), len(value)
     elif kind == "scalar" and (dtype == "handle" or isinstance(value, numbers.Real | np.bool_)):
-        return
+        return value
     else:
         raise BadTypeError(f"{what} must be a {kind}, but is {_described(value)}")
     if ndim not in (-1, rank):
         raise BadValueError(f"{what} must have ndim {ndim}, but has ndim {rank}")
+    return value
 
 
 def _is_shape(value: object) -> bool:
@@ -177,6 +178,7 @@ _OF_TENSORS: dict[str, Callable[..., Any]] = {
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "identity": lambda value: value,
+    "float": float,
     "dtype": DataType,
     "shape": lambda *extents: ShapeTuple(extents),
     "tuple": lambda *fields: fields,

@@ -46,10 +46,6 @@ class Stretch:
     returns_number: bool = False
     """Whether the one output, a tensor of rank 0, stands for its element."""
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Stretch:
-        return cls(**{**fields, **_specs(fields), "written": tuple(fields["written"])})
-
 
 @dataclass(frozen=True)
 class Instruction:
@@ -102,19 +98,3 @@ class Routine:
                 return None
         is_whole = run.operands == tuple(range(len(self.parameters))) and run.results == results
         return run.details[0] if run.op == "run" and is_whole else None
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Routine:
-        code = tuple(
-            Instruction(i["op"], *(tuple(i[key]) for key in ("operands", "results", "details")))
-            for i in fields["code"]
-        )
-        parameters = tuple(fields["parameters"])
-        return cls(**{**fields, **_specs(fields), "code": code, "parameters": parameters})
-
-
-def _specs(fields: dict[str, Any]) -> dict[str, tuple[ValueSpec, ...]]:
-    return {
-        side: tuple(ValueSpec(**{**spec, "shape": tuple(spec["shape"])}) for spec in fields[side])
-        for side in ("inputs", "outputs")
-    }

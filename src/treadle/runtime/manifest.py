@@ -1,0 +1,144 @@
+"""The JSON part of an artifact, which says what its pieces are and how to call them.
+
+The reader passes over keys that it does not know, and raises `ValueError` for all else that the
+writer could not have written.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict
+from typing import Any, get_args
+
+import numpy as np
+
+from treadle.dtype import DataType
+from treadle.runtime.executable import Executable
+from treadle.runtime.program import Instruction, Kind, Routine, Stretch, ValueSpec
+from treadle.runtime.tensor import ALIGNMENT
+
+_MAX_REGISTERS = 1 << 32
+
+
+def written(executable: Executable, place: Callable[[Any], list[int]]) -> bytes:
+    """`place` stores some bytes as a piece, and gives its offset and size."""
+    manifest = {
+        "triple": executable.triple,
+        "features": list(executable.features),
+        "stretches": list(map(asdict, executable.stretches)),
+        "functions": {name: asdict(f) for name, f in executable.functions.items()},
+        "objects": list(map(place, executable.objects)),
+        "pool": place(executable.pool),
+        "constants": [place(c.reshape(-1).view(np.uint8)) for c in executable.constants],
+    }
+    return json.dumps(manifest, allow_nan=False).encode()
+
+
+def read(text: bytes, data: memoryview) -> Executable:
+    def piece(place: Any) -> memoryview:
+        start, size = _each(int, place)
+        _require(start % ALIGNMENT == 0 and 0 <= start <= start + size <= len(data), "a piece")
+        return data[start : start + size]
+
+    record = json.loads(text)
+    executable = Executable(
+        _get(record, "triple", str),
+        _each(str, _get(record, "features")),
+        [bytes(piece(place)) for place in _get(record, "objects")],
+        bytes(piece(_get(record, "pool"))),
+        list(map(_stretch, _get(record, "stretches"))),
+        {name: _routine(f) for name, f in _get(record, "functions", dict).items()},
+        [np.frombuffer(piece(place), np.uint8) for place in _get(record, "constants")],
+    )
+    for routine in executable.functions.values():
+        for position, instruction in enumerate(routine.code):
+            later = range(position + 1, len(routine.code))
+            _require(_refers_well(instruction, later, executable), f"a {instruction.op!r}")
+    return executable
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"{what} is not valid")
+
+
+def _get(record: Any, key: str, kind: Any = list) -> Any:
+    _require(
+        isinstance(record, dict) and key in record and isinstance(record[key], kind), repr(key)
+    )
+    return record[key]
+
+
+def _each(kind: Any, items: Any) -> tuple[Any, ...]:
+    kinds = get_args(kind) or [kind]  # compared exactly, since a bool would pass for an int
+    _require(isinstance(items, list) and all(type(item) in kinds for item in items), "a list")
+    return tuple(items)
+
+
+def _positions(record: Any, key: str, count: int) -> tuple[int, ...]:
+    positions = _each(int, _get(record, key))
+    _require(all(0 <= position < count for position in positions), repr(key))
+    return positions
+
+
+def _specs(record: Any, key: str) -> tuple[ValueSpec, ...]:
+    specs = []
+    for spec in _get(record, key):
+        name, dtype, kind = (_get(spec, key, str) for key in ("name", "dtype", "kind"))
+        _require(kind in get_args(Kind), f"the kind {kind!r}")
+        specs.append(ValueSpec(name, dtype, _each(int | str, _get(spec, "shape")), kind))
+    return tuple(specs)
+
+
+def _stretch(record: Any) -> Stretch:
+    plan, run = _get(record, "plan", str), _get(record, "run", str | None)
+    _require(bool(plan) and f"{plan}{run}".isprintable(), "a symbol")
+    inputs, outputs = _specs(record, "inputs"), _specs(record, "outputs")
+    changed = _positions(record, "written", len(inputs))
+    return Stretch(plan, run, inputs, outputs, changed, _get(record, "returns_number", bool))
+
+
+def _routine(record: Any) -> Routine:
+    parameters, registers = _each(str, _get(record, "parameters")), _get(record, "registers", int)
+    _require(len(parameters) <= registers < _MAX_REGISTERS, "'registers'")
+    code = tuple(
+        Instruction(
+            _get(one, "op", str),
+            _positions(one, "operands", registers),
+            _positions(one, "results", registers),
+            tuple(_get(one, "details")),
+        )
+        for one in _get(record, "code")
+    )
+    _require(bool(code) and code[-1].op in ("return", "tail_call"), "the end of a function")
+    inputs, taken = _specs(record, "inputs"), _get(record, "input_layout")
+    outputs, given = _specs(record, "outputs"), _get(record, "output_layout", int | list | None)
+    _require(len(taken) == len(parameters) and _covers(taken, inputs), "'input_layout'")
+    _require(_covers([] if given is None else given, outputs), "'output_layout'")
+    return Routine(parameters, registers, code, inputs, outputs, taken, given)
+
+
+def _covers(layout: Any, specs: Collection[ValueSpec]) -> bool:
+    def leaves(part: Any) -> list[Any]:
+        return [leaf for x in part for leaf in leaves(x)] if isinstance(part, list) else [part]
+
+    return leaves(layout) == list(range(len(specs)))
+
+
+def _refers_well(one: Instruction, later: Sequence[int], executable: Executable) -> bool:
+    stretches, constants = executable.stretches, executable.constants
+    match one.op, one.details:
+        case "run", [int(number)] if 0 <= number < len(stretches):
+            stretch = stretches[number]
+            counts = len(stretch.inputs), len(stretch.outputs)
+            return (len(one.operands), len(one.results)) == counts
+        case "constant", [int(number), str(dtype), shape] if 0 <= number < len(constants):
+            size = math.prod(_each(int, shape)) * DataType(dtype).numpy.itemsize
+            return min(shape, default=0) >= 0 and size == constants[number].size
+        case "closure", [str(name)]:
+            return name in executable.functions
+        case (("branch" | "jump"), [int(target)]):
+            return target in later
+    return one.op not in ("run", "constant", "closure", "branch", "jump")
