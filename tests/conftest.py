@@ -10,6 +10,7 @@ def _private_cache(tmp_path_factory):
     """No test reads or fills the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TREADLE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("TREADLE_TUNING_DIR", raising=False)
         yield
 
 

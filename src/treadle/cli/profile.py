@@ -45,7 +45,7 @@ def profile(
     dims, sizes = parse_dims(dim or []), parse_dims(size or [], "--size")
     with progress_bar():
         kernels = open_kernels(locate(source), dims, target, threads)
-        probed = kernels.probed()
+        probed = kernels.probed
     require_sizes(probed.model, sizes)
     feed = make_feed(probed.model.inputs, inputs or [], sizes)
     measured: Profile = _measure(probed, kernels.mod, feed, seconds)

@@ -1,6 +1,5 @@
 """The comparison with ONNX Runtime."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from treadle.errors import BadValueError, Error, UnsupportedError
 from treadle.runtime.artifact import is_artifact
+from treadle.tuning.comparison import difference
 
 
 def differences(
@@ -26,20 +26,3 @@ def differences(
     except Exception as error:  # its error classes have no other base
         raise Error(f"ONNX Runtime cannot run {path}: {error}") from None
     return {name: difference(results[name], e) for name, e in zip(results, expected, strict=True)}
-
-
-def difference(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference, over the largest finite magnitude of `expected`.
-
-    Shapes, dtypes, integers, NaNs and infinities must match exactly, or the result is infinite.
-    """
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
-        return math.inf
-    if expected.dtype.kind in "biu":
-        return 0.0 if np.array_equal(actual, expected) else math.inf
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(actual) & np.isfinite(expected)
-    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-        return math.inf
-    scale = np.abs(expected[finite]).max(initial=0) or 1.0
-    return float(np.abs(actual[finite] - expected[finite]).max(initial=0) / scale)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import ModuleType
@@ -70,7 +70,7 @@ LEFT_OUT = (
     "tvm.topi.gpu",
     "tvm.topi.testing",
 )
-"""Modules that import, with all that is under them, and refuse to be used."""
+"""Modules that import, with all that is under them, and refuse to be used, unless they have a file."""
 
 
 def lazy(package: str, parts: str = "", **names: str) -> Callable[[str], Any]:
@@ -114,6 +114,11 @@ def left_out(package: str, names: str) -> dict[str, Any]:
     return {name: _LeftOut(f"{package}.{name}") for name in names.split()}
 
 
+def or_left_out(package: str) -> Callable[[str], Any]:
+    """Return the `__getattr__` of a module of which Treadle has only what the file defines."""
+    return _LeftOut(package).__getattr__
+
+
 def _is_under(name: str, package: str) -> bool:
     return name == package or name.startswith(package + ".")
 
@@ -134,7 +139,8 @@ class Finder:
         if not name.startswith("tvm."):
             return None
         first = _first_name(name)
-        exists = find_spec(first) if first else any(_is_under(name, left) for left in LEFT_OUT)
+        is_left_out = any(_is_under(name, left) for left in LEFT_OUT)
+        exists = find_spec(first) if first else is_left_out and not PathFinder.find_spec(name, path)
         return ModuleSpec(name, self, is_package=True) if exists else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:

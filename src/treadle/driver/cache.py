@@ -37,11 +37,14 @@ def directory() -> Path:
     return Path(os.environ.get("TREADLE_CACHE_DIR") or _user_cache_dir("treadle")).expanduser()
 
 
-def cached(mod: IRModule, cpu: Cpu, build: Callable[[], Executable]) -> Executable:
-    """What `build` gives, from the cache if it is there. A damaged entry is built again."""
+def cached(mod: IRModule, cpu: Cpu, tuning: str, build: Callable[[], Executable]) -> Executable:
+    """What `build` gives, from the cache if it is there. A damaged entry is built again.
+
+    `tuning` identifies the tuning records that `build` may use.
+    """
     if PassContext.current().instruments or _depends_on_user_code(mod):
         return build()
-    path = directory() / f"{_key(mod, cpu)}.cached"
+    path = directory() / f"{_key(mod, cpu, tuning)}.cached"
     with suppress(Error):
         executable = artifact.read(path)
         with suppress(OSError):
@@ -72,11 +75,12 @@ def _depends_on_user_code(mod: IRModule) -> bool:
     return bool(changed) and not changed.isdisjoint(find(Op, *mod.functions.values()))
 
 
-def _key(mod: IRModule, cpu: Cpu) -> str:
+def _key(mod: IRModule, cpu: Cpu, tuning: str) -> str:
     ctx = PassContext.current()
     options = ctx.opt_level, ctx.required_pass, ctx.disabled_pass, sorted(ctx.config.items())
     machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(cpu)]
-    return hashlib.sha256(repr((digest(mod), machine, options, _compiler())).encode()).hexdigest()
+    parts = digest(mod), machine, options, tuning, _compiler()
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 @cache

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from treadle.driver.build import optimised
 from treadle.driver.pipeline import finalize_passes, legalize_passes
 from treadle.driver.progress import report
 from treadle.driver.sources import import_source
+from treadle.ir.module import IRModule
 from treadle.target import Cpu, Target
+from treadle.tir import PrimFunc
 from treadle.tuning.probes import Probed
 
 
@@ -23,7 +25,14 @@ class Kernels:
         self.mod = optimised(imported, self.target, legalize_passes(self.target))
         """Calls of fused kernels, which no rule has scheduled yet."""
 
+    @cached_property
+    def scheduled(self) -> IRModule:
+        """As `compile` would schedule them."""
+        return optimised(self.mod, self.target, finalize_passes(self.target))
+
+    @cached_property
     def probed(self) -> Probed:
-        """What `compile` would build, with a clock around each kernel."""
-        scheduled = optimised(self.mod, self.target, finalize_passes(self.target))
-        return Probed(scheduled, self.cpu, report=partial(report, "Generating code"))
+        return self.probed_with({})
+
+    def probed_with(self, rivals: Mapping[str, PrimFunc]) -> Probed:
+        return Probed(self.scheduled, self.cpu, rivals, partial(report, "Generating code"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from treadle.driver import tuned
 from treadle.driver.build import build
 from treadle.driver.cache import cached
 from treadle.driver.progress import report
@@ -30,4 +31,5 @@ def compile(
     report("Importing", 0, 1)
     mod = import_source(source, dims or {})
     make = partial(build, mod, target)
-    return Model(cached(mod, cpu, make) if cache else make())
+    with tuned.database() as records:  # read once, so that the key and the build see the same
+        return Model(cached(mod, cpu, records.fingerprint(cpu), make) if cache else make())

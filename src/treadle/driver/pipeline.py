@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle import autoschedule, passes
+from treadle.driver.tuned import ApplyTunedSchedules
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequential
 from treadle.passes.python_calls import KeepPythonCalls
 from treadle.passes.symbols import ExposeEntryPoints
 from treadle.target import Cpu, Target
+from treadle.tuning.passes import MetaScheduleApplyDatabase, MetaScheduleTuneIRMod
 
 _Factory = Callable[..., Pass]
 _PIPELINES: dict[str, _Factory] = {}
@@ -20,7 +22,7 @@ _DEFAULT = ("default", "default_build")
 
 def default_passes(cpu: Cpu) -> list[Pass]:
     """They take a module at any stage, even one that they have made."""
-    return [*_graph_passes(cpu), autoschedule.ApplyDefaultSchedules(cpu)]
+    return [*_graph_passes(cpu), *_schedule_passes(cpu)]
 
 
 def _graph_passes(cpu: Cpu | None) -> list[Pass]:
@@ -46,6 +48,10 @@ def _graph_passes(cpu: Cpu | None) -> list[Pass]:
     ]
 
 
+def _schedule_passes(cpu: Cpu) -> list[Pass]:
+    return [ApplyTunedSchedules(cpu), autoschedule.ApplyDefaultSchedules(cpu)]
+
+
 def build_passes(cpu: Cpu, pipeline: Pass | str | None = "default") -> list[Pass]:
     """The passes of a build. Another pipeline, or none, is followed by what the back end needs."""
     if pipeline in _DEFAULT:
@@ -58,7 +64,7 @@ def build_passes(cpu: Cpu, pipeline: Pass | str | None = "default") -> list[Pass
         *([] if chosen is None else [chosen]),
         passes.LambdaLift(),
         passes.LegalizeOps(keep_views=True, name_extents=True),
-        autoschedule.ApplyDefaultSchedules(cpu),
+        *_schedule_passes(cpu),
     ]
 
 
@@ -105,6 +111,25 @@ def default_build_pipeline() -> Pass:
     return ModulePass(run, PassInfo(0, "default_pipeline"))
 
 
+@register_pipeline("static_shape_tuning")
+def static_shape_tuning_pipeline(
+    total_trials: int,
+    target: Any,
+    work_dir: str = "tuning_logs",
+    cpu_weight_prepack: bool = False,
+    max_trials_per_task: int | None = None,
+) -> Pass:
+    """A build's graph passes, which always pack constant weights; then tuning, and its traces."""
+    tune = MetaScheduleTuneIRMod(None, work_dir, total_trials, max_trials_per_task)
+    steps = [*legalize_passes(target), tune, MetaScheduleApplyDatabase(work_dir)]
+
+    def run(mod: IRModule, ctx: PassContext) -> IRModule:
+        with Target(target):
+            return Sequential(steps).run(mod, ctx)
+
+    return ModulePass(run, PassInfo(0, "static_shape_tuning_pipeline"))
+
+
 def get_default_pipeline(target: Any) -> Pass:
     """The four stages below, in a row. For a processor, that is what a build runs."""
     stages = library_dispatch_passes, legalize_passes, dataflow_lower_passes, finalize_passes
@@ -138,4 +163,4 @@ def dataflow_lower_passes(target: Any) -> list[Pass]:
 
 def finalize_passes(target: Any) -> list[Pass]:
     """Schedule the kernels."""
-    return [autoschedule.ApplyDefaultSchedules(cpu)] if (cpu := _processor(target)) else []
+    return _schedule_passes(cpu) if (cpu := _processor(target)) else []

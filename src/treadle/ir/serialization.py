@@ -36,9 +36,9 @@ _MAX_NESTING = 64
 """How deeply lists and maps may nest in one field. Nodes may nest to any depth."""
 
 
-def save_json(root: Any) -> str:
+def save_json(root: Any, *, spans: bool = True) -> str:
     """Write a node, or a container of nodes, as text that `load_json` reads."""
-    return _as_json(root, lambda content: base64.b64encode(content).decode())
+    return _as_json(root, lambda content: base64.b64encode(content).decode(), spans)
 
 
 def digest(root: Any) -> str:
@@ -47,7 +47,7 @@ def digest(root: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _as_json(root: Any, spell_bytes: Callable[[Any], str]) -> str:
+def _as_json(root: Any, spell_bytes: Callable[[Any], str], spans: bool = True) -> str:
     nodes: list[Any] = []
     position: dict[int, int] = {}
 
@@ -55,7 +55,7 @@ def _as_json(root: Any, spell_bytes: Callable[[Any], str]) -> str:
         if isinstance(value, Node):
             if id(value) not in position:
                 fields = {}
-                for name in [*(f.name for f in value.node_fields if f.saved), "span"]:
+                for name in [*(f.name for f in value.node_fields if f.saved), *["span"] * spans]:
                     item = getattr(value, name)
                     if item is not None or name in value.argument_names:
                         fields[name] = yield encode(item)

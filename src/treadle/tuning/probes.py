@@ -53,7 +53,6 @@ class Event:
 
 @dataclass(frozen=True)
 class Run:
-    outputs: dict[str, Any]
     seconds: float
     events: list[Event]
 
@@ -79,18 +78,23 @@ class Probed:
         mod = scheduled.clone()
         for name, rival in (rivals or {}).items():
             mod[_rival_of(name)] = rival.without_attr("global_symbol")
+        start = time.monotonic()
         self.model = Model(link(mod, cpu, report, self._timed))
+        self.link_seconds = time.monotonic() - start
 
-    def run(self, feed: Feed, replaced: Collection[str] = ()) -> Run:
-        """Run the model, with the rivals of the `replaced` kernels."""
+    def outputs(self, feed: Feed, replaced: Collection[str] = ()) -> list[Any]:
+        """What the model gives, with the rivals of the `replaced` kernels."""
         self._switches[:] = [name in replaced for name in self._rivals]
         self._cursor[0] = 0
+        return list(self.model.run(feed).values())
+
+    def run(self, feed: Feed, replaced: Collection[str] = ()) -> Run:
         start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-        outputs = self.model.run(feed)
+        self.outputs(feed, replaced)
         seconds = (time.clock_gettime_ns(time.CLOCK_MONOTONIC) - start) / 1e9
         if self._cursor[0] > _LOG_WORDS:
             raise UnsupportedError("one run of this model calls too many kernels to time each")
-        return Run(outputs, seconds, list(self._events(start)))
+        return Run(seconds, list(self._events(start)))
 
     def _events(self, origin: int) -> Iterator[Event]:
         words, at = self._log[: self._cursor[0]].tolist(), 0

@@ -63,8 +63,7 @@ class Profile:
         probed.run(feed)  # the first run pages in the weights and starts the threads
         deadline, runs = time.monotonic() + seconds, list[Run]()
         while len(runs) < (_MOST_RUNS if time.monotonic() < deadline else _FEWEST_RUNS):
-            run = probed.run(feed)
-            runs.append(Run({}, run.seconds, run.events))
+            runs.append(probed.run(feed))
         runs.sort(key=lambda run: run.seconds)
         grouped = list(map(_by_kernel, runs))
         middle, rows = len(runs) // 2, []

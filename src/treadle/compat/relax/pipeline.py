@@ -9,5 +9,6 @@ from treadle.driver.pipeline import (
     legalize_passes,
     library_dispatch_passes,
     register_pipeline,
+    static_shape_tuning_pipeline,
     zero_pipeline,
 )

@@ -3,6 +3,11 @@
 from treadle.ir.transform import FunctionPass
 from treadle.passes import *
 from treadle.passes.decorators import DataflowBlockPass, dataflowblock_pass, function_pass
+from treadle.tuning.passes import (
+    MetaScheduleApplyDatabase,
+    MetaScheduleTuneIRMod,
+    MetaScheduleTuneTIR,
+)
 
 from ..._modules import lazy, left_out
 
@@ -11,10 +16,10 @@ globals().update(
         __name__,
         "AllocateWorkspace AlterOpImpl AttachAttrLayoutFreeBuffers AttachExternModules "
         "FastMathTransform FewShotTuning FuseTransposeMatmul IPCAllReduceRewrite LazyGetInput "
-        "LazySetOutput LazyTransformParams LowerGPUIPCAllocStorage MetaScheduleApplyDatabase "
-        "MetaScheduleTuneIRMod MetaScheduleTuneTIR OptimizeLayoutTransform RealizeVDevice "
-        "RemoveRedundantReshape RewriteCUDAGraph RunCodegen SpecializePrimFuncBasedOnCallSite "
-        "SplitCallTIRByPattern SplitLayoutRewritePreproc UpdateVDevice VMBuiltinLower",
+        "LazySetOutput LazyTransformParams LowerGPUIPCAllocStorage OptimizeLayoutTransform "
+        "RealizeVDevice RemoveRedundantReshape RewriteCUDAGraph RunCodegen "
+        "SpecializePrimFuncBasedOnCallSite SplitCallTIRByPattern SplitLayoutRewritePreproc "
+        "UpdateVDevice VMBuiltinLower",
     )
 )
 

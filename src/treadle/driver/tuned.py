@@ -1,0 +1,32 @@
+"""The user's tuning database, and the pass by which every build uses it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from treadle.driver import cache
+from treadle.ir.module import IRModule
+from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
+from treadle.target import Cpu
+from treadle.tuning.database import Database
+from treadle.tuning.replay import apply_database
+
+
+def directory() -> Path:
+    return Path(os.environ.get("TREADLE_TUNING_DIR") or cache.directory() / "tuning").expanduser()
+
+
+def database() -> Database:
+    """That of the innermost `with` statement, or else the one that `treadle tune` fills."""
+    current = Database.current()
+    return Database.at(directory()) if current is None else current
+
+
+def ApplyTunedSchedules(cpu: Cpu) -> Pass:
+    """Schedule each kernel that has been tuned."""
+
+    def apply(mod: IRModule, ctx: PassContext) -> IRModule:
+        return apply_database(mod, database(), cpu)
+
+    return ModulePass(apply, PassInfo(1, "ApplyTunedSchedules"))

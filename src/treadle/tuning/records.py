@@ -1,0 +1,118 @@
+"""What tuning knows: kernels, and traces that schedule them, with how each one fared."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from treadle import tir
+from treadle.autoschedule.rules import default_schedule
+from treadle.errors import BadTypeError, BadValueError, Error
+from treadle.ir.module import IRModule
+from treadle.ir.serialization import load_json, save_json
+from treadle.ir.structural import structural_equal
+from treadle.runtime.threads import num_threads
+from treadle.schedule import Schedule, Trace
+from treadle.target import Cpu
+from treadle.tir import PrimFunc
+
+Verdict = Literal["won", "lost", "failed"]
+
+
+def machine_of(cpu: Cpu) -> str:
+    """Where a measurement holds. What is best for one thread is not for sixteen."""
+    architecture = cpu.triple.split("-")[0]
+    return f"{architecture} {cpu.name} vector={8 * cpu.vector_bytes} threads={num_threads()}"
+
+
+def signature_of(kernel: PrimFunc) -> str:
+    """A key that equal kernels share. Unlike a hash of the IR, it is the same in every release."""
+
+    def spelled(param: tir.Var) -> str:
+        if (buffer := kernel.buffer_map.get(param)) is None:
+            return str(param.dtype)
+        extents = (str(n.value) if isinstance(n, tir.IntImm) else "?" for n in buffer.shape)
+        return f"{buffer.dtype}[{','.join(extents)}]"
+
+    return " ".join(map(spelled, kernel.params))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A kernel before it is scheduled. It is kept as text, and read only if it may be wanted."""
+
+    signature: str
+    text: str = field(repr=False)
+    name: str = "main"
+    """What its traces call it."""
+
+    @classmethod
+    def of(cls, program: PrimFunc | IRModule) -> Workload:
+        name, kernel = sole_kernel(program)
+        return cls(signature_of(kernel), save_json(kernel, spans=False), name)
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(ascii((self.name, self.text)).encode()).hexdigest()[:24]
+
+    @cached_property
+    def kernel(self) -> PrimFunc:
+        if not isinstance(kernel := load_json(self.text), PrimFunc):
+            raise BadValueError(f"a workload is a PrimFunc, not a {type(kernel).__name__}")
+        return kernel
+
+    @property
+    def mod(self) -> IRModule:
+        return IRModule({self.name: self.kernel})
+
+    def matches(self, kernel: PrimFunc) -> bool:
+        """Whether a kernel differs from this one in nothing but its names and attributes."""
+        try:
+            return structural_equal(self.kernel.replace(attrs=kernel.attrs), kernel)
+        except Error:  # this release cannot read it, so it is none of this release's kernels
+            return False
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    workload: Workload
+    steps: str | None = field(default=None, repr=False)
+    """The trace, as `Trace.save_json` writes it. None stands for whatever the rules choose."""
+    machine: str | None = None
+    """None stands for any."""
+    choices: Mapping[str, str] = field(default_factory=dict)
+    """The decisions at which the rules were overruled to get this trace."""
+    sizes: Sequence[int] = ()
+    """The values that the kernel's symbolic sizes had."""
+    seconds: Sequence[float] = ()
+    verdict: Verdict | None = None
+    """A record that a user made has none."""
+
+    def schedule(self, cpu: Cpu) -> Schedule:
+        """The workload's own kernel after the steps. Each is checked again as it is taken."""
+        if self.steps is None:
+            return default_schedule(self.workload.kernel, cpu)
+        sch = Schedule(self.workload.mod, error_render_level="fast")
+        Trace.apply_json_to_schedule(self.steps, sch)
+        return sch
+
+    def scheduled(self, cpu: Cpu) -> PrimFunc:
+        return sole_kernel(self.schedule(cpu).mod)[1]
+
+
+def sole_kernel(program: PrimFunc | IRModule) -> tuple[str, PrimFunc]:
+    kernels = kernels_of(program)
+    if len(kernels) != 1:
+        raise BadValueError(f"a workload is one PrimFunc, but this module has {len(kernels)}")
+    return kernels.popitem()
+
+
+def kernels_of(program: PrimFunc | IRModule) -> dict[str, PrimFunc]:
+    if isinstance(program, PrimFunc):
+        return {"main": program}
+    if not isinstance(program, IRModule):
+        raise BadTypeError(f"expected a PrimFunc or an IRModule, not {type(program).__name__}")
+    return {var.name_hint: f for var, f in program.functions_items() if isinstance(f, PrimFunc)}
