@@ -70,7 +70,7 @@ LEFT_OUT = (
     "tvm.topi.gpu",
     "tvm.topi.testing",
 )
-"""Modules that import, with all that is under them, and refuse to be used, unless they have a file."""
+"""Modules that import, with all under them, and refuse to be used, unless they have a file."""
 
 
 def lazy(package: str, parts: str = "", **names: str) -> Callable[[str], Any]:
