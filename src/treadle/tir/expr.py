@@ -69,7 +69,10 @@ class ExprOp:
     __hash__ = object.__hash__
 
     def __neg__(self) -> PrimExpr:
-        return self * const(-1, self.as_expr().dtype.scalar)
+        dtype = self.as_expr().dtype.scalar
+        if dtype.is_int and not dtype.is_signed:
+            return const(0, dtype) - self
+        return self * const(-1, dtype)
 
     def __invert__(self) -> PrimExpr:
         return _invert(self)  # type: ignore[no-any-return]

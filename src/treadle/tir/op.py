@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.dtype import BOOL, DataType
+from treadle.dtype import BOOL, FLOAT32, DataType
 from treadle.errors import BadTypeError, BadValueError
 from treadle.tir import expr as ex
 from treadle.tir.builtin import IF_THEN_ELSE, lanewise, vscale
@@ -44,12 +44,15 @@ def cast(value: ExprLike, dtype: str, span: Span | None = None) -> PrimExpr:
     if operand.dtype.is_handle and not target.is_handle:
         raise BadTypeError(f"cannot cast a handle to {target}; use reinterpret")
     if isinstance(operand, _CONSTANT) and not target.is_handle:
-        if target.is_float:  # a literal keeps its digits, and is rounded when code is made
-            return FloatImm(target, operand.value)
-        if isinstance(operand, IntImm) or target.is_bool:
-            return wrapped(operand.value, target)
-        if target.limits[0] <= operand.value <= target.limits[1]:
-            return IntImm(target, int(operand.value))
+        # Python's floats arrive as float32, so those keep their digits for another float type.
+        is_literal = isinstance(operand, IntImm) or (target.is_float and operand.dtype is FLOAT32)
+        number = operand.value if is_literal else _rounded(operand)
+        if target.is_float:
+            return FloatImm(target, number)
+        if is_literal or target.is_bool:
+            return wrapped(number, target)
+        if target.limits[0] <= number <= target.limits[1]:
+            return IntImm(target, int(number))
     if isinstance(operand, ex.Broadcast):
         return ex.Broadcast(cast(operand.value, target.scalar), operand.lanes)
     return ex.Cast(target, operand)

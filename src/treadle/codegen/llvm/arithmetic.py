@@ -57,7 +57,9 @@ class Arithmetic(Conversions):
             return self.select(self.plain("fcmp uno", dtype, b, b), dtype, b, best)
         if kind in (tir.Div, tir.FloorDiv):
             quotient = self.plain("fdiv", dtype, a, b)
-            return quotient if kind is tir.Div else self.intrinsic("floor", dtype, quotient)
+            if kind is tir.Div:
+                return quotient
+            return self.intrinsic("floor", dtype, self.rounded(quotient, dtype))
         remainder = self.plain("frem", dtype, a, b)
         if kind is tir.Mod:
             return remainder

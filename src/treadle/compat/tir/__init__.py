@@ -101,6 +101,10 @@ def _of_some(connect: Callable[..., PrimExpr]) -> Callable[..., PrimExpr]:
     return checked
 
 
+def stmt_seq(*args: Stmt | PrimExpr) -> Stmt:
+    return sequence(x if isinstance(x, Stmt) else Evaluate(x) for x in args)
+
+
 all, any = _of_some(_tir.op.all), _of_some(_tir.op.any)
 const = literal
 EqualOp, NotEqualOp = EQ, NE
