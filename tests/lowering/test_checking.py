@@ -62,6 +62,15 @@ def test_scratch_starts_as_nan_and_keeps_its_declared_bounds():
         run(a, 7)
 
 
+def test_scratch_with_a_negative_extent_is_empty():
+    @T.prim_func
+    def unused(n: T.int32) -> T.int32:
+        data = T.allocate([n - 100], "float32")
+        return T.Cast("int32", T.isnullptr(data))
+
+    assert checking(unused)(0) == 0
+
+
 def test_a_default_schedule_with_ragged_tiles_passes():
     m = tvm.te.size_var("m", "int64")
     x, w = tvm.te.placeholder((m, 19)), tvm.te.placeholder((19, 37))

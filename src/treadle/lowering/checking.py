@@ -64,6 +64,7 @@ def poison(pointer: PrimExpr, size: PrimExpr) -> Stmt:
 
 
 def _poisoned(allocation: tir.Allocate) -> Stmt:
-    size = math.prod(allocation.extents, start=tir.index(allocation.dtype.itemsize))
+    extents = (tir.op.maximum(extent, 0) for extent in allocation.extents)
+    size = math.prod(extents, start=tir.index(allocation.dtype.itemsize))
     fill = poison(allocation.buffer_var, size)
     return allocation.replace(body=tir.sequence([fill, allocation.body]))

@@ -40,6 +40,8 @@ def flatten_buffers(body: Stmt, linear: bool = False) -> Stmt:
                 return layout(node.buffer).region(node)
             case tir.Block():
                 return node.replace(alloc_buffers=[layout(b).flat for b in node.alloc_buffers])
+            case tir.Allocate() if linear:  # the back end multiplies the extents, with a check
+                return node.replace(dtype=_stored(node.dtype))
             case tir.Allocate():
                 return _allocation(node, declared.get(node.buffer_var))
             case tir.DeclBuffer():

@@ -24,6 +24,7 @@ WHERE = "treadle.where"
 
 _STACK_BYTES = 96 << 10
 """How much scratch memory one function keeps on the stack. The rest comes from the heap."""
+_TOO_MANY_BYTES = 1 << 62
 _MAX_UNROLL = 4096
 _CLOSURE = "%closure"
 
@@ -151,8 +152,10 @@ class _StatementEmitter(ExpressionEmitter):
                 yield self.stmt(stmt.body)
             return
         total: Value = stmt.dtype.itemsize
-        for extent in extents:
-            total = self.plain("mul", INT64, total, extent)
+        for extent in extents:  # a size that wrapped around could be granted
+            factors = [("i64", total), ("i64", self.intrinsic("smax", INT64, extent, 0))]
+            total = self.call("@llvm.umul.fix.sat.i64", "i64", [*factors, ("i32", 0)], pure=True)
+        total = self.intrinsic("umin", INT64, total, _TOO_MANY_BYTES)
         padded = self.plain("and", INT64, self.plain("add", INT64, total, ALIGNMENT), -ALIGNMENT)
         pointer = self.call("@aligned_alloc", "ptr", [("i64", ALIGNMENT), ("i64", padded)])
         self.require(self.pure(f"icmp ne ptr {pointer}, null"), "cannot allocate %d bytes", [total])
