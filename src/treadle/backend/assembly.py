@@ -9,11 +9,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from treadle import tir
+from treadle.analysis.effects import written_pointers
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.ir.names import NameSupply
 from treadle.ir.span import Span
-from treadle.ir.traversal import find
 from treadle.lowering.calls import connect_kernels
 from treadle.runtime.program import Routine, Stretch
 from treadle.tir import PrimFunc
@@ -82,7 +82,7 @@ class Assembly:
 
     def written_parameters(self, kernel: PrimFunc) -> list[int]:
         if id(kernel) not in self._written:
-            stored = {store.buffer.data for store in find(tir.BufferStore, kernel.body)}
+            stored = written_pointers(kernel)
             buffers = enumerate(map(kernel.buffer_map.get, kernel.params))
             self._written[id(kernel)] = [i for i, b in buffers if b and b.data in stored]
         return self._written[id(kernel)]
