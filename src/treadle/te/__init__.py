@@ -5,19 +5,29 @@ from treadle.te.operation import (
     extern,
     extern_primfunc,
     placeholder,
+    scan,
     size_var,
     tabulate,
     var,
 )
 from treadle.te.prim_func import create_prim_func
 from treadle.te.reduction import comm_reducer, max, min, prod, reduce_axis, sum
-from treadle.te.tensor import ComputeOp, ExternOp, Operation, PlaceholderOp, Tensor, TensorSlice
+from treadle.te.tensor import (
+    ComputeOp,
+    ExternOp,
+    Operation,
+    PlaceholderOp,
+    ScanOp,
+    Tensor,
+    TensorSlice,
+)
 
 __all__ = [
     "ComputeOp",
     "ExternOp",
     "Operation",
     "PlaceholderOp",
+    "ScanOp",
     "Tensor",
     "TensorSlice",
     "comm_reducer",
@@ -30,6 +40,7 @@ __all__ = [
     "placeholder",
     "prod",
     "reduce_axis",
+    "scan",
     "size_var",
     "sum",
     "tabulate",

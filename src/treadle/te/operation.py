@@ -10,7 +10,7 @@ from treadle import tir
 from treadle.dtype import INT32, INT64, DataType
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.traversal import find
-from treadle.te.tensor import ComputeOp, ExternOp, Operation, PlaceholderOp, Tensor
+from treadle.te.tensor import ComputeOp, ExternOp, Operation, PlaceholderOp, ScanOp, Tensor
 
 if TYPE_CHECKING:
     from treadle.ir.span import Span
@@ -151,6 +151,25 @@ def extern_primfunc(input_tensors: Sequence[Tensor], primfunc: tir.PrimFunc, **k
     ins = [buffer for buffer in buffers if buffer in read and buffer not in outs]
     if not outs:
         raise BadValueError("the PrimFunc writes none of its parameters")
-    return extern(
-        [], input_tensors, lambda *_: primfunc.body, in_buffers=ins, out_buffers=outs, **kwargs
+    body = primfunc.body
+    if isinstance(body, tir.BlockRealize):  # the function that takes it in has a root of its own
+        body = body.replace(block=body.block.replace(name_hint=""))
+    return extern([], input_tensors, lambda *_: body, in_buffers=ins, out_buffers=outs, **kwargs)
+
+
+def scan(
+    init: Tensor | Sequence[Tensor],
+    update: Tensor | Sequence[Tensor],
+    state_placeholder: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor] | None = None,
+    name: str = "scan",
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+) -> Any:
+    """A recurrence along the first axis: the rows of `init`, and then those of `update`.
+
+    `update` reads the earlier rows of the result as `state_placeholder`. `inputs` is only a hint.
+    """
+    return _unpacked(
+        ScanOp(name, tag, attrs or {}, *map(_listed, (init, update, state_placeholder)))
     )

@@ -11,8 +11,8 @@ from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.names import NameSupply
 from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
-from treadle.ir.traversal import Steps, find, rewrite, trampoline
-from treadle.te.tensor import ComputeOp, ExternOp, Operation, Tensor
+from treadle.ir.traversal import find, rewrite
+from treadle.te.tensor import ComputeOp, ExternOp, Operation, ScanOp, Tensor, in_order
 
 _ALWAYS = tir.const(True)
 _LAYOUT_FREE = "layout_free_placeholders"
@@ -36,20 +36,6 @@ def create_prim_func(
     return _Builder(arguments, override).function()
 
 
-def _in_order(tensors: Iterable[Tensor]) -> list[Operation]:
-    """The operations that the tensors depend on, producers first."""
-    ordered: dict[Operation, None] = {}
-
-    def visit(inputs: Iterable[Tensor]) -> Steps[None]:
-        for tensor in inputs:
-            if tensor.op not in ordered:
-                yield visit(tensor.op.input_tensors)
-                ordered[tensor.op] = None
-
-    trampoline(visit(tensors))
-    return list(ordered)
-
-
 class _Builder:
     def __init__(self, arguments: list[Tensor | tir.Var], index_dtype: DataType | None) -> None:
         self.arguments, self.index_dtype = arguments, index_dtype
@@ -60,7 +46,7 @@ class _Builder:
 
     def function(self) -> tir.PrimFunc:
         tensors = dict.fromkeys(a for a in self.arguments if isinstance(a, Tensor))
-        operations = _in_order(tensors)
+        operations = in_order(tensors)
         results = [tensor for op in operations for tensor in op.outputs]
         if self.index_dtype is not None:
             for size in tir.variables(*(extent for t in results for extent in t.shape)):
@@ -73,6 +59,8 @@ class _Builder:
                 nests += [*map(self.check, op.checks), self.compute(op)]
             elif isinstance(op, ExternOp):
                 nests.append(self.extern(op))
+            elif isinstance(op, ScanOp):
+                nests.append(self.scan(op))
             elif op.output(0) not in tensors:
                 raise BadValueError(f"the placeholder {op.name} is read, but is not a parameter")
         buffer_map, params = {}, []
@@ -204,9 +192,9 @@ class _Builder:
         written = {target.buffer for target in targets}
         reads = _regions([x for x in loads if x.buffer not in written], {v for v, _ in inner})
         name = self.block_names.fresh_name(outputs[0].name if len(outputs) == 1 else op.name)
-        notes = {
-            key: self.annotation(note) for key, note in op.attrs.items() if key != _LAYOUT_FREE
-        }
+        notes = {key: self.annotation(note) for key, note in op.attrs.items()}
+        if set(op.attrs.get(_LAYOUT_FREE, ())).issubset(self.arguments):
+            notes.pop(_LAYOUT_FREE, None)  # the function's own attribute names them
         block = tir.Block(iter_vars, reads, _regions(targets), name, body, init, annotations=notes)
         return tir.BlockRealize(bound, _ALWAYS, block)
 
@@ -238,6 +226,35 @@ class _Builder:
         if isinstance(value, tuple):
             return list(map(self.annotation, value))
         return self.buffers.get(value, value) if isinstance(value, Tensor) else value
+
+    def scan(self, op: ScanOp) -> tir.Stmt:
+        """One opaque block, since its steps have to stay in order. An update writes its state."""
+        reads, writes = (
+            [self.buffers[t] for t in tensors] for tensors in (op.input_tensors, op.outputs)
+        )
+        rows, given = writes[0].shape[0], self.buffers[op.init[0]].shape[0]
+        parts: list[tir.Stmt] = []
+        for first, state in zip(op.init, writes, strict=True):
+            extents = [tir.op.minimum(given, rows), *state.shape[1:]]
+            loops = [(tir.Var("i", extent.dtype), tir.Range(extent)) for extent in extents]
+            position = [var for var, _ in loops]
+            parts.append(_nest(loops, _store(state[position], self.buffers[first][position])))
+        outer, step, stages = dict(self.buffers), tir.Var("step", rows.dtype), []
+        self.buffers.update(zip(op.state_placeholder, writes, strict=True))
+        for stage in op.cell:
+            assert isinstance(stage, ComputeOp)
+            self.declare(stage)
+            self.buffers.update(zip(op.update, writes, strict=True))
+            nest = self.compute(stage)
+            assert isinstance(nest, tir.For)
+            parts += map(self.check, stage.checks)
+            stages.append(tir.substitute(nest.body, {nest.loop_var: step}))
+        parts.append(_nest([(step, tir.Range(given, rows))], tir.sequence(stages)))
+        scratch = [b for t, b in self.buffers.items() if t not in outer and b not in writes]
+        self.buffers = outer
+        ins, outs = (list(map(tir.BufferRegion.full, buffers)) for buffers in (reads, writes))
+        block = tir.Block([], ins, outs, self.block_names.fresh_name(op.name), tir.sequence(parts))
+        return tir.BlockRealize([], _ALWAYS, block.replace(alloc_buffers=scratch))
 
     def extern(self, op: ExternOp) -> tir.Stmt:
         ins, outs = ([self.buffers[t] for t in tensors] for tensors in (op.inputs, op.outputs))

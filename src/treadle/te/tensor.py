@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from treadle import tir
@@ -12,7 +12,7 @@ from treadle.ir.containers import Array
 from treadle.ir.late import late
 from treadle.ir.node import Node, field, node
 from treadle.ir.structural import structural_equal
-from treadle.ir.traversal import walk
+from treadle.ir.traversal import Steps, trampoline, walk
 from treadle.tir.expr import ExprOp
 
 
@@ -190,3 +190,64 @@ class ExternOp(Operation):
     @property
     def input_tensors(self) -> Sequence[Tensor]:
         return self.inputs
+
+
+@node("te.ScanOp")
+class ScanOp(Operation):
+    """States whose first rows are `init`. `update` makes each later row from those before."""
+
+    init: Sequence[Tensor]
+    update: Sequence[Tensor]
+    state_placeholder: Sequence[Tensor]
+
+    def _finish(self) -> None:
+        if not 0 < len(self.init) == len(self.update) == len(self.state_placeholder):
+            raise BadValueError(f"{self.name} takes one init and one update for each state")
+        steps, given = self.state_placeholder[0].shape[:1], self.init[0].shape[:1]
+        for first, update, state in zip(
+            self.init, self.update, self.state_placeholder, strict=True
+        ):
+            for tensor, rows in (first, given), (update, steps), (state, steps):
+                fits = structural_equal([*tensor.shape], [*rows, *state.shape[1:]])
+                if not (rows and fits and tensor.dtype is state.dtype):
+                    raise BadValueError(f"in {self.name}, {tensor} does not fit the state {state}")
+        for op in self.cell:
+            if not isinstance(op, ComputeOp) or not structural_equal(op.output(0).shape[:1], steps):
+                raise BadValueError(
+                    f"{op.name} must be a compute with a row for each step of {self.name}"
+                )
+
+    @property
+    def cell(self) -> list[Operation]:
+        """What runs at each step, in order: the updates, and all else that depends on a state."""
+        changing, cell = set(self.state_placeholder), []
+        for op in in_order(self.update):
+            if not changing.isdisjoint(op.input_tensors) or op.output(0) in self.update:
+                changing.update(op.outputs)
+                cell.append(op)
+        return cell
+
+    def _results(self) -> list[tuple[Sequence[tir.PrimExpr], DataType]]:
+        return [(state.shape, state.dtype) for state in self.state_placeholder]
+
+    @property
+    def input_tensors(self) -> Sequence[Tensor]:
+        cell = self.cell
+        read = (tensor for op in cell for tensor in op.input_tensors if tensor.op not in cell)
+        return Array(
+            dict.fromkeys([*self.init, *(t for t in read if t not in self.state_placeholder)])
+        )
+
+
+def in_order(tensors: Iterable[Tensor]) -> list[Operation]:
+    """The operations that the tensors depend on, producers first."""
+    ordered: dict[Operation, None] = {}
+
+    def visit(inputs: Iterable[Tensor]) -> Steps[None]:
+        for tensor in inputs:
+            if tensor.op not in ordered:
+                yield visit(tensor.op.input_tensors)
+                ordered[tensor.op] = None
+
+    trampoline(visit(tensors))
+    return list(ordered)
