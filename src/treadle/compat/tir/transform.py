@@ -33,5 +33,9 @@ def Apply(ftransform: Callable[[PrimFunc], PrimFunc | None]) -> PrimFuncPass:
     return PrimFuncPass(PrimFunc, lambda func, mod, ctx: ftransform(func), PassInfo(0, "Apply"))
 
 
+def BindTarget(target: object) -> PrimFuncPass:
+    return Apply(lambda func: func if "target" in func.attrs else func.with_attr("target", target))
+
+
 def Filter(fcond: Callable[[PrimFunc], bool]) -> PrimFuncPass:
     return Apply(lambda func: func if fcond(func) else None)
