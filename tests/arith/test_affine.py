@@ -85,6 +85,13 @@ def test_no_answer_is_wrong():
     assert injective > 150
 
 
+def test_a_predicate_keeps_a_tile_from_the_next():
+    tile, outer, inner = domains = loops(5, 3, 8)
+    offset = outer * 8 + inner
+    assert AffineMap([tile * 4 + offset], domains, offset < 4).is_injective
+    assert not AffineMap([tile * 4 + offset], domains, offset < 5).is_injective
+
+
 def test_symbolic_extents():
     batch, length = tir.SizeVar("B", "int64"), tir.SizeVar("S", "int64")
     b, s, n = domains = loops(batch, length, 8)

@@ -162,20 +162,34 @@ class AffineMap:
         """Take a sum apart into high and low digits."""
         radices = dict.fromkeys(s * (self._inside.sign(s) or 1) for s in scales)
         for radix in sorted(radices, key=lambda radix: radix.magnitude, reverse=True):
-            high, low = divmod(poly, radix)
-            if high == 0 or low == 0 or any(map(self._moves, {*high.atoms} & {*low.atoms})):
-                continue
-            for base in self._lower_bounds(low):
-                if self._inside.within(low - base, radix):
-                    quotient, remainder = _divided(value - base, radix)
-                    return self._solve(high, quotient) + self._solve(low, remainder + base)
+            for high, low in self._digits(poly, radix):
+                if high == 0 or low == 0 or any(map(self._moves, {*high.atoms} & {*low.atoms})):
+                    continue
+                for base in self._lower_bounds(low):
+                    if self._inside.within(low - base, radix):
+                        quotient, remainder = _divided(value - base, radix)
+                        return self._solve(high, quotient) + self._solve(low, remainder + base)
         return [(poly, value)]
+
+    def _digits(self, poly: Poly, radix: Poly) -> Iterable[tuple[Poly, Poly]]:
+        """Ways to write `poly` as `high * radix + low`.
+
+        A sum that the predicate keeps small may be low, however large the strides in it.
+        """
+        bounded = (-(slack - slack.offset) for slack in self._slacks)
+        parts = [*filter(poly.contains, bounded), Poly.of(0)]
+        highs = dict.fromkeys(divmod(poly - part, radix)[0] for part in parts)
+        return ((high, poly - high * radix) for high in highs)
+
+    @cached_property
+    def _slacks(self) -> list[Poly]:
+        guards = map(self._inside.slacks, op.conjuncts(self.predicate))
+        return [slack for slacks in guards for slack in slacks or ()]
 
     def _lower_bounds(self, poly: Poly) -> Iterator[Poly]:
         """Fixed values that may well be the least that `poly` takes."""
         yield Poly.of(0)
-        guards = map(self._inside.slacks, op.conjuncts(self.predicate))
-        guesses = [poly - slack for slacks in guards for slack in slacks or ()]
+        guesses = [poly - slack for slack in self._slacks]
         least = self._inside.interval(poly)[0]
         guesses += [Poly.of(int(least))] if math.isfinite(least) else []
         guesses += (self._inside.relaxed(poly, self.domains) or ())[:1]
