@@ -2,8 +2,8 @@
 
     python tests/schedule/fuzzer.py 0 10000
 
-Each seed is one sequence. It is compiled in checking mode and compared with NumPy. Some are also
-run on the interpreter, which sees races, or compiled with full optimisation, or replayed.
+Each seed is one sequence. It is compared with NumPy, both compiled in checking mode and on the
+interpreter, which sees races. Some are also compiled with full optimisation, or replayed.
 """
 
 import argparse
@@ -103,7 +103,7 @@ def try_sequence(seed, tally):
                 continue
         func = on_threads(sch.mod["main"])
         verify_well_formed(func)
-        if seed % 8 == 0 and not find(tir.MatchBufferRegion, func):
+        if not find(tir.MatchBufferRegion, func):
             program.compare(partial(interpret, func), cases[0])
         run = programs.checking(func, opt_level=2 if seed % 16 == 1 else 0)
         program.compare(run, *cases[: 3 if program.sizes else 1])

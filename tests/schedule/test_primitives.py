@@ -1,5 +1,7 @@
 """Each primitive has its effect on a function's text, and none on its result."""
 
+import math
+
 import numpy as np
 import programs
 import pytest
@@ -267,6 +269,31 @@ def test_a_sampled_location_is_one_that_compute_at_accepts():
             with pytest.raises(ScheduleError, match="not a loop"):
                 sch.unroll(location)
     assert decisions >= {-2, -1, 1, 2}
+
+
+def test_an_empty_sum_is_zero_in_fused_loops():
+    program = programs.matmul(3, "k", 4)
+    sch = Schedule(program.func)
+    sch.decompose_reduction("C", loop(sch, "C", 0))
+    sch.fuse(*sch.get_loops("C_update"))
+    program.check(sch, {"k": 0}, {"k": 5})
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4), (3, 7), (23,)])
+def test_a_reshape_is_inlined_into_its_producer(shape):
+    def element(*indices):
+        position = sum(i * math.prod(shape[k + 1 :]) for k, i in enumerate(indices))
+        return doubled[position // 6, position % 6]
+
+    x = te.placeholder((4, 7))
+    doubled = te.compute(x.shape, lambda i, j: x[i, j] * 2.0)
+    program = programs.Program(
+        [x, te.compute(shape, element, "Out")],
+        lambda x: [2 * x[:, :6].flat[: math.prod(shape)].reshape(shape)],
+    )
+    sch = Schedule(program.func)
+    sch.reverse_compute_inline("Out")
+    program.check(sch)
 
 
 @pytest.mark.parametrize(("n", "k"), [(32, 8), (21, 7)])

@@ -5,6 +5,7 @@ import itertools
 import programs
 import pytest
 from moves import DOTS
+from tvm.script import tir as T
 
 import treadle
 from treadle import te, tir
@@ -23,6 +24,28 @@ def reducing(term, reducer=te.sum, dtype="float32"):
     return te.create_prim_func([a, b, c])
 
 
+@T.prim_func
+def scatter(A: T.Buffer((4, 4)), At: T.Buffer((4, 4), "int32"), B: T.Buffer(8)):
+    for i, j in T.grid(4, 4):
+        with T.block("B"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            T.writes(B[0:8])
+            B[At[vi, vj]] = A[vi, vj]
+
+
+@T.prim_func
+def half_written(A: T.Buffer(8), C: T.Buffer(8)):
+    B = T.alloc_buffer(8)
+    for i in range(4):
+        with T.block("B"):
+            vi = T.axis.remap("S", [i])
+            B[vi] = A[vi]
+    for i in range(8):
+        with T.block("C"):
+            vi = T.axis.remap("S", [i])
+            C[vi] = B[vi]
+
+
 # In a row, `C[2]` is the third loop around the block C. All steps but the last are accepted.
 REFUSALS = [
     (MATMUL, "split(C[1], [3, 3])", "may be less than the extent"),
@@ -30,6 +53,19 @@ REFUSALS = [
     (MATMUL, "split(C[1], [None, 0])", "not positive"),
     (MATMUL, "unroll(C[1]); split(C[1], [None, 2])", "unrolled, not serial"),
     (MATMUL, "fuse(C[0], C[2])", "not the whole body"),
+    (programs.matmul(5, "k", 10).func, "fuse(C[1], C[2])", "would skip its init"),
+    (
+        programs.totals(2, 3, "k").func,
+        "fuse(*Square); reverse_compute_at('Part', sch.get_loops('Square')[0])",
+        "would skip its init",
+    ),
+    (scatter, "reorder(B[1], B[0])", "set the order in which an element of B is touched"),
+    (half_written, "compute_at('B', C[0])", "reads scratch memory that no block writes"),
+    (
+        MATMUL,
+        "read_at(C[1], 'C', 0, 'local'); parallel(C[1]); loop_partition(C[0], [2, None])",
+        "two iterations of the loop j may touch one element of A_local",
+    ),
     (MATMUL, "reorder(C[0], C[0])", "given twice"),
     (SOFTMAX, "reorder(Exp[0], Out[1])", "not in one nest"),
     (MATMUL, "parallel(C[2])", "two iterations of the loop r may touch one element of C"),

@@ -287,6 +287,28 @@ def _is_fresh(
     return any(box is not None and box.holds(read.indices, facts) for box in boxes)
 
 
+def reader_of_unwritten(scope: BlockSite) -> BlockSite | None:
+    """A block whose domain takes it past the end of all that is written of some scratch memory."""
+
+    def last(site: BlockSite, region: BufferRegion) -> list[float]:
+        facts = site.inner_facts()
+        return [facts.interval(span_of(axis, facts)[1])[1] for axis in region.region]
+
+    for buffer in scope.block.alloc_buffers:
+        users = scope.accesses(buffer)
+        written = [last(site, region) for site, region in users if region in site.block.writes]
+        ends = [max(axis) for axis in zip(*written, strict=False)]
+        sizes = [scope.nest.facts.bounds(size)[1] for size in buffer.shape]
+        short = [
+            k for k, (end, size) in enumerate(zip(ends, sizes, strict=False)) if end < size - 1
+        ]
+        for site, region in users if short else ():
+            is_plain = region.buffer is buffer and has_plain_bindings(site)
+            if is_plain and any(last(site, region)[k] > ends[k] for k in short):
+                return site
+    return None
+
+
 def covers(written: Access, read: Access) -> bool:
     """Whether all that a block reads over its domain, another writes over its own."""
     domains = {axis.var: axis.domain for axis in written.site.block.iter_vars} | written.offsets

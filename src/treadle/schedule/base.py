@@ -27,7 +27,7 @@ from treadle.schedule.handles import (
     LoopRV,
     Version,
 )
-from treadle.schedule.legality import RefusalError, require, require_no_race
+from treadle.schedule.legality import RefusalError, newly_shared, require, require_no_race
 from treadle.schedule.trace import InstructionKind, Trace
 
 S = TypeVar("S", bound="ScheduleBase")
@@ -375,5 +375,5 @@ class ScheduleBase:
     ) -> Nest:
         successor = version.successor(func, heirs or {}, partial)
         self._versions = {**self._versions, version.name: successor}
-        require_no_race(successor, list(moved))
+        require_no_race(successor, list(dict.fromkeys([*moved, *newly_shared(version, successor)])))
         return successor.nest

@@ -8,7 +8,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from treadle import tir
-from treadle.analysis.dependence import moves_affinely, runs_whole_domain, stale_reader
+from treadle.analysis.dependence import (
+    moves_affinely,
+    reader_of_unwritten,
+    runs_whole_domain,
+    stale_reader,
+)
 from treadle.analysis.nest import BlockSite, LoopSite, Nest, Site
 
 
@@ -76,6 +81,12 @@ class Version:
     def stale_reader(self) -> BlockSite | None:
         """Like `is_whole`, this is asked of the first version, and preserved from then on."""
         return stale_reader(self.nest) if self.first is self else self.first.stale_reader
+
+    @functools.cached_property
+    def reader_of_unwritten(self) -> BlockSite | None:
+        if self.first is not self:
+            return self.first.reader_of_unwritten
+        return next(filter(None, map(reader_of_unwritten, self.nest.blocks)), None)
 
     def successor(
         self, func: tir.PrimFunc, heirs: Mapping[Site, tir.Block], partial: Sequence[tir.Block]

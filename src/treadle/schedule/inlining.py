@@ -11,9 +11,9 @@ from treadle.analysis.dependence import Access, covers
 from treadle.analysis.images import substituted
 from treadle.analysis.nest import BlockSite, Site, loaded_outside_blocks, touches
 from treadle.analysis.regions import span_of
-from treadle.arith import Facts
+from treadle.arith import AffineMap, Facts
 from treadle.ir.node import Node
-from treadle.ir.structural import structural_equal
+from treadle.ir.structural import StructuralKey, structural_equal
 from treadle.ir.traversal import find, rewrite, walk
 from treadle.schedule.base import ScheduleBase, primitive
 from treadle.schedule.edits import Edit, changing_block, condition
@@ -105,7 +105,8 @@ class Inlining(ScheduleBase):
             require(box is not None and box.holds(read.indices, read.facts), reason, site, producer)
         reason = f"several points of {{0}} may load one element of {buffer.name}"
         require(read.variables_found().issuperset(site.bindings()), reason, site)
-        values = variables_at(read, loads[0].indices, made.indices, written.facts)
+        values = _by_digits(read, loads[0].indices, made.indices)
+        values = values or variables_at(read, loads[0].indices, made.indices, written.facts)
         guard = _guard(read, written, values, is_whole)
 
         def merged(node: Node) -> Node | None:
@@ -178,6 +179,29 @@ def variables_at(
     found = access.inverse(list(map(facts.poly, kept)), facts)
     values = {axis.var: facts.expr(found[axis.var], axis.dtype) for axis in axes}
     return {v: facts.simplify(tir.substitute(value, standing)) for v, value in values.items()}
+
+
+def _by_digits(
+    access: Access, indices: Sequence[PrimExpr], element: Sequence[PrimExpr]
+) -> dict[Any, PrimExpr] | None:
+    """`variables_at`, where the indices hold `x // d` and `x % d`: in terms of that one number."""
+    wanted = {StructuralKey(index): value for index, value in zip(indices, element, strict=True)}
+    equations = dict(zip(wanted, indices, strict=False))
+    for low in (index for index in indices if isinstance(index, tir.FloorMod)):
+        pair = [StructuralKey(low), StructuralKey(tir.FloorDiv(low.a, low.b))]
+        if isinstance(low.b, tir.IntImm) and all(key in equations for key in pair):
+            equations[pair[0]] = low.a
+            wanted[pair[0]] += wanted[pair[1]] * low.b
+            del equations[pair[1]]
+    if len(equations) == len(indices) or len(wanted) != len(indices):
+        return None
+    domains = {axis.var: axis.domain for axis in access.site.block.iter_vars}
+    mapping = AffineMap(list(equations.values()), domains, facts=access.facts)
+    if not mapping.is_injective:
+        return None
+    numbers = zip(mapping.outputs, equations, strict=True)
+    given = {output: op.cast(wanted[key], output.dtype) for output, key in numbers}
+    return {v: tir.substitute(x, given) for v, x in mapping.inverse(mapping.outputs).items()}
 
 
 def _guard(read: Access, written: Access, values: dict[Any, PrimExpr], is_whole: bool) -> PrimExpr:

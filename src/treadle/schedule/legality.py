@@ -12,7 +12,7 @@ from treadle.analysis.dependence import (
     overwrites,
     starts_first,
 )
-from treadle.analysis.nest import BlockSite, LoopSite, Site, touches
+from treadle.analysis.nest import BlockSite, LoopSite, Site, inside, touches
 from treadle.errors import ScheduleError
 from treadle.schedule.handles import Version
 from treadle.tir import Buffer, ForKind, IterVar
@@ -65,6 +65,8 @@ def require_pipeline(version: Version, scope: BlockSite, vetted: Sequence[Site] 
     if (reader := version.stale_reader) is not None:
         reason = "{0} may read what an earlier iteration of a loop wrote, or an unfinished sum"
         require(False, reason, reader)
+    if (reader := version.reader_of_unwritten) is not None:
+        require(False, "{0} reads scratch memory that no block writes", reader)
     views = {view.buffer.data: view.source.buffer.data for view in scope.block.match_buffers}
     names: dict[tir.Var, Buffer] = {}
     for site in scope.blocks:
@@ -109,6 +111,21 @@ def require_final(reader: BlockSite, buffer: Buffer) -> None:
             require(is_single_assignment(writer), reason, reader, writer)
 
 
+def require_started(site: BlockSite) -> None:
+    """The init of a reduction that turns out to be empty still runs at every spatial point."""
+    if site.block.init is None:
+        return
+    facts, axes = site.scope.inner_facts(), site.block.iter_vars
+    for axis in (axis for axis in axes if axis.iter_type == IterVar.DataPar):
+        inside(facts, axis.var, axis.domain)
+    if all(facts.prove(axis.domain.extent > 0) for axis in axes):
+        return
+    spatial = set(tir.variables(*site.bindings(IterVar.DataPar).values()))
+    for loop in (loop for loop in site.reduction_loops if loop.var in spatial):
+        reason = "where {0} has nothing to reduce, {1} would skip its init: decompose it first"
+        require(facts.prove(loop.stmt.extent > 0), reason, site, loop)
+
+
 def is_private(version: Version, loop: LoopSite, buffer: Buffer) -> bool:
     """Whether each iteration of a loop could have a buffer of its own, which lowering gives it."""
     users = [site for site, _ in loop.scope.accesses(buffer)]
@@ -142,6 +159,20 @@ def is_concurrent(loop: LoopSite) -> bool:
     if thread is not None:
         return thread.thread_tag.startswith("blockIdx")
     return loop.stmt.kind in (ForKind.PARALLEL, ForKind.VECTORIZED)
+
+
+def newly_shared(old: Version, new: Version) -> list[Buffer]:
+    """The buffers that were private to a concurrent loop, and that a step gave to a new block."""
+    added = [site for identity, site in new.sites.items() if identity not in old.sites]
+    blocks = (site.block for site in added if isinstance(site, BlockSite))
+    used = {region.buffer for block in blocks for region in (*block.reads, *block.writes)}
+    return [
+        buffer
+        for loop in (old.nest.sites if used else ())
+        if isinstance(loop, LoopSite) and is_concurrent(loop)
+        for buffer in written_under(loop)
+        if buffer in used and is_private(old, loop, buffer)
+    ]
 
 
 def require_no_race(version: Version, buffers: Sequence[Buffer]) -> None:

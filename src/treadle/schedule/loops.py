@@ -9,8 +9,16 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from treadle import tir
-from treadle.analysis.dependence import carrying_loops, is_single_assignment, starts_first
-from treadle.analysis.nest import LoopSite, Site, inside, is_one, touches
+from treadle.analysis import with_signature
+from treadle.analysis.dependence import (
+    Access,
+    carrying_loops,
+    is_self_contained,
+    is_single_assignment,
+    starts_first,
+    variables_in,
+)
+from treadle.analysis.nest import BlockSite, LoopSite, Site, inside, is_one, touches
 from treadle.arith import Facts, Poly
 from treadle.arith.facts import reads_state
 from treadle.ir.traversal import find, rewrite
@@ -22,6 +30,7 @@ from treadle.schedule.legality import (
     is_private,
     require,
     require_independent,
+    require_started,
     require_transparent,
     written_under,
 )
@@ -110,7 +119,10 @@ class Loops(ScheduleBase):
         loop = fused, _as_written(facts.expr(total, dtype), [s.stmt.extent for s in sites], facts)
         tidy = _tidying(sites[-1], [loop], values.values(), preserve_unit_iters)
         body = rebound(sites[-1].stmt.body, values, tidy)
-        return self._new_loops(self._commit({sites[0]: nested([loop], body)}), [fused])[0]
+        [handle] = self._new_loops(self._commit({sites[0]: nested([loop], body)}), [fused])
+        for block in self._loop(handle).blocks:
+            require_started(block)
+        return handle
 
     @primitive
     def reorder(self, *ordered_loops: LoopRV) -> None:
@@ -158,6 +170,8 @@ class Loops(ScheduleBase):
             is_regular = False
         carrying = carrying_loops(chain, buffer)
         if carrying == [loop for loop in order if loop in carrying]:
+            return
+        if not others and _writes_apart(site, buffer):
             return
         spatial = set(tir.variables(*site.bindings(IterVar.DataPar).values()))
         commutes = all(c in site.reduction_loops and c.var not in spatial for c in carrying)
@@ -229,6 +243,22 @@ def _require_unordered(loop: LoopSite) -> None:
             if axis.iter_type not in (IterVar.DataPar, IterVar.CommReduce):
                 reason = f"{{0}} moves {axis.var.name}, whose order {{1}} may depend on"
                 require(loop.var not in set(tir.variables(value)), reason, loop, site)
+
+
+def _writes_apart(site: BlockSite, buffer: tir.Buffer) -> bool:
+    """Whether the points of a spatial block with a loose signature write different elements.
+
+    What a call does with the buffer's address cannot be seen. There, "spatial" is taken on trust.
+    """
+    block, spatial = site.block, site.bindings(IterVar.DataPar)
+    if len(spatial) < len(block.iter_vars) or touches(block.reads, buffer):
+        return False
+    if not is_self_contained(site) or not spatial.keys().isdisjoint(tir.variables(*block.writes)):
+        return False
+    if buffer.data in variables_in(block):
+        return True
+    written = [region for region in with_signature(block).writes if touches([region], buffer)]
+    return len(written) == 1 and Access.of(site, written[0]).variables_found().issuperset(spatial)
 
 
 def require_rectangular(site: LoopSite, others: Sequence[LoopSite]) -> None:

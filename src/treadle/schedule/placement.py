@@ -29,6 +29,7 @@ from treadle.schedule.legality import (
     require_complete,
     require_intermediate,
     require_pipeline,
+    require_started,
 )
 from treadle.tir import Buffer, BufferRegion, IterVar, Range, Var
 
@@ -88,6 +89,7 @@ class Placement(Inlining):
         moved = self._move(site, target, stmt, index)
         if moved.reduction_loops:
             _require_reduces_once(site, moved, len(target.loops) + 1)
+            require_started(moved)
 
     def _took_sampled(
         self, block: BlockRV | str, loop: LoopRV, inline: Callable[[BlockRV | str], None]
