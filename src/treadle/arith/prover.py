@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Self
@@ -66,7 +67,8 @@ class Prover:
 
     def depth(self, monomial: Monomial) -> int:
         """How late the latest variable of a product was given its range; 0 if none was."""
-        return max((self._depths.get(v, 0) for atom in monomial for v in atom.variables), default=0)
+        depths = self._depths
+        return max([0, *[depths.get(v, 0) for atom in monomial for v in atom.variables]])
 
     # Constant bounds
 
@@ -118,11 +120,18 @@ class Prover:
         """Whether `poly >= 0` can be proved."""
         known = self._proofs.get(poly)
         if known is None:
-            self._proofs[poly] = False  # a proof may not lean on itself
-            outer_steps, self._steps = self._steps, _STEPS
-            known = self._proofs[poly] = self._eliminate(poly, self._assumed)
-            self._steps = outer_steps
+            known = self._proofs[poly] = self._prove(poly)
         return known
+
+    def _prove(self, poly: Poly) -> bool:
+        low, high = self.interval(poly)
+        if low >= 0 or high < 0:
+            return low >= 0
+        if all(p.variables.isdisjoint(self._ranges) for p in (poly, *self._assumed)):
+            limits = (x for x in self._limits.items() if x[0].variables.isdisjoint(self._ranges))
+            return _holds_of_sizes(poly, frozenset(limits), tuple(self._assumed))
+        self._steps = _STEPS
+        return self._eliminate(poly, self._assumed)
 
     def _eliminate(self, poly: Poly, assumed: list[Poly]) -> bool:
         """Replace the innermost atom by its worst case, until the constant bounds decide."""
@@ -289,6 +298,16 @@ class Prover:
                 (factor, rest), (a, b) = gap.split(atom), atom.args
                 gap = rest + factor * (a - b * _apply(FloorDiv, a, b))
         return quotient.args[1] != 0 and divmod(gap, quotient.args[1])[1] == 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _holds_of_sizes(
+    poly: Poly, limits: frozenset[tuple[Atom, Interval]], assumed: tuple[Poly, ...]
+) -> bool:
+    """A question in which no variable has a range. Every loop of a nest asks the same ones."""
+    prover = Prover()
+    prover._limits, prover._steps = dict(limits), _STEPS
+    return prover._eliminate(poly, list(assumed))
 
 
 def _apply(kind: type[FloorDiv | FloorMod | Min | Max], a: Poly, b: Poly) -> Poly:
