@@ -2,22 +2,29 @@
 
     python benchmarks/schedule.py [--size 1024] [--threads 2]
 
-The two take turns in short bursts, so that a change in the machine's load falls on both alike, and
-a ratio is taken within each round.
+Each runs in a process of its own. They take turns in short bursts, so that a change in the
+machine's load falls on both alike, and a ratio is taken within each round.
 """
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import os
 import runpy
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-TUTORIAL = Path(__file__).parents[1] / "examples" / "matmul_schedule.py"
+import numpy as np
+
+import tvm
+
+TUTORIAL = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "matmul_schedule.py"))
 BURST_SECONDS = 0.2
 PAUSE_SECONDS = 0.3
 """Long enough for the threads of the one that just ran to stop spinning."""
@@ -40,15 +47,38 @@ class Timed:
         return step
 
 
-def burst(run: Callable[[], object]) -> float:
-    """The median time of a call, over as many as fit in a burst."""
-    time.sleep(PAUSE_SECONDS)
-    times: list[float] = []
-    while sum(times) < BURST_SECONDS:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def scheduled(size: int, target: str) -> tuple[tvm.IRModule, list[float]]:
+    """The tutorial's last stage, and the seconds of each step."""
+    sch, seconds = tvm.tir.Schedule(TUTORIAL["matmul"](size, size, size)), list[float]()
+    list(TUTORIAL["stages"](Timed(sch, seconds), *TUTORIAL["register_tile"](target)))
+    return sch.mod, seconds
+
+
+# In an engine's process
+
+_run: Callable[[], object]
+
+
+def load(engine: str, size: int, target: str) -> None:
+    global _run
+    matmul = np.matmul if engine == "NumPy" else tvm.compile(scheduled(size, target)[0], target)
+    a, b, c = np.random.default_rng(0).standard_normal((3, size, size), np.float32)
+    _run = partial(matmul, a, b, c)
+    _run()
+    np.testing.assert_allclose(c, a.astype(np.float64) @ b, atol=1e-3)
+
+
+def burst() -> float:
+    """The median seconds of a few calls, after one that wakes the threads and fills the caches."""
+    _run()
+    ticks = [time.perf_counter()]
+    while len(ticks) <= 2 or ticks[-1] - ticks[0] < BURST_SECONDS:
+        _run()
+        ticks.append(time.perf_counter())
+    return float(np.median(np.diff(ticks)))
+
+
+# In the main process
 
 
 def main() -> None:
@@ -56,33 +86,30 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=1024)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--target", default="cpu", help='such as "llvm -mcpu=x86-64-v3", for AVX2')
     args = parser.parse_args()
-    for library in "OPENBLAS", "OMP", "MKL", "TREADLE":  # NumPy reads these when it is imported
+    for library in "OPENBLAS", "OMP", "MKL", "TREADLE":  # the engines' processes inherit these
         os.environ[f"{library}_NUM_THREADS"] = str(args.threads)
-    import numpy as np
 
-    import tvm
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as theirs:
+        processes = {"Treadle": ours, "NumPy": theirs}
+        for engine, process in processes.items():
+            process.submit(load, engine, args.size, args.target).result()
+        times: dict[str, list[float]] = {engine: [] for engine in processes}
+        for _ in range(args.rounds):
+            for engine, process in processes.items():
+                time.sleep(PAUSE_SECONDS)
+                times[engine].append(process.submit(burst).result())
 
-    tutorial, size = runpy.run_path(str(TUTORIAL)), args.size
-    steps: list[float] = []
-    for _ in range(args.rounds):
-        sch = tvm.tir.Schedule(tutorial["matmul"](size, size, size))
-        list(tutorial["stages"](Timed(sch, steps), *tutorial["register_tile"]("cpu")))
-    kernel = tvm.compile(sch.mod)
-    a, b, ours, theirs = np.random.default_rng(0).standard_normal((4, size, size), np.float32)
-    rounds = [
-        (burst(lambda: kernel(a, b, ours)), burst(lambda: np.matmul(a, b, out=theirs)))
-        for _ in range(args.rounds)
-    ]
-    np.testing.assert_allclose(ours, theirs, atol=1e-3)
-
-    print(f"{size}×{size}×{size}, float32, {args.threads} threads")
-    for name, times in zip(["Treadle", "NumPy"], zip(*rounds, strict=True), strict=True):
-        seconds = statistics.median(times)
-        print(f"{name:8}{seconds * 1e3:8.2f} ms{2 * size**3 / seconds / 1e9:8.1f} GFLOP/s")
-    ratios = sorted(numpy / treadle for treadle, numpy in rounds)
-    print(f"speed: {statistics.median(ratios):.2f}× NumPy's ({ratios[0]:.2f} to {ratios[-1]:.2f})")
-    print(f"a step: median {statistics.median(steps) * 1e3:.2f} ms, of {len(steps) // args.rounds}")
+    print(f"{args.size}×{args.size}×{args.size}, float32, {args.threads} threads")
+    for engine, own in times.items():
+        seconds = statistics.median(own)
+        print(f"{engine:8}{seconds * 1e3:8.2f} ms{2 * args.size**3 / seconds / 1e9:8.1f} GFLOP/s")
+    low, ratio, high = np.percentile(np.divide(times["NumPy"], times["Treadle"]), [25, 50, 75])
+    print(f"speed: {ratio:.2f}× NumPy's (quartiles {low:.2f} to {high:.2f})")
+    steps = [scheduled(args.size, args.target)[1] for _ in range(args.rounds)]
+    print(f"a step: median {np.median(steps) * 1e3:.2f} ms, of {len(steps[0])}")
 
 
 if __name__ == "__main__":
