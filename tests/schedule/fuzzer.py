@@ -2,17 +2,19 @@
 
     python tests/schedule/fuzzer.py 0 10000
 
-Each seed is one sequence. It is compared with NumPy, both compiled in checking mode and on the
-interpreter, which sees races. Some are also compiled with full optimisation, or replayed.
+Each seed is one sequence. It is compiled in checking mode and compared with NumPy. One that has
+concurrent loops also runs on the interpreter, which sees races. Some are compiled with full
+optimisation, or replayed. Ctrl-C stops the run, and prints the counts so far.
 """
 
 import argparse
 import faulthandler
+import gc
 import random
 import sys
 import traceback
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import programs
 from moves import WEIGHTS, Moves
@@ -29,6 +31,7 @@ RANKS = {"chain": 2, "softmax": 2, "pooling": 2, "matmul": 3, "affine": 3, "tota
 RANKS |= {"attention": 3, "dense": 4, "convolution": 5}
 WINDOWED = ("pooling", "convolution")
 """NumPy takes no window of an empty array, so these get no size of 0."""
+CONCURRENT = (tir.ForKind.PARALLEL, tir.ForKind.VECTORIZED)
 KINDS = {kind.method_name: kind for kind in InstructionKind.all()}
 ON_TRUST = ("unsafe_set_dtype", "unsafe_hide_buffer_access", "annotate_buffer_access")
 FUZZED = sorted(
@@ -95,15 +98,17 @@ def try_sequence(seed, tally):
     choices = extents, extents, extents if kind in WINDOWED else [0, 0, *extents]
     cases = [{name: rng.choice(each) for name in program.sizes} for each in choices]
     try:
+        blocks = cache(lambda changes: moves.blocks())
         while watched.changes < length:
             [name] = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
             try:
-                getattr(moves, name)(rng.choice(moves.blocks()))
+                getattr(moves, name)(rng.choice(blocks(watched.changes)))
             except ScheduleError:
                 continue
         func = on_threads(sch.mod["main"])
         verify_well_formed(func)
-        if not find(tir.MatchBufferRegion, func):
+        may_race = any(loop.kind in CONCURRENT for loop in find(tir.For, func))
+        if (may_race or seed % 8 == 0) and not find(tir.MatchBufferRegion, func):
             program.compare(partial(interpret, func), cases[0])
         run = programs.checking(func, opt_level=2 if seed % 16 == 1 else 0)
         program.compare(run, *cases[: 3 if program.sizes else 1])
@@ -121,16 +126,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="the seed after the last")
-    args, tally, failed = parser.parse_args(), Tally(), []
+    args, tally, passed, failed = parser.parse_args(), Tally(), 0, []
     faulthandler.enable()
+    gc.freeze()  # the collector need not trace the imported modules again and again
     for seed in range(args.first, args.stop):
         print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # in case of a crash
         try:
             try_sequence(seed, tally)
+            passed += 1
         except Exception:
             failed.append(seed)
             print(traceback.format_exc(), flush=True)
-    print(f"{tally}\n{args.stop - args.first} sequences, {len(failed)} failed {failed or ''}")
+        except KeyboardInterrupt:
+            break
+    print(f"{tally}\n{passed} sequences passed, {len(failed)} failed {failed or ''}")
     return int(bool(failed))
 
 

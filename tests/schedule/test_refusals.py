@@ -54,11 +54,6 @@ REFUSALS = [
     (MATMUL, "unroll(C[1]); split(C[1], [None, 2])", "unrolled, not serial"),
     (MATMUL, "fuse(C[0], C[2])", "not the whole body"),
     (programs.matmul(5, "k", 10).func, "fuse(C[1], C[2])", "would skip its init"),
-    (
-        programs.totals(2, 3, "k").func,
-        "fuse(*Square); reverse_compute_at('Part', sch.get_loops('Square')[0])",
-        "would skip its init",
-    ),
     (scatter, "reorder(B[1], B[0])", "set the order in which an element of B is touched"),
     (half_written, "compute_at('B', C[0])", "reads scratch memory that no block writes"),
     (
@@ -176,6 +171,12 @@ def test_an_illegal_step_is_refused(func, steps, message):
 def test_an_argument_of_the_wrong_type_is_named(step):
     error = take(Schedule(MATMUL), step, TypeError, f"{step.partition('(')[0]} takes")
     assert isinstance(error, treadle.Error)
+
+
+def test_a_sum_that_may_be_empty_stays_out_of_a_fused_loop():
+    sch = Schedule(programs.totals(2, 3, "k").func)
+    sch.fuse(*sch.get_loops("Square"))
+    take(sch, "reverse_compute_at('Part', Square[0])", ScheduleError, "would skip its init")
 
 
 def test_a_refusal_marks_the_loop_and_the_block():
