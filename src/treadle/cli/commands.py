@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.cli import profile, tune
+from treadle.cli import profile, stage, tune
 from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims, save_arrays
 from treadle.cli.opening import locate, open_model
 from treadle.cli.options import Cache, Dims, Inputs, Json, Source, Target, Threads, examples
@@ -141,6 +141,7 @@ def bench(
 
 
 app.command(epilog=profile.EXAMPLES)(profile.profile)
+app.command(epilog=stage.EXAMPLES)(stage.show)
 app.command(epilog=tune.EXAMPLES)(tune.tune)
 
 

@@ -30,8 +30,7 @@ def open_model(
     path: Path, dims: Mapping[str, int], target: str, threads: int | None, cache: bool
 ) -> treadle.Model:
     """Load a saved model, or compile any other. A saved model's sizes stay as they were saved."""
-    if threads is not None:
-        treadle.set_num_threads(threads)
+    set_threads(threads)
     if not (is_artifact(path) or path.suffix == ".treadle"):
         with progress_bar():
             return treadle.compile(path, target=target, dims=dims, cache=cache)
@@ -42,11 +41,19 @@ def open_model(
 
 def open_kernels(path: Path, dims: Mapping[str, int], target: str, threads: int | None) -> Kernels:
     """Take a model as far as its kernels, for a command that looks inside it."""
+    set_threads(threads)
+    return _kernels(require_source(path), target, dims)  # type: ignore[no-any-return]
+
+
+def set_threads(threads: int | None) -> None:
     if threads is not None:
         treadle.set_num_threads(threads)
+
+
+def require_source(path: Path) -> Path:
     if is_artifact(path):
         raise BadValueError(f"{path} is only code and weights: give the model that it came from")
-    return _kernels(path, target, dims)  # type: ignore[no-any-return]
+    return path
 
 
 def require_sizes(model: treadle.Model, names: Iterable[str]) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from treadle.cli.feeds import make_feed, parse_dims
+from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims
 from treadle.cli.opening import locate, open_kernels, progress_bar, require_sizes
 from treadle.cli.options import Dims, Inputs, Json, Sizes, Source, Target, Threads, examples
 from treadle.cli.report import Record, described, show, show_table
@@ -48,7 +48,8 @@ def profile(
         probed = kernels.probed
     require_sizes(probed.model, sizes)
     feed = make_feed(probed.model.inputs, inputs or [], sizes)
-    measured: Profile = _measure(probed, kernels.mod, feed, seconds)
+    with blaming_guesses(feed, inputs or []):
+        measured: Profile = _measure(probed, kernels.mod, feed, seconds)
     if trace:
         _save_trace(trace, measured)
     machine: Roofline = _roofline(kernels.cpu)

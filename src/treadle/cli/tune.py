@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import typer
 
-from treadle.cli.feeds import make_feed, parse_dims
+from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims
 from treadle.cli.opening import locate, open_kernels, progress_bar, require_sizes
 from treadle.cli.options import Dims, Inputs, Json, Sizes, Source, Target, Threads, examples
 from treadle.cli.report import Record, described, show, show_table
@@ -51,6 +51,8 @@ def tune(
         model = kernels.probed.model
         require_sizes(model, sizes)
         feed = make_feed(model.inputs, inputs or [], sizes)
+        with blaming_guesses(feed, inputs or []):
+            model.run(feed)
         outcome: Outcome = _tune(kernels, feed, list(_other_feeds(model.inputs, feed)), budget)
     rows = [_row(task, outcome) for task in outcome.tasks]
     report = {
@@ -73,14 +75,14 @@ def tune(
         show_table(header, [_cells(row) for row in rows if row["trials"]], numbers=3)
 
 
-def _other_feeds(
-    specs: Sequence[ValueSpec], feed: Mapping[str, np.ndarray]
-) -> Iterator[dict[str, np.ndarray]]:
-    shapes = (zip(spec.shape, feed[spec.name].shape, strict=False) for spec in specs)
-    sizes = {name: n for shape in shapes for name, n in shape if isinstance(name, str)}
+def _other_feeds(specs: Sequence[ValueSpec], feed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    sizes: dict[str, int] = {}
+    for spec in specs:
+        extents = feed[spec.name] if spec.kind == "shape" else np.shape(feed[spec.name])
+        sizes |= {k: n for k, n in zip(spec.shape, extents, strict=False) if isinstance(k, str)}
     for change in _OTHER_SIZES:
         if (changed := {name: change(n) for name, n in sizes.items()}) != sizes:
-            with suppress(BadValueError):  # they are too large to make
+            with suppress(BadValueError):  # they are too large, or too little is known of them
                 yield make_feed(specs, [], changed)
 
 

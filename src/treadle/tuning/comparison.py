@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -32,16 +33,16 @@ def difference(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(actual[finite] - expected[finite]).max(initial=0) / scale)
 
 
-def agree(actual: Iterable[np.ndarray], expected: Iterable[np.ndarray]) -> bool:
+def agree(actual: Iterable[Any], expected: Iterable[Any]) -> bool:
     """A schedule may reorder sums, so floats need only share a little over half their digits."""
 
-    def tolerance(dtype: np.dtype) -> float:
-        if not DataType(dtype).is_float:
-            return 0.0
-        return float(ml_dtypes.finfo(dtype).eps ** 0.55)  # type: ignore[no-untyped-call]
+    def is_close(got: np.ndarray, wanted: np.ndarray) -> bool:
+        if wanted.dtype.kind not in "fV" or not DataType(wanted.dtype).is_float:
+            return np.array_equal(got, wanted)
+        precision = float(ml_dtypes.finfo(wanted.dtype).eps)  # type: ignore[no-untyped-call]
+        return difference(got, wanted) <= math.pow(precision, 0.55)
 
-    pairs = zip(map(np.asarray, actual), map(np.asarray, expected), strict=True)
-    return all(difference(got, wanted) <= tolerance(wanted.dtype) for got, wanted in pairs)
+    return all(map(is_close, map(np.asarray, actual), map(np.asarray, expected)))
 
 
 class Race:

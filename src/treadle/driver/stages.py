@@ -1,0 +1,96 @@
+"""A model at each stage of its compilation, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treadle.autoschedule.rules import default_schedule, is_unscheduled
+from treadle.codegen.llvm import emit_module, renderer
+from treadle.driver import tuned
+from treadle.driver.build import optimised
+from treadle.driver.pipeline import finalize_passes, legalize_passes
+from treadle.driver.sources import import_source
+from treadle.errors import BadKeyError
+from treadle.ir.instrument import PassInstrument
+from treadle.ir.module import IRModule
+from treadle.ir.names import NameSupply
+from treadle.ir.transform import Pass, PassContext, PassInfo
+from treadle.lowering import lower
+from treadle.lowering.calls import connect_kernels
+from treadle.lowering.pipeline import STEPS
+from treadle.target import Cpu, Target
+from treadle.tir import PrimFunc
+from treadle.tuning.records import kernels_of
+from treadle.tuning.replay import replayed
+
+_CODE = {"llvm": "ll", "asm": "s"}
+
+
+class Stages:
+    """A stage is named for the pass that ends it, or is a landmark such as `kernels`."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = Target(target)
+        self._cpu = Cpu.of(self._target)
+        self._passes: dict[str, Sequence[Pass]] = {"imported": []}
+        """Those that lead to each stage at which the program is still a module."""
+        graph, scheduling = legalize_passes(self._target), finalize_passes(self._target)
+        names = NameSupply([], ".")
+        for count, step in enumerate(graph, 1):
+            self._passes[names.fresh_name(step.info.name)] = graph[:count]
+        self._passes |= {"kernels": graph, "trace": graph, "scheduled": [*graph, *scheduling]}
+        self.names = [*self._passes, *(step.info.name for step in STEPS), "lowered", *_CODE]
+
+    def show(
+        self, source: Any, dims: Mapping[str, int], stage: str, only: str | None = None
+    ) -> dict[str, str]:
+        """The text of each function, or of `only` one. A whole module has the name ""."""
+        if stage not in self.names:
+            raise BadKeyError(f"there is no stage {stage!r}; there are {', '.join(self.names)}")
+        passes = self._passes.get(stage, self._passes["scheduled"])
+        mod = optimised(import_source(source, dims), self._target, passes)
+        if stage in self._passes and stage != "trace":
+            if only is None:
+                return {"": mod.script()}
+            functions = {var.name_hint: func for var, func in mod.functions_items()}
+            return {name: func.script() for name, func in _chosen(functions, only).items()}
+        if stage == "trace":
+            return {name: self._trace(f) for name, f in _chosen(kernels_of(mod), only).items()}
+        kernels = _chosen(connect_kernels(kernels_of(mod)), only)
+        return {name: self._lowered(name, kernel, stage) for name, kernel in kernels.items()}
+
+    def _trace(self, kernel: PrimFunc) -> str:
+        record = tuned.database().best(kernel, self._cpu)
+        if record and replayed(record, kernel, self._cpu):
+            return f"# tuned: {dict(record.choices)}\n{record.schedule(self._cpu).trace}"
+        if not is_unscheduled(kernel):
+            return "# the rules leave this kernel as it was written"
+        return str(default_schedule(kernel, self._cpu).trace.simplified(remove_postproc=False))
+
+    def _lowered(self, name: str, kernel: PrimFunc, stage: str) -> str:
+        with PassContext(instruments=[watcher := _Watcher(stage, kernel)]):
+            lowered = lower(kernel)
+        if stage in _CODE:
+            text = emit_module({name: lowered}, self._cpu)
+            return renderer([text], self._cpu)(_CODE[stage]).decode()
+        return str((lowered if stage == "lowered" else watcher.kernel).script())
+
+
+class _Watcher(PassInstrument):
+    """Keeps a kernel as one step of lowering leaves it, or would if the step were not skipped."""
+
+    def __init__(self, stage: str, kernel: PrimFunc) -> None:
+        order = [step.info.name for step in STEPS]
+        self._wanted = order[: order.index(stage) + 1] if stage in order else []
+        self.kernel = kernel
+
+    def run_after_pass(self, mod: IRModule, info: PassInfo) -> None:
+        if info.name in self._wanted:
+            [self.kernel] = kernels_of(mod).values()
+
+
+def _chosen(functions: dict[str, Any], only: str | None) -> dict[str, Any]:
+    if only is not None and only not in functions:
+        raise BadKeyError(f"there is no {only!r} at this stage; there are {', '.join(functions)}")
+    return functions if only is None else {only: functions[only]}
