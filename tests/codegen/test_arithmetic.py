@@ -269,6 +269,12 @@ def test_division_by_a_literal(dtype):
     check([x], [applied(BINARY["int"][name], x, d) for name in names for d in divisors], 1)
 
 
+def test_loads_that_seem_to_cancel_are_computed_in_each_lane():
+    x, add = loaded(edges("int32"), "x"), BINARY["int"]["add"]
+    ratio = applied(BINARY["int"]["floordiv"], x, x)
+    check([x], [applied(add, ratio, constant(np.int32(1), len(x.values)))], 8)
+
+
 def test_a_literal_is_rounded_to_its_own_type_before_a_cast():
     assert tir.const(0.1, "float16").astype("float32").value == float(np.float16(0.1))
     assert tir.const(2.99999999, "float32").astype("int32").value == 3

@@ -10,7 +10,7 @@ from treadle.arith import Facts, Poly
 from treadle.arith.facts import is_index, reads_state
 from treadle.dtype import BOOL, INT32
 from treadle.ir.expr import Op
-from treadle.ir.traversal import postorder
+from treadle.ir.traversal import find, postorder
 from treadle.lowering.checking import with_checks
 from treadle.lowering.statements import rewrite_statements
 from treadle.tir import For, ForKind, IntImm, PrimExpr, Stmt, Var, builtin, op
@@ -180,14 +180,15 @@ class _Vectorizer:
 
     def _line(self, expr: PrimExpr) -> tuple[Poly, Poly] | None:
         """For an index that is `base + lane * stride`, give the base and the stride."""
-        if not is_index(expr) or self._var not in set(tir.variables(expr)):
+        if not is_index(expr) or self._widened.keys() & tir.variables(expr) != {self._var}:
+            return None
+        # Such a load may cancel out of the polynomial, as in `A[i] // A[i]`, and yet matter.
+        if self._var in set(tir.variables(*find(tir.BufferLoad, expr))):
             return None
         poly, lane = self._facts.poly(expr), Poly.of(self._var).atom
         assert lane is not None
         stride, base = poly.split(lane)
-        if not (base.variables | stride.variables).isdisjoint(self._widened):
-            return None
-        return base, stride
+        return None if self._var in base.variables | stride.variables else (base, stride)
 
     def _choice(
         self, condition: PrimExpr, a: PrimExpr, b: PrimExpr, mask: PrimExpr | None
