@@ -62,6 +62,22 @@ def test_scratch_starts_as_nan_and_keeps_its_declared_bounds():
         run(a, 7)
 
 
+def test_a_test_of_an_index_guards_the_load_after_it():
+    @T.prim_func
+    def runs(A: T.Buffer(8, "int32"), starts: T.Buffer(8, "bool")) -> T.int32:
+        for i in T.vectorized(8):
+            starts[i] = i == 0 or A[i - 1] != A[i]
+        length = T.decl_buffer([], "int32")
+        length[()] = 0
+        while length[()] < 8 and A[length[()]] > 0:
+            length[()] += 1
+        return length[()]
+
+    a, starts = np.array([1, 1, 2, 3, 3, 3, 4, 4], "int32"), np.zeros(8, bool)
+    assert checking(runs)(a, starts) == 8
+    assert np.flatnonzero(starts).tolist() == [0, 2, 3, 6]
+
+
 def test_scratch_with_a_negative_extent_is_empty():
     @T.prim_func
     def unused(n: T.int32) -> T.int32:

@@ -1,4 +1,4 @@
-"""Rewrites the intrinsics that are about pointers, hints and calls of Python, as plainer ones."""
+"""Rewrites pointers, hints, calls of Python and guarding connectives as plainer intrinsics."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import tir
-from treadle.dtype import INT64, DataType
+from treadle.dtype import BOOL, INT64, DataType
 from treadle.errors import BadTypeError
 from treadle.ir.expr import Op
 from treadle.ir.node import Node
 from treadle.ir.transform import PassContext
-from treadle.ir.traversal import rewrite
+from treadle.ir.traversal import find, rewrite, walk
 from treadle.tir import Call, PrimExpr, Stmt, builtin, op
 from treadle.tir.stmt import no_op
 
@@ -26,6 +26,9 @@ def lower_builtins(body: Stmt) -> Stmt:
     def lowered(node: Node) -> Node | None:
         if isinstance(node, Call) and node.op in _RULES:
             return _RULES[node.op](node)
+        if isinstance(node, tir.And | tir.Or) and node.dtype is BOOL and _guards(node.a, node.b):
+            choices = (node.b, False) if isinstance(node, tir.And) else (True, node.b)
+            return op.if_then_else(node.a, *choices)
         return node.body if isinstance(node, tir.AssertStmt) and _drops_asserts() else None
 
     def unwritten(node: Node) -> Node | None:
@@ -33,6 +36,23 @@ def lower_builtins(body: Stmt) -> Stmt:
         return no_op() if is_store and builtin.is_call(node.value, _UNDEF) else None  # type: ignore[attr-defined]
 
     return rewrite(body, lowered, before=unwritten)  # type: ignore[no-any-return]
+
+
+def _guards(first: PrimExpr, second: PrimExpr) -> bool:
+    """Whether `first` tests something that `second` indexes with, as in `i < n and A[i] > 0`.
+
+    Then `second` runs only if it has to. Any other pair is cheaper with no branch or mask.
+    """
+    indexing = {
+        part.buffer if isinstance(part, tir.BufferLoad) else part
+        for load in find(tir.BufferLoad, second)
+        for part in walk(*load.indices)
+    }
+    return bool(indexing) and any(
+        (part.buffer if isinstance(part, tir.BufferLoad) else part) in indexing
+        for part in walk(first, enter=lambda node: not isinstance(node, tir.BufferLoad))
+        if isinstance(part, tir.BufferLoad | tir.Var)
+    )
 
 
 def _advanced(pointer: PrimExpr, count: PrimExpr, element: DataType) -> PrimExpr:
