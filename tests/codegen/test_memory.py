@@ -64,6 +64,23 @@ def test_two_types_may_view_the_same_bytes():
     assert b.tolist() == [0xC000, 0, 0x3F80]
 
 
+def test_a_constant_table_is_read_but_not_written():
+    def lookup(writes):
+        @T.prim_func
+        def func(i: T.int32) -> T.int32:
+            data = T.allocate_const([4, 5, 6], "int32", [3])
+            table = T.Buffer([3], "int32", data=data)
+            if writes:
+                table[i] = 0
+            return table[i]
+
+        return tvm.compile(func)
+
+    assert lookup(False)(2) == 6
+    with pytest.raises(treadle.Error, match="table is constant"):
+        lookup(True)
+
+
 def test_scratch_of_any_size_and_a_failure_to_get_it():
     @T.prim_func
     def total(rows: T.int64, columns: T.int64) -> T.int64:

@@ -11,8 +11,8 @@ from treadle.codegen.llvm.calls import kernel_symbol
 from treadle.codegen.llvm.expressions import ExpressionEmitter
 from treadle.codegen.llvm.types import constant, quoted, register_type
 from treadle.dtype import INT64
-from treadle.errors import UnsupportedError
-from treadle.ir.traversal import Steps, trampoline, walk
+from treadle.errors import BadValueError, UnsupportedError
+from treadle.ir.traversal import Steps, find, trampoline, walk
 from treadle.lowering.imports import IMPORT_LLVM
 from treadle.runtime.tensor import ALIGNMENT
 from treadle.runtime.threads import PARALLEL_FOR
@@ -79,6 +79,9 @@ class _StatementEmitter(ExpressionEmitter):
             case tir.Allocate():
                 yield from self._allocate(stmt)
             case tir.AllocateConst():
+                for store in find(tir.BufferStore, stmt.body):
+                    if store.buffer.data is stmt.buffer_var:
+                        raise BadValueError(f"{store.buffer.name} is constant, but is written to")
                 data = self.module.data(stmt.data.array.tobytes(), ALIGNMENT)
                 with self.bound(stmt.buffer_var, data):
                     yield self.stmt(stmt.body)
