@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -79,7 +79,8 @@ class FunctionBuilder:
         self.block = "entry"
         self._slots: list[str] = []
         self._lines: list[str] = []
-        self._available: dict[str, str] = {}
+        self.available: dict[Hashable, Value] = {}
+        """The values at hand here, each under the instruction or other key that stands for it."""
         self._serial = count()
 
     def name(self) -> str:
@@ -96,17 +97,19 @@ class FunctionBuilder:
         self._lines.append(f"  {name} = {instruction}")
         return name
 
-    def pure(self, instruction: str) -> str:
-        name = self._available.get(instruction)
+    def pure(self, instruction: str) -> Value:
+        name = self.available.get(instruction)
         if name is None:
-            name = self._available[instruction] = self.value(instruction)
+            name = self.available[instruction] = self.value(instruction)
         return name
 
-    def call(self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False) -> str:
+    def call(self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False) -> Value:
         self.module.declare(name, result, [kind.removesuffix(" align 1") for kind, _ in arguments])
         return self.invoke(name, result, arguments, pure)
 
-    def invoke(self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False) -> str:
+    def invoke(
+        self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False
+    ) -> Value:
         """A call that declares nothing."""
         text = f"call {result} {name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
         if result == "void":
@@ -128,10 +131,10 @@ class FunctionBuilder:
     def region(self, label: str) -> Iterator[None]:
         """Code that may be skipped, so its values are not at hand afterwards."""
         self.start(label)
-        known = len(self._available)
+        known = len(self.available)
         yield
-        while len(self._available) > known:
-            self._available.popitem()
+        while len(self.available) > known:
+            self.available.popitem()
 
     def finish(self, header: str) -> None:
         self.module.define(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from treadle import tir
-from treadle.codegen.llvm.builder import Value
+from treadle.codegen.llvm.builder import ModuleBuilder, Value
 from treadle.codegen.llvm.calls import Calls
 from treadle.codegen.llvm.functions import emit_function
 from treadle.codegen.llvm.types import (
@@ -25,6 +25,11 @@ _BYTE = DataType("uint8")
 
 
 class ExpressionEmitter(Calls):
+    def __init__(self, module: ModuleBuilder) -> None:
+        super().__init__(module)
+        self._formulas: dict[int, tuple[PrimExpr, frozenset[Var]]] = {}
+        """Each node met so far that is arithmetic on variables alone, and those variables."""
+
     def expr(self, root: PrimExpr) -> Value:
         return trampoline(self._operand(root, {}))
 
@@ -51,9 +56,30 @@ class ExpressionEmitter(Calls):
         else:
             value = yield from self._compound(node, known)
         known[id(node)] = value
+        if isinstance(node, tir.BinaryOpExpr | tir.Cast) and self._is_formula(node):
+            self.available[self._key(node)] = value
         return value
 
+    def _is_formula(self, node: PrimExpr) -> bool:
+        if id(node) not in self._formulas:
+            variables: frozenset[Var] = frozenset()
+            for part in node.children():
+                if isinstance(part, Var):
+                    variables |= {part}
+                elif id(part) in self._formulas:
+                    variables |= self._formulas[id(part)][1]
+                elif not part.is_atom:
+                    return False
+            self._formulas[id(node)] = node, variables
+        return True
+
+    def _key(self, formula: PrimExpr) -> Hashable:
+        """The copies of an unrolled loop share most of each index, which this finds at once."""
+        return id(formula), *map(self.values.get, self._formulas[id(formula)][1])
+
     def _at_hand(self, node: PrimExpr, known: dict[int, Value]) -> Value | None:
+        if id(node) in self._formulas:
+            return self.available.get(self._key(node))
         if not node.is_atom:
             return known.get(id(node))
         if isinstance(node, Var):

@@ -48,7 +48,7 @@ class Failures(Arithmetic):
             self.do(f"br label %{done}")
         self.start(done)
 
-    def _fault_field(self, position: int) -> str:
+    def _fault_field(self, position: int) -> Value:
         return self.pure(f"getelementptr i64, ptr %fault, i64 {position}")
 
     def leave(self, status: int) -> None:

@@ -67,7 +67,8 @@ class Instructions(FunctionBuilder):
     def from_lanes(self, values: list[Value], dtype: DataType) -> Value:
         if dtype.lanes == 1:
             return values[0]
-        vector, kind, element = "poison", register_type(dtype), register_type(dtype.scalar)
+        vector: Value = "poison"
+        kind, element = register_type(dtype), register_type(dtype.scalar)
         for position, value in enumerate(values):
             vector = self.pure(f"insertelement {kind} {vector}, {element} {value}, i32 {position}")
         return vector
