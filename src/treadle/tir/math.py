@@ -92,6 +92,13 @@ def abs(x: ExprLike, span: Span | None = None) -> PrimExpr:
     return Select(a >= zero, a, zero - a) if a.dtype.is_signed else a
 
 
+def logaddexp(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
+    """`log(exp(lhs) + exp(rhs))`, with no overflow on the way."""
+    a, b = op.promoted(lhs, rhs)
+    gap = Select(a == b, const(0, a.dtype), abs(a - b))  # equal infinities have no difference
+    return op.maximum(a, b) + log1p(exp(-gap))
+
+
 def isnan(x: ExprLike, span: Span | None = None) -> PrimExpr:
     a = convert(x)
     dtype = BOOL.with_lanes(a.dtype.lanes)

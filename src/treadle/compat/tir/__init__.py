@@ -48,6 +48,7 @@ from treadle.tir.math import (
     log1p,
     log2,
     log10,
+    logaddexp,
     nearbyint,
     nextafter,
     popcount,

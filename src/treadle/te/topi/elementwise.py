@@ -112,11 +112,6 @@ def _power(base: PrimExpr, exponent: PrimExpr) -> PrimExpr:
     return Select(op.all(exponent < zero, math.abs(base) != one), zero, total)
 
 
-def _log_add_exp(a: PrimExpr, b: PrimExpr) -> PrimExpr:
-    gap = Select(a == b, const(0, a.dtype), math.abs(a - b))  # equal infinities have no difference
-    return op.maximum(a, b) + math.log1p(math.exp(-gap))
-
-
 identity = _unary("identity", lambda x: x)
 negative = _unary("negative", _negative)
 abs = _unary("abs", math.abs)
@@ -167,7 +162,7 @@ floor_divide = _binary("floor_divide", _floor_divide)
 mod = _binary("mod", _mod)
 floor_mod = _binary("floor_mod", _floor_mod)
 power = _binary("power", _power)
-log_add_exp = _binary("log_add_exp", _log_add_exp)
+log_add_exp = _binary("log_add_exp", math.logaddexp)
 maximum = _binary("maximum", op.maximum)
 minimum = _binary("minimum", op.minimum)
 equal = _binary("equal", op.equal)
