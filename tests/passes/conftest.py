@@ -44,6 +44,11 @@ def attention(query, key, value, bias=0, *, scale, **unused):
     return np.einsum("bhqk,bkhd->bqhd", weights, value)
 
 
+def guarded_attention(query, key, value, bias=0, *, scale, **unused):
+    weights = softmax(np.einsum("bqhd,bkhd->bhqk", query, key) * scale + bias)
+    return np.einsum("bhqk,bkhd->bqhd", np.where(np.isnan(weights), 0, weights), value)
+
+
 def conv2d(x, weight, data_layout, kernel_layout, out_layout, **unused):
     x = np.einsum(f"{data_layout}->NCHW", x)
     weight = np.einsum(f"{kernel_layout}->OIHW", weight)
@@ -62,6 +67,7 @@ MEANINGS = {
     "full": lambda shape, value, dtype: np.full(shape, value),
     "gelu": lambda x: x / 2 * (1 + erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "guarded_attention": guarded_attention,
     "layer_norm": layer_norm,
     "matmul": lambda a, b, out_dtype: a @ b,
     "permute_dims": np.transpose,

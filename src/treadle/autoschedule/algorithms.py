@@ -10,11 +10,12 @@ from treadle.autoschedule.attention import TiledAttention
 from treadle.autoschedule.grouped import grouped_conv
 from treadle.autoschedule.layouts import operator_names
 from treadle.autoschedule.packing import pack_panels, packed_conv, packed_matmul
-from treadle.autoschedule.registers import panel_width
+from treadle.autoschedule.registers import panel_width, tile_rows
 from treadle.autoschedule.stages import known
 from treadle.dtype import FLOAT32
 from treadle.ir.transform import Pass
 from treadle.passes.peephole import Graph, dtype_of, extents, peephole_pass
+from treadle.passes.rules.attention import GuardedAttention
 from treadle.relax import op
 from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
@@ -34,8 +35,8 @@ def ChooseAlgorithms(cpu: Cpu) -> Pass:
     """Weights are packed by operators of their own, which `FoldConstant` then runs."""
     choose = _Chooser(cpu)
     convolutions = [(name, choose.convolution) for name in operator_names(Convolving)]
-    rules = [("matmul", choose.matmul), ("nn.attention", choose.attention), *convolutions]
-    return peephole_pass("ChooseAlgorithms", rules)
+    attentions = [(name, choose.attention) for name in operator_names(Attention)]
+    return peephole_pass("ChooseAlgorithms", [("matmul", choose.matmul)], convolutions, attentions)
 
 
 def _is_float32(call: Call) -> bool:
@@ -145,6 +146,7 @@ class _Chooser:
             padded = op.reshape(term, ShapeExpr([*[1] * (4 - len(extents(term))), *extents(term)]))
             bias[position] = op.permute_dims(padded, [0, 1, 3, 2])
         scale = depth**-0.5 if attention.scale is None else attention.scale
-        width = min(panel_width(self.cpu, FLOAT32, queries), 2 * self.cpu.lanes(FLOAT32))
+        tile = self.cpu.lanes(FLOAT32), tile_rows(self.cpu, 2)
         mask = attention.causal_mask, attention.window_size
-        return TiledAttention(scale, width, *mask)(query, key, value, *bias)
+        tiled = TiledAttention(scale, *tile, *mask, isinstance(attention, GuardedAttention))
+        return tiled(query, key, value, *bias)

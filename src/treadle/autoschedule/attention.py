@@ -1,40 +1,54 @@
-"""Attention in tiles of queries, with the queries along the lanes of a vector.
+"""Attention as one kernel that meets the keys a block at a time, with a running softmax.
 
-Keys and values are then read where they lie, one broadcast element at a time, and the softmax
-runs down each lane with no horizontal step. Each tile is scheduled as one task, so the matrix of
-scores never exists whole.
+No schedule turns a softmax into a running one, so this is written as loops. A task takes a tile of
+queries. Scores have the queries along a vector's lanes, so the softmax needs no horizontal step;
+the results have their features there. Keys, values and results are thus used where they lie.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy as np
 
 from treadle import te, tir
+from treadle.dtype import FLOAT32, INT64
 from treadle.ir.node import node
 from treadle.lowering.elementary import DECAY
-from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.lowering.prefetch import prefetch
+from treadle.relax.op.definition import Operator, define
 from treadle.relax.op.inference import tensor
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
-from treadle.te.reduction import lowest
+from treadle.runtime.tensor import ALIGNMENT
+from treadle.te.procedure import Procedure
 from treadle.te.topi import shapes
 from treadle.te.topi.nn.scaled_attention import Mask
-from treadle.te.topi.shapes import Index
-from treadle.tir import PrimExpr, op
+from treadle.tir import ExprLike, PrimExpr, Var, op
+from treadle.tir.ir_builder import BufferVar
 
-_greatest = te.comm_reducer(lambda a, b: tir.Select(b > a, b, a), lowest, "greatest")
-"""A maximum that passes over NaN, which is cheaper. A score of NaN still has a weight of NaN."""
+_KEYS = 64
+"""About this many keys make a block, whose scores and values then share the first-level cache."""
+_ZERO = tir.const(0, FLOAT32)
+_LEAST = tir.const(float(np.finfo("float32").min), FLOAT32)
+"""The first peak. It is finite, so that a block of masked keys has weights of zero and not NaN."""
 
 
 @node("relax.treadle.tiled_attention")
 class TiledAttention(Operator):
-    """`nn.attention` whose `bias` comes as (batch, head, key, query)."""
+    """`nn.attention` in float32, whose `bias` comes as (batch, head, key, query).
+
+    A register tile is `rows` high and two vectors of `lanes` wide. See `GuardedAttention` for
+    `is_guarded`.
+    """
 
     scale: float
-    width: int
+    lanes: int
+    rows: int
     causal_mask: str | None = None
     window_size: int | None = None
-
-    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+    is_guarded: bool = False
 
     def infer(
         self,
@@ -48,68 +62,192 @@ class TiledAttention(Operator):
     def lower(
         self, query: te.Tensor, key: te.Tensor, value: te.Tensor, bias: te.Tensor | None = None
     ) -> te.Tensor:
-        (batch, queries, heads, depth), keys, features = query.shape, key.shape[1], value.shape[3]
-        tiles, lanes = [batch, heads, op.ceildiv(queries, self.width)], tir.index(self.width)
-        sharing = shapes.ONE if shapes.equal(heads, key.shape[2]) else heads // key.shape[2]
-        zero = tir.const(0, query.dtype)
+        (batch, queries, heads, depth), code = query.shape, Procedure("attention")
+        result = code.output([batch, queries, heads, value.shape[3]], FLOAT32)
+        tile = math.lcm(2 * self.lanes, self.rows)
+        tasks = [batch, heads, op.ceildiv(queries, tile)]
+        with code.grid(tasks, key.shape[1] * depth * self.rows) as at:
+            _Task(self, code, query, key, value, bias, at, tile).write(result)
+        return code.tensors()[0]
 
-        def at_query(i: Index, element: PrimExpr) -> PrimExpr:
-            """The last tile may reach past the last query."""
-            return op.if_then_else(position(i) < queries, element, zero)
 
-        def position(i: Index) -> PrimExpr:
-            return i[2] * self.width + i[-1]
+class _Task:
+    """Writes the code for the tile of queries `at` (batch, head, tile)."""
 
-        def scaled(i: Index) -> PrimExpr:
-            return at_query(i, query(i[0], position(i), i[1], i[3])) * tir.const(
-                self.scale, query.dtype
-            )
-
-        def product(i: Index) -> PrimExpr:
-            d = te.reduce_axis((0, depth), "d")
-            return te.sum(key(i[0], i[3], i[1] // sharing, d) * columns(*i[:3], d, i[4]), d)  # type: ignore[no-any-return]
-
-        def biased(i: Index) -> PrimExpr:
-            if bias is None:
-                return products(*i)
-            where = [i[0], i[1], i[3], position(i)]
-            term = bias(*shapes.broadcast_index(bias.shape, [batch, heads, keys, queries], where))
-            return products(*i) + (
-                term if shapes.is_constant(bias.shape[3], 1) else at_query(i, term)
-            )
-
-        def score(i: Index) -> PrimExpr:
-            mask = Mask(self.causal_mask, self.window_size)
-            return mask.applied(biased(i), position(i), i[3], queries, keys)
-
-        def over_keys(reducer: Callable[..., PrimExpr], source: te.Tensor, name: str) -> te.Tensor:
-            k = te.reduce_axis((0, keys), "k")
-            return te.tabulate([*tiles, lanes], lambda i: reducer(source(*i[:3], k, i[3]), k), name)
-
-        def mixed(i: Index) -> PrimExpr:
-            k = te.reduce_axis((0, keys), "k")
-            return te.sum(value(i[0], k, i[1] // sharing, i[3]) * weights(*i[:3], k, i[4]), k)  # type: ignore[no-any-return]
-
-        def result(i: Index) -> PrimExpr:
-            return normalised(i[0], i[2], i[1] // self.width, i[3], i[1] % self.width)
-
-        grid, narrow = [*tiles, keys, lanes], [*tiles, features, lanes]
-        columns = te.tabulate([*tiles, depth, lanes], scaled, "queries")
-        products = te.tabulate(grid, product, "products")
-        is_plain = bias is None and self.causal_mask is None
-        scores = products if is_plain else te.tabulate(grid, score, "scores")
-        peak = over_keys(_greatest, scores, "peak")
-        weights = te.tabulate(
-            grid,
-            lambda i: tir.builtin.call_intrin(query.dtype, DECAY, scores(*i) - peak(*i[:3], i[4])),
-            "weights",
+    def __init__(
+        self,
+        attention: TiledAttention,
+        code: Procedure,
+        query: te.Tensor,
+        key: te.Tensor,
+        value: te.Tensor,
+        bias: te.Tensor | None,
+        at: Sequence[PrimExpr],
+        tile: int,
+    ) -> None:
+        self.attention, self.code = attention, code
+        self.query, self.key, self.value, self.bias = query, key, value, bias
+        self.mask = Mask(attention.causal_mask, attention.window_size)
+        self.rows, self.width = attention.rows, 2 * attention.lanes
+        (_, self.queries, heads, self.depth), (_, self.keys, groups, _) = query.shape, key.shape
+        self.features = value.shape[3]
+        self.batch, self.head = at[:2]
+        self.group = self.head if shapes.equal(heads, groups) else self.head // (heads // groups)
+        self.first = code.let("first", at[2] * tile)
+        self.count = code.let("count", op.minimum(self.queries - self.first, tile))
+        self.block = _KEYS // self.rows * self.rows
+        self.columns = self._scratch("columns", self.depth, tile)
+        self.scores = self._scratch("scores", self.block, tile)
+        self.sums = self._scratch("sums", tile, op.ceildiv(self.features, self.width) * self.width)
+        self.peak, self.total, self.kept = (
+            self._scratch(name, tile) for name in ("peak", "total", "kept")
         )
-        total = over_keys(te.sum, weights, "total")
-        # The total is at least one, the peak's own weight, unless there are no keys at all.
-        share = te.tabulate(total.shape, lambda i: 1.0 / op.maximum(total(*i), 1.0), "share")
-        sums = te.tabulate(narrow, mixed, "mixed")
-        normalised = te.tabulate(narrow, lambda i: sums(*i) * share(*i[:3], i[4]), "normalised")
-        return te.tabulate([batch, queries, heads, features], result, "attention")
+
+    def write(self, result: BufferVar) -> None:
+        self._start()
+        with self._steps(self.count, self.rows) as row:
+            self._fetch(result.buffer, self.first + row, self.rows, self.head)
+        low, _ = self.mask.seen(self.first, self.queries, self.keys)
+        _, high = self.mask.seen(self.first + self.count - 1, self.queries, self.keys)
+        with self._steps(high - low, self.block) as offset:
+            start = self.code.let("start", low + offset)
+            size = self.code.let("size", op.minimum(high - start, self.block))
+            with self._steps(self.count, self.width) as queries:
+                self._weigh(queries, size, self._score(queries, start, size))
+            with self._steps(self.features, self.width) as features:  # noqa: SIM117
+                with self._steps(self.count, self.rows) as queries:
+                    self._mix(queries, features, start, size)
+        self._finish(result)
+
+    def _start(self) -> None:
+        """Transpose the queries. Lanes past the last query repeat it."""
+        with self._steps(self.count, self.width) as queries:
+            self._fetch(self.query, self.first + queries, self.width, self.head)
+            with self._across() as lane:
+                self.peak[queries + lane], self.total[queries + lane] = _LEAST, _ZERO
+            with self._steps(self.width, 4) as four, self._loop(self.depth) as d:  # noqa: SIM117
+                with self._loop(4, "unroll") as within:
+                    row = queries + four + within
+                    position = self.first + op.minimum(row, self.count - 1)
+                    self.columns[d, row] = self.query(self.batch, position, self.head, d)
+        with self._loop(self.sums.buffer.shape[0]) as row, self._each_feature() as feature:
+            self.sums[row, feature] = _ZERO
+
+    def _score(self, queries: PrimExpr, start: PrimExpr, size: PrimExpr) -> BufferVar:
+        """Store the scores of a block of keys, and give the greatest so far."""
+        top = self._scratch("top", self.width)
+        with self._across() as lane:
+            top[lane] = self.peak[queries + lane]
+        with self._steps(size, self.rows) as keys:
+            products = self._scratch("products", self.rows, self.width)
+
+            def key_at(row: PrimExpr) -> PrimExpr:
+                return start + op.minimum(keys + row, size - 1)
+
+            with self.code.if_scope(queries == 0):
+                self._fetch(self.key, start + keys + self.rows, self.rows, self.group)
+                self._fetch(self.value, start + keys, self.rows, self.group)
+            with self._tile() as at:
+                products[at] = _ZERO
+            with self._loop(self.depth) as d, self._tile() as (row, lane):
+                element = self.key(self.batch, key_at(row), self.group, d)
+                products[row, lane] += element * self.columns[d, queries + lane]
+            with self._tile() as (row, lane):
+                position = self.first + queries + lane
+                score = self._biased(products[row, lane], position, key_at(row))
+                self.scores[keys + row, queries + lane] = score = self.code.let("score", score)
+                # This passes over NaN, which is cheaper. Such a score still has a weight of NaN.
+                top[lane] = tir.Select(score > top[lane], score, top[lane])
+        return top
+
+    def _biased(self, product: PrimExpr, query: PrimExpr, key: PrimExpr) -> PrimExpr:
+        score = product * tir.const(self.attention.scale, FLOAT32)
+        if self.bias is not None:
+            whole = [self.query.shape[0], self.query.shape[2], self.keys, self.queries]
+            at = shapes.broadcast_index(self.bias.shape, whole, [self.batch, self.head, key, query])
+            is_shared = shapes.is_constant(self.bias.shape[3], 1)
+            term = self.bias(*at)
+            score += term if is_shared else op.if_then_else(query < self.queries, term, _ZERO)
+        return self.mask.applied(score, query, key, self.queries, self.keys)
+
+    def _weigh(self, queries: PrimExpr, size: PrimExpr, top: BufferVar) -> None:
+        """Turn the scores into weights, and find how much of the earlier ones a new peak keeps."""
+        total = self._scratch("block_total", self.width)
+        with self._across() as lane:
+            self.kept[queries + lane] = _decay(self.peak[queries + lane] - top[lane])
+            self.peak[queries + lane] = top[lane]
+            total[lane] = self.total[queries + lane] * self.kept[queries + lane]
+        with self._loop(size) as key, self._across() as lane:
+            self.scores[key, queries + lane] = _decay(self.scores[key, queries + lane] - top[lane])
+            total[lane] += self.scores[key, queries + lane]
+        with self._across() as lane:
+            self.total[queries + lane] = total[lane]
+
+    def _mix(self, queries: PrimExpr, features: PrimExpr, start: PrimExpr, size: PrimExpr) -> None:
+        sums = self._scratch("mixed", self.rows, self.width)
+        with self._tile() as (row, lane):
+            sums[row, lane] = self.sums[queries + row, features + lane] * self.kept[queries + row]
+        with self._loop(size) as key, self._tile() as (row, lane):
+            element = self.value(self.batch, start + key, self.group, features + lane)
+            element = op.if_then_else(features + lane < self.features, element, _ZERO)
+            sums[row, lane] += self.scores[key, queries + row] * element
+        with self._tile() as (row, lane):
+            self.sums[queries + row, features + lane] = sums[row, lane]
+
+    def _finish(self, result: BufferVar) -> None:
+        code = self.code
+        with self._loop(self.count) as row:
+            # The total is at least one, the peak's own weight, unless no key has any.
+            total = code.let("total", tir.Select(self.keys == 0, _ZERO + 1, self.total[row]))
+            share = code.let("share", 1.0 / total)
+            query = self.batch, self.first + row, self.head
+            with self._each_feature() as f, code.if_scope(f < self.features):
+                result[*query, f] = self.sums[row, f] * share
+            if self.attention.is_guarded:
+                with code.if_scope(tir.Not(total > 0.0)), self._loop(self.features) as f:
+                    result[*query, f] = _ZERO
+                    with self._loop(self.keys) as key:
+                        result[*query, f] += self.value(self.batch, key, self.group, f) * 0.0
+
+    def _fetch(
+        self, source: te.Tensor | tir.Buffer, first: PrimExpr, count: int, head: PrimExpr
+    ) -> None:
+        """A head's rows lie too far apart for the processor to foresee them."""
+        line = ALIGNMENT // FLOAT32.itemsize
+        with self._loop(count, "unroll") as row, self._steps(source.shape[3], line) as column:
+            self.code.emit(prefetch(source[self.batch, first + row, head, column]))
+
+    def _scratch(self, name: str, *shape: ExprLike) -> BufferVar:
+        return self.code.allocate(FLOAT32, list(map(tir.index, shape)), name)
+
+    def _loop(self, extent: ExprLike, kind: str = "serial") -> AbstractContextManager[Var]:
+        return self.code.for_range(tir.index(0), tir.index(extent).astype(INT64), kind=kind)
+
+    @contextmanager
+    def _steps(self, extent: ExprLike, step: int, kind: str = "serial") -> Iterator[PrimExpr]:
+        with self._loop(op.ceildiv(tir.index(extent), step), kind) as count:
+            yield count * step
+
+    @contextmanager
+    def _across(self) -> Iterator[PrimExpr]:
+        """Over the width of a register tile."""
+        lanes = self.attention.lanes
+        with self._steps(self.width, lanes, "unroll") as at, self._loop(lanes, "vectorize") as lane:
+            yield at + lane
+
+    @contextmanager
+    def _tile(self) -> Iterator[tuple[PrimExpr, PrimExpr]]:
+        with self._loop(self.rows, "unroll") as row, self._across() as lane:
+            yield row, lane
+
+    @contextmanager
+    def _each_feature(self) -> Iterator[PrimExpr]:
+        with self._steps(self.features, self.width) as features, self._across() as lane:
+            yield features + lane
+
+
+def _decay(exponent: PrimExpr) -> PrimExpr:
+    return tir.builtin.call_intrin(FLOAT32, DECAY, exponent)
 
 
 define(TiledAttention)

@@ -54,6 +54,8 @@ def add_checks(body: Stmt) -> Stmt:
     def change(node: Node) -> Node | None:
         if isinstance(node, _Access):
             return checked(node)
+        if isinstance(node, tir.Evaluate) and builtin.is_call(node.value, builtin.PREFETCH):
+            return tir.sequence([])  # it may name any address
         return _poisoned(node) if isinstance(node, tir.Allocate) else None
 
     return rewrite(body, change)  # type: ignore[no-any-return]

@@ -63,11 +63,8 @@ def _decay(x: PrimExpr) -> PrimExpr:
     x = op.maximum(x, -127 * math.log(2))  # there the factor is zero
     shifted = x * (1 / math.log(2)) + (_ROUNDER + 127)
     r = x * (1 / math.log(2)) + ((_ROUNDER + 127) - shifted)
-    square, pairs = r * r, [_polynomial(_EXP2[k : k + 2], r) for k in (0, 2, 4)]
     biased = builtin.reinterpret(INT32.with_lanes(x.dtype.lanes), shifted)
-    return ((pairs[2] * square + pairs[1]) * square + pairs[0]) * builtin.reinterpret(
-        x.dtype, biased << 23
-    )
+    return _polynomial(_EXP2, r) * builtin.reinterpret(x.dtype, biased << 23)
 
 
 def _odd_rational(

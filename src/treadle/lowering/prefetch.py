@@ -57,7 +57,7 @@ def _prefetching(loop: Stmt, tiles: For) -> Stmt | None:
             start = panel + size + steps * op.ceildiv(step, tiles.extent)
             count = tiles.extent.value if isinstance(tiles.extent, IntImm) else 0
             offsets = range(0, math.ceil(step.value / max(count, _FEWEST_TILES)), line)
-            fetches = [_prefetch(load.buffer[start + offset]) for offset in offsets]
+            fetches = [prefetch(load.buffer[start + offset]) for offset in offsets]
             return loop.replace(body=tir.sequence([*fetches, loop.body]))
     return None
 
@@ -69,7 +69,8 @@ def _at_first(position: PrimExpr, loops: Iterable[For]) -> PrimExpr:
     return first
 
 
-def _prefetch(element: BufferLoad) -> Stmt:
+def prefetch(element: PrimExpr) -> Stmt:
+    """Start to bring the line of an element into the second-level cache."""
     options = _FOR_READING, _INTO_L2, _AS_DATA
     return tir.Evaluate(
         builtin.call_intrin("void", builtin.PREFETCH, builtin.address_of(element), *options)

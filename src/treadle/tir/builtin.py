@@ -6,7 +6,6 @@ from enum import IntEnum
 
 from treadle.dtype import HANDLE, DataType
 from treadle.ir.expr import GlobalVar, Op
-from treadle.tir.buffer import BufferLoad
 from treadle.tir.expr import Call, ExprLike, PrimExpr, StringImm, convert
 
 
@@ -87,7 +86,7 @@ def reinterpret(dtype: str, value: ExprLike) -> PrimExpr:
     return operand if operand.dtype == dtype else call_intrin(dtype, REINTERPRET, operand)
 
 
-def address_of(obj: BufferLoad) -> PrimExpr:
+def address_of(obj: PrimExpr) -> PrimExpr:
     return call_intrin(HANDLE, ADDRESS_OF, obj)
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import treadle
 from treadle.passes import RecognizeComposites
 from treadle.relax import const as c
 from treadle.relax import op
@@ -83,8 +84,11 @@ def test_a_guarded_softmax_keeps_its_meaning_on_masked_rows(graph, poisoned, poi
     if poisoned is not None:
         inputs[poisoned][:, 1, 0, 2] = poison
     steps = built.rewritten(RecognizeComposites(), inputs=inputs)
-    assert "attention" in steps
+    assert "guarded_attention" in steps
     assert "softmax" not in steps
+    plain = built.run(built.after(RecognizeComposites()), inputs)
+    for result in plain, treadle.compile(built.mod, cache=False)(*inputs):
+        built.assert_gives(result, inputs)
 
 
 def weights_returned(q, k, v, m):

@@ -6,17 +6,57 @@ import math
 from dataclasses import dataclass
 from functools import reduce
 
-from treadle import tir
-from treadle.passes.peephole import Graph, Rules, dtype_of, extents, name_of, same_extents, scalar
+from treadle import te, tir
+from treadle.ir.node import node
+from treadle.passes.peephole import (
+    VIEW,
+    Graph,
+    Rules,
+    dtype_of,
+    extents,
+    name_of,
+    same_extents,
+    scalar,
+)
 from treadle.passes.rules.algebra import Product, either_order
 from treadle.passes.rules.identities import permutation, reshaped
 from treadle.relax import op
-from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Expr
+from treadle.relax.op.definition import define
+from treadle.relax.op.nn.scaled_attention import Attention
+from treadle.te.topi.shapes import Index
 
 _MAX_BIASES = 3
 _HEADS_INSIDE = [0, 2, 1, 3]
 """Between [batch, heads, seq, dim], as matmuls want it, and [batch, seq, heads, dim]."""
+
+
+@node("relax.treadle.guarded_attention")
+class GuardedAttention(Attention):
+    """Attention in which weights of NaN count as zero, as a wholly masked row's do in PyTorch.
+
+    Such a row is zero, or NaN in a column where `value` is not finite: only there can another be.
+    """
+
+    def lower(
+        self, query: te.Tensor, key: te.Tensor, value: te.Tensor, bias: te.Tensor | None = None
+    ) -> te.Tensor:
+        plain, k = super().lower(query, key, value, bias), te.reduce_axis((0, key.shape[1]), "k")
+        sharing = query.shape[2] // key.shape[2]
+        weightless = te.tabulate(
+            [value.shape[0], *value.shape[2:]],
+            lambda i: te.sum(value(i[0], k, i[1], i[2]) * 0.0, k),
+            "weightless",
+        )
+
+        def element(i: Index) -> tir.PrimExpr:
+            other = weightless(i[0], i[2] // sharing, i[3])
+            return tir.Select(tir.math.isnan(plain(*i)), other, plain(*i))
+
+        return te.tabulate(plain.shape, element, "guarded")
+
+
+guarded_attention = define(GuardedAttention)
 
 
 @dataclass(frozen=True)
@@ -55,9 +95,7 @@ def _attention(graph: Graph, call: Call) -> Expr | None:
         return None
     operands = [_sequence_first(graph, x) for x in (query, key, value)]
     bias = _bias(graph, scores.biases, rank)
-    result = op.nn.attention(*operands, bias, scale=scale)
-    if guarded is not None:
-        result = _as_if_guarded(graph.bound(result), operands[2])
+    result = (op.nn.attention if guarded is None else guarded_attention)(*operands, bias, scale)
     return op.permute_dims(result, _HEADS_INSIDE) if rank == 4 else reshaped(result, extents(call))
 
 
@@ -68,15 +106,6 @@ def _with_nan_as_zero(graph: Graph, expr: Expr) -> Expr | None:
     if choice and test and scalar(choice.args[1]) == 0 and test.args[0] is choice.args[2]:
         return choice.args[2] if same_extents(extents(choice), extents(test)) else None
     return None
-
-
-def _as_if_guarded(result: Expr, value: Expr) -> Call:
-    """Give rows whose weights were NaN what weights of zero would have given them.
-
-    That is zero, or NaN in a column where `value` is not finite. Only there can another row be NaN.
-    """
-    weightless = op.sum(op.multiply(value, const(0, dtype_of(result))), axis=[1], keepdims=True)
-    return op.where(op.isnan(result), weightless, result)
 
 
 def _scores(graph: Graph, expr: Expr, biases_left: int) -> _Scores | None:
@@ -123,4 +152,35 @@ def _bias(graph: Graph, terms: list[Expr], rank: int) -> Expr | None:
     return reshaped(total, shape if rank == 4 else [shape[0], 1, *shape[1:]])
 
 
-RULES: Rules = [("matmul", _attention)]
+def _shared_heads(graph: Graph, call: Call) -> Expr | None:
+    """Keys and values that were repeated for each head of a group, which attention can share."""
+    query, key, value, *bias = call.args
+    key_once, value_once = _unrepeated(graph, key), _unrepeated(graph, value)
+    if not (key_once and value_once and same_extents(key_once[1][1:2], value_once[1][1:2])):
+        return None
+    shared = (op.permute_dims(reshaped(*x), _HEADS_INSIDE) for x in (key_once, value_once))
+    return call.replace(args=[query, *shared, *bias])
+
+
+def _unrepeated(graph: Graph, heads: Expr) -> tuple[Expr, list[tir.PrimExpr]] | None:
+    """The tensor whose heads these repeat, and its extents as [batch, heads, seq, dim]."""
+    moved = graph.producer(heads, "permute_dims")
+    merged = moved and graph.producer(moved.args[0], VIEW)
+    repeated = merged and graph.producer(merged.args[0], "broadcast_to")
+    if not (moved and merged and repeated) or len(extents(repeated)) != 5:
+        return None
+    if permutation(moved) != _HEADS_INSIDE or dtype_of(repeated) != dtype_of(merged):
+        return None
+    source, (batch, _, *rest) = repeated.args[0], extents(merged)
+    groups, copies = extents(repeated)[1:3]
+    is_repeat = same_extents(extents(source), [batch, groups, 1, *rest])
+    if is_repeat and same_extents(extents(repeated), [batch, groups, copies, *rest]):
+        return source, [batch, groups, *rest]
+    return None
+
+
+RULES: Rules = [
+    ("matmul", _attention),
+    ("nn.attention", _shared_heads),
+    ("treadle.guarded_attention", _shared_heads),
+]
