@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 from torch.nn import functional
 
 from treadle.autoschedule import ChannelsLast, ChooseAlgorithms
+from treadle.passes import RecognizeComposites
 from treadle.relax import op
 from treadle.target import Cpu, Target
 
@@ -100,3 +102,47 @@ def test_a_permutation_that_is_its_own_inverse_stops_sinking(case):
         return op.permute_dims(x, [0, 2, 1]) * y + (y - op.permute_dims(x, [0, 2, 1]))
 
     case(body, (2, 3, 5), (2, 5, 3)).matches(lambda x, y: x.mT * y + (y - x.mT))
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(2, 2, 0), (3, 2, 1), (5, 1, 2)])
+@pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
+def test_pooling_between_convolutions(case, name, size, stride, padding):
+    options = {"count_include_pad": True} if name == "avg_pool2d" else {}
+
+    def network(library):
+        pool = getattr(library, name)
+        return lambda x, w: pool(library.conv2d(x, w), size, stride, padding, **options)
+
+    case(network(op.nn), (2, 3, 13, 18), weights=[(37, 3, 1, 1)]).matches(network(functional))
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding"), [(2, 2, 0), (4, 2, 1), (3, 1, 1), (1, 3, 0)]
+)
+def test_transposed_convolution(case, target, taps, stride, padding):
+    layer = case(
+        lambda x, w: op.nn.relu(op.nn.conv2d_transpose(x, w, stride, padding)),
+        ("n", 10, 5, 7),
+        weights=[(10, 21, taps, taps)],
+    )
+    assert "packed_conv" in operators(layer.mod, target)
+    layer.matches(
+        lambda x, w: functional.conv_transpose2d(x, w, None, stride, padding).relu(), {"n": 2}
+    )
+
+
+@pytest.mark.parametrize(
+    ("widths", "value", "is_folded"),
+    [([0, 1, 2, 0], 0.0, True), ([0, 1, 0, 1], 0.5, False), ([1, 1, 0, 0, 0, 2], 0.0, False)],
+)
+def test_padding_between_convolutions(case, widths, value, is_folded):
+    """`widths` are PyTorch's, last axis first."""
+    ours = np.r_[widths, [0] * (8 - len(widths))].reshape(4, 2)[::-1].ravel().tolist()
+    net = case(
+        lambda x, a, b: op.nn.conv2d(op.nn.pad(op.nn.conv2d(x, a), ours, "constant", value), b, 2),
+        (1, 3, 9, 10),
+        weights=[(18, 3, 1, 1), (5, 18 + ours[3], 3, 3)],
+    )
+    assert ("nn.pad" not in RecognizeComposites()(net.mod).script()) == is_folded
+    conv = functional.conv2d
+    net.matches(lambda x, a, b: conv(functional.pad(conv(x, a), widths, value=value), b, stride=2))

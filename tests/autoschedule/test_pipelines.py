@@ -5,6 +5,8 @@ from torch.nn import functional
 
 from treadle import relax
 from treadle.autoschedule import ChooseAlgorithms
+from treadle.ir.transform import PassContext
+from treadle.passes import RecognizeComposites
 from treadle.relax import op
 from treadle.target import Cpu, Target
 
@@ -95,3 +97,33 @@ def test_attention_gives_a_masked_key_no_weight(case):
     bias = np.where(np.arange(40) < 9, 0, -np.inf).astype("float32").reshape(1, 1, 1, 40)
     expected = attention(*(torch.from_numpy(x).double() for x in (q, k[:, :9], v[:, :9])))
     np.testing.assert_allclose(layer.model(q, k, v, bias), expected, atol=1e-5)
+
+
+def test_attention_rescales_when_a_later_block_has_the_peak(case):
+    layer = case(op.nn.attention, (1, 9, 2, 8), *[(1, 300, 2, 8)] * 2, (1, 1, 9, 300))
+    q, k, v = (layer.draw((1, n, 2, 8)) for n in (9, 300, 300))
+    bias = np.outer(np.linspace(-1, 1, 9), np.arange(300)).astype("float32").reshape(1, 1, 9, 300)
+    bias[..., 0, :200], bias[..., 1, :] = -np.inf, np.finfo("float32").min
+    expected = attention(*(torch.from_numpy(x).double() for x in (q, k, v, bias)))
+    np.testing.assert_allclose(layer.model(q, k, v, bias), expected, atol=1e-4)
+
+
+def test_attention_stays_inside_its_buffers(case):
+    with PassContext(config={"tir.instrument_bound_checkers": True}):
+        layer = case(op.nn.attention, ("b", "q", 2, 5), *[("b", "k", 1, 5)] * 2, ("b", 1, "q", "k"))
+    layer.matches(attention, *LENGTHS, {"b": 1, "q": 3, "k": 0})
+
+
+def test_repeated_heads_are_shared_and_not_copied(case):
+    def repeated(x):
+        batch, _, _, keys, depth = x.struct_info.shape.values
+        wide = op.broadcast_to(x, [batch, 2, 3, keys, depth])
+        return op.permute_dims(op.reshape(wide, [batch, 6, keys, depth]), [0, 2, 1, 3])
+
+    layer = case(
+        lambda q, k, v: op.nn.attention(q, repeated(k), repeated(v)),
+        ("b", "q", 6, 8),
+        *[("b", 2, 1, "k", 8)] * 2,
+    )
+    layer.matches(lambda q, *kv: attention(q, *(x[:, :, 0].transpose(1, 2) for x in kv)), *LENGTHS)
+    assert "broadcast_to" not in RecognizeComposites()(layer.mod).script()

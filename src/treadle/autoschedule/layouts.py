@@ -15,14 +15,14 @@ from treadle.relax.expr import Call, Expr, ShapeExpr, Tuple
 from treadle.relax.op.arrangement import Arrangement, Rearranged, following
 from treadle.relax.op.definition import Operator, OpPatternKind, operator_of
 from treadle.relax.op.manipulate import PermuteDims
-from treadle.relax.op.nn.convolution import Conv
+from treadle.relax.op.nn.convolution import Convolving
 from treadle.relax.op.nn.pooling import Pool
 from treadle.relax.struct_info import TensorStructInfo
 
 
 def ChannelsLast() -> Pass:
     followers = tuple(filter(_follows, NODE_TYPES.values()))
-    rules = [(name, _convolution) for name in operator_names(Conv)]
+    rules = [(name, _convolution) for name in operator_names(Convolving)]
     rules += [(cls.type_key.removeprefix("relax."), _sink) for cls in followers]
     return peephole_pass("ChannelsLast", identities.RULES, rules)
 
@@ -62,7 +62,7 @@ def _has_channels_first(operator: Operator) -> bool:
 
 def _convolution(graph: Graph, call: Call) -> Expr | None:
     conv = operator_of(call)
-    assert isinstance(conv, Conv)
+    assert isinstance(conv, Convolving)
     plan = _has_channels_first(conv) and following(call, 0, _channels_last(conv.rank + 2))
     return _moved(graph, call, plan) if plan else None
 

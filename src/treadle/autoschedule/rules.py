@@ -15,6 +15,7 @@ from treadle.autoschedule.windows import Window, schedule_window
 from treadle.errors import ScheduleError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
+from treadle.passes.peephole import same_extents
 from treadle.schedule import Schedule
 from treadle.target import Cpu
 from treadle.tir import ForKind, PrimFunc
@@ -139,4 +140,5 @@ def _finishes(stage: Stage, product: Stage) -> bool:
         ]
         if len(read) != len(own) or any(a is not b for a, b in zip(read, own, strict=True)):
             return False
-    return not stage.is_reduction and len(own) == len(product.spatial)
+    shapes = ([x.extents[var] for var in x.spatial] for x in (stage, product))
+    return not stage.is_reduction and same_extents(*shapes)

@@ -19,6 +19,7 @@ from treadle.tir import BufferLoad
 
 _MAX_TAPS = 11
 """A window's row is unrolled, so it is no wider than this."""
+_FEW_TAPS = 9
 _PIXELS, _BAND, _CHUNK_BYTES = 8, 8, 256
 
 
@@ -47,7 +48,10 @@ class Window:
     @property
     def is_large(self) -> bool:
         """Whether it does enough with each pixel to pay for a padded copy."""
-        return math.prod(known(self.stage.extents[v]) or math.inf for v in self.stage.reduced) > 9
+        return (
+            math.prod(known(self.stage.extents[v]) or math.inf for v in self.stage.reduced)
+            > _FEW_TAPS
+        )
 
 
 def schedule_window(stage: Stage, padding: Stage | None, epilogue: Stage | None, cpu: Cpu) -> None:

@@ -10,6 +10,7 @@ from treadle.driver.tuned import ApplyTunedSchedules
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequential
+from treadle.passes.narrowing import NarrowToUses
 from treadle.passes.python_calls import KeepPythonCalls
 from treadle.passes.symbols import ExposeEntryPoints
 from treadle.target import Cpu, Target
@@ -37,6 +38,7 @@ def _graph_passes(cpu: Cpu | None) -> list[Pass]:
         passes.DeadCodeElimination(),
         passes.FoldConstant(),
         passes.RecognizeComposites(),
+        NarrowToUses(),
         *([autoschedule.ChannelsLast(), autoschedule.ChooseAlgorithms(cpu)] if cpu else []),
         passes.EliminateCommonSubexpr(),
         passes.FoldConstant(),

@@ -36,7 +36,13 @@ from treadle.relax.expr import (
 )
 from treadle.relax.functor import Mutator
 from treadle.relax.op.definition import operator_of
-from treadle.relax.struct_info import ShapeStructInfo, StructInfo, TensorStructInfo, TupleStructInfo
+from treadle.relax.struct_info import (
+    PrimStructInfo,
+    ShapeStructInfo,
+    StructInfo,
+    TensorStructInfo,
+    TupleStructInfo,
+)
 from treadle.relax.subtyping import is_base_of
 from treadle.relax.usage import uses
 
@@ -178,12 +184,12 @@ class Graph(Mutator):
         return None
 
     def _define(self, var: Var, value: Expr) -> None:
-        if self._values is not None and not self._is_pinned and _is_open_to_rules(value):
+        if self._values is not None and not self._is_pinned and is_open_to_rules(value):
             self._values[var.vid] = value
 
     def _improved(self, value: Expr) -> Expr:
         """Apply rules until none does. The uses that `value` makes are already counted."""
-        if not self._rules[name_of(value)] or not _is_open_to_rules(value):
+        if not self._rules[name_of(value)] or not is_open_to_rules(value):
             return value
         for rule in self._rules[name_of(value)]:
             if (proposed := rule(self, value)) is None:
@@ -220,7 +226,7 @@ class Graph(Mutator):
         return spans[::-1]
 
 
-def _is_open_to_rules(value: Expr) -> bool:
+def is_open_to_rules(value: Expr) -> bool:
     """Rules count on plain tensors of which all is known, so they meet no other values."""
     if not isinstance(value, Call | TupleGetItem):
         return False
@@ -230,7 +236,9 @@ def _is_open_to_rules(value: Expr) -> bool:
 
 def _is_known(info: StructInfo) -> bool:
     if isinstance(info, TupleStructInfo):
-        return all(map(_is_known, info.fields))
+        return all(map(_is_known, info.fields)) or all(
+            isinstance(field, PrimStructInfo) and field.value is not None for field in info.fields
+        )
     if isinstance(info, TensorStructInfo):
         return info.extents is not None and bool(info.dtype)
     return isinstance(info, ShapeStructInfo) and info.values is not None

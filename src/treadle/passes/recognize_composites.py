@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from treadle.ir.transform import Pass
 from treadle.passes.peephole import ITEM, peephole_pass
-from treadle.passes.rules import activation, attention, batch_norm, identities, normalization
+from treadle.passes.rules import (
+    activation,
+    attention,
+    batch_norm,
+    identities,
+    normalization,
+    padding,
+)
 
 
 def SimplifyGraph() -> Pass:
@@ -14,7 +21,7 @@ def SimplifyGraph() -> Pass:
 
 def RecognizeComposites() -> Pass:
     """Do what `SimplifyGraph` does, and put one call in place of each spelled-out composite."""
-    composites = normalization.RULES, activation.RULES, attention.RULES
+    composites = normalization.RULES, activation.RULES, attention.RULES, padding.RULES
     return peephole_pass("RecognizeComposites", identities.RULES, batch_norm.RULES, *composites)
 
 

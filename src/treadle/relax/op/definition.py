@@ -37,6 +37,7 @@ from treadle.relax.struct_info import StructInfo
 if TYPE_CHECKING:
     from treadle.relax.block_builder import BlockBuilder
     from treadle.relax.op.arrangement import Rearranged
+    from treadle.relax.op.independence import Sources
     from treadle.relax.op.term import Partials
 
 Kind = TypeVar("Kind", bound="Operator")
@@ -89,6 +90,7 @@ class Operator(Attrs):
         lower: ClassVar[Callable[..., Any]]
         gradient: ClassVar[Callable[..., Partials]]
         rearranged: ClassVar[Callable[..., Rearranged | None]]
+        independent: ClassVar[Callable[..., Sources]]
         expand: ClassVar[Callable[..., Expr]]
     else:
 
@@ -109,6 +111,10 @@ class Operator(Attrs):
 
         def rearranged(self, stored, *operands):
             """Say how to do the same to data in the `Arrangement` `stored`, if that can be done."""
+            return
+
+        def independent(self, axis, result, *operands):
+            """Say which axes of the operands an axis of the result follows; see `independence`."""
             return
 
         def expand(self, builder, *operands):

@@ -11,6 +11,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.binary import add
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
+from treadle.relax.op.independence import Sources, broadcasting
 from treadle.relax.op.inference import (
     common_dtype,
     extents,
@@ -60,6 +61,15 @@ class Matmul(Operator):
             a, g = (x.reshape([x.count(range(x.ndim - 1)), x.shape[-1]]) for x in (a, g))
         for_b = a.swapped().matmul(g)
         return [for_a, for_b.squeeze(-1) if x2.ndim == 1 else for_b]
+
+    def independent(
+        self, axis: int, result: shapes.Shape, x1: shapes.Shape, x2: shapes.Shape
+    ) -> Sources:
+        if min(len(x1), len(x2)) < 2:
+            return None
+        if axis < len(result) - 2:
+            return broadcasting(self, axis, result, x1, x2)
+        return [len(x1) - 2, None] if axis == len(result) - 2 else [None, len(x2) - 1]
 
 
 def _factor_gradient(x: Term, labels: list[str], others: list[tuple[Term, list[str]]]) -> Term:

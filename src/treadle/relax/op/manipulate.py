@@ -14,6 +14,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr, ShapeExpr
 from treadle.relax.op.arrangement import Arrangement, Rearranged, along_axis
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define, shape_operand
+from treadle.relax.op.independence import Sources, in_view
 from treadle.relax.op.inference import (
     along,
     common_dtype,
@@ -37,6 +38,7 @@ class View(Operator):
 
     fusion = OpPatternKind.INJECTIVE
     is_view = True
+    independent = in_view
     precision = Precision.FOLLOW
 
     def gradient(self, g: Term, y: Term, x: Term, *shape: Term) -> Partials:
@@ -183,6 +185,9 @@ class PermuteDims(Operator):
     def rearranged(self, stored: Arrangement, x: Expr) -> Rearranged | None:
         axes = list(map(stored.position, transform.permutation(self.axes, stored.rank)))
         return None if stored.blocks else Rearranged(self.replace(axes=axes), [stored], None)
+
+    def independent(self, axis: int, result: shapes.Shape, x: shapes.Shape) -> Sources:
+        return [transform.permutation(self.axes, len(x))[axis]]
 
 
 @node("relax.layout_transform")

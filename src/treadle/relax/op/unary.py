@@ -10,6 +10,7 @@ from treadle.errors import BadTypeError
 from treadle.ir.node import node
 from treadle.relax.op.arrangement import elementwise
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define, variant
+from treadle.relax.op.independence import broadcasting
 from treadle.relax.op.inference import require_float
 from treadle.relax.op.term import Partials, Term, no_gradient
 from treadle.relax.struct_info import PrimStructInfo, StructInfo, TensorStructInfo
@@ -23,6 +24,7 @@ class Unary(Operator):
     fusion = OpPatternKind.ELEMWISE
     precision = Precision.FOLLOW
     rearranged = elementwise
+    independent = broadcasting
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
         return x
@@ -140,6 +142,7 @@ class Clip(Operator):
     fusion = OpPatternKind.ELEMWISE
     precision = Precision.FOLLOW
     rearranged = elementwise
+    independent = broadcasting
 
     def infer(self, x: TensorStructInfo, min: PrimStructInfo, max: PrimStructInfo) -> StructInfo:
         return x

@@ -8,6 +8,7 @@ from treadle import te, tir
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import Operator, Precision, define
+from treadle.relax.op.independence import Sources
 from treadle.relax.op.inference import (
     common_dtype,
     require_float,
@@ -89,6 +90,16 @@ class Attention(Operator):
             by_position(weights.swapped().matmul(g).sum([2]), value),
             for_scores.reshape(scores.shape),
         ]
+
+    def independent(self, axis: int, result: shapes.Shape, *operands: shapes.Shape) -> Sources:
+        """The queries, unless their positions matter."""
+        if axis != 1 or self.causal_mask is not None:
+            return None
+        rows = [
+            len(bias) - 2 if len(bias) > 1 and not shapes.is_constant(bias[-2], 1) else None
+            for bias in operands[3:]
+        ]
+        return [1, None, None, *rows]
 
 
 @node("relax.nn.attention_var_len")
