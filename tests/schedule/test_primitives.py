@@ -166,6 +166,13 @@ def blockize_some_blocks(sch):
     sch.blockize([sch.get_block("Exp"), sch.get_block("Sum")])
 
 
+@case(POOLING, "vi = T.axis.opaque")
+def blockize_a_rolling_buffer(sch):
+    sch.compute_at("Max", loop(sch, "Sum", 0))
+    sch.rolling_buffer("Max", 0)
+    sch.blockize([sch.get_block("Max"), sch.get_block("Sum")])
+
+
 @case(AFFINE, "T.match_bufferC[", "T.match_bufferA_global[")
 def tensorize(sch):
     copy = sch.cache_read("C", 0, "global")

@@ -153,10 +153,13 @@ def _enclosing(nests: Sequence[Site], name: str) -> tir.BlockRealize:
             loops.insert(0, loop)
             used.update(tir.variables(loop.stmt.domain))
     sites = (site for nest in nests for site in (nest, *nest.descendants))
-    reducing = {loop for s in sites if isinstance(s, BlockSite) for loop in s.reduction_loops}
+    kinds = dict.fromkeys(used, IterVar.DataPar)
+    for site in (site for site in sites if isinstance(site, BlockSite)):
+        for axis, value in zip(site.block.iter_vars, site.stmt.iter_values, strict=True):
+            # The later a kind, the less it allows: a loop takes the strictest of those it moves.
+            kinds |= {var: max(kinds[var], axis.iter_type) for var in tir.variables(value)}
     names = {loop.var: loop.var.renamed(f"v{loop.var.name}") for loop in loops}
-    kinds = {False: IterVar.DataPar, True: IterVar.CommReduce}
-    axes = [IterVar(loop.stmt.domain, names[loop.var], kinds[loop in reducing]) for loop in loops]
+    axes = [IterVar(loop.stmt.domain, names[loop.var], kinds[loop.var]) for loop in loops]
     block = tir.substitute(tir.Block(axes, (), (), name, body), names)
     return tir.BlockRealize(list(names), op.all(), block)
 
