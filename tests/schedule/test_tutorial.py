@@ -1,14 +1,17 @@
 """The tutorial runs, and its schedule is right at any size and width of vector."""
 
+import re
 import runpy
 from pathlib import Path
 
 import programs
 import pytest
+from fuzzer import KINDS
 
 from treadle.schedule import Schedule
 
-TUTORIAL = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "matmul_schedule.py"))
+ROOT = Path(__file__).parents[2]
+TUTORIAL = runpy.run_path(str(ROOT / "examples" / "matmul_schedule.py"))
 
 
 def test_it_checks_and_times_each_stage(capsys):
@@ -25,3 +28,9 @@ def test_its_steps_take_symbolic_sizes(cpu, tile):
     sch = Schedule(program.func)
     assert list(TUTORIAL["stages"](sch, *tile))[-1] == "parallel"
     program.check(sch, {"m": 13, "n": 71}, {"m": 6, "n": 64}, {"m": 0, "n": 1})
+
+
+def test_the_manuals_examples_run_and_it_names_every_primitive():
+    page = (ROOT / "docs" / "schedules.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert [name for name in KINDS if f"`{name}`" not in page] == []
