@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from treadle import tir
 from treadle.arith import Facts, Poly
@@ -34,6 +35,16 @@ class Place:
 class Access:
     node: tir.BufferLoad | tir.BufferStore
     place: Place
+
+    @cached_property
+    def facts_inside(self) -> Facts:
+        """What holds here if the element lies inside its buffer."""
+        return self.place.facts[-1].copy().assume(in_bounds(self.node))
+
+
+def in_bounds(access: tir.BufferLoad | tir.BufferStore) -> PrimExpr:
+    pairs = zip(access.indices, access.buffer.shape, strict=True)
+    return op.all(*(op.all(i >= 0, i < extent) for i, extent in pairs))
 
 
 @dataclass

@@ -14,20 +14,14 @@ from treadle.arith import Facts, Poly
 from treadle.arith.facts import reads_state
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite
-from treadle.lowering.accesses import Access
+from treadle.lowering.accesses import Access, in_bounds
 from treadle.lowering.statements import guarded
 from treadle.tir import ForKind, PrimExpr, Stmt, Var, builtin, op
 
 
 def follows_from_bounds(guard: PrimExpr, store: Access) -> bool:
     """Whether the guard fails only for elements that lie outside the buffer."""
-    facts = store.place.facts[-1].copy()
-    return not reads_state(guard) and facts.assume(_in_bounds(store.node)).prove(guard)
-
-
-def _in_bounds(access: tir.BufferLoad | tir.BufferStore) -> PrimExpr:
-    pairs = zip(access.indices, access.buffer.shape, strict=True)
-    return op.all(*(op.all(i >= 0, i < extent) for i, extent in pairs))
+    return not reads_state(guard) and store.facts_inside.prove(guard)
 
 
 def unguarded(access: Access, roomy: Collection[Var]) -> Stmt:
@@ -58,7 +52,7 @@ def unguarded(access: Access, roomy: Collection[Var]) -> Stmt:
     def made_safe(load: Node) -> Node | None:
         if not isinstance(load, tir.BufferLoad):
             return None
-        if load.buffer.data in roomy or facts.prove(_in_bounds(load)):
+        if load.buffer.data in roomy or facts.prove(in_bounds(load)):
             return None
         used, masks, safe = set(tir.variables(*load.indices)), [], load
         for guard in conditions:
