@@ -4,11 +4,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx.parser
 import pytest
 from tvm.script import relax as R
 
 import treadle
 import tvm
+from treadle.cli import main
 from treadle.driver import cache
 from treadle.driver.progress import reporting
 from tvm import relax
@@ -104,3 +106,66 @@ main = tvm.relax.Function([], tvm.relax.Tuple(calls), tvm.relax.ObjectStructInfo
 print(_depends_on_user_code(IRModule({"main": main})))
 """
     assert python(script) == "False"
+
+
+@pytest.fixture
+def scaling(tmp_path):
+    """An ONNX model that multiplies by a weight, which lies in a file of its own."""
+    text = '<ir_version: 9, opset_import: ["": 18]> m (float[2] x) => (float[2] y) {y = Mul(x, w)}'
+    model, path = onnx.parser.parse_model(text), tmp_path / "model.onnx"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([2, 3]), "w"))
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    return path
+
+
+def test_the_key_covers_external_data(folder, scaling):
+    ones, weights = np.ones(2, "float32"), scaling.with_name("weights")
+    assert treadle.compile(scaling)(ones).tolist() == [2, 3]
+    before = weights.stat()
+    weights.write_bytes(np.float32([4, 5]).tobytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert treadle.compile(scaling)(ones).tolist() == [4, 5]
+
+
+def test_a_full_disk_a_kill_and_a_crowd_of_processes_do_no_harm(folder, scaling, python):
+    script = """
+import os, pathlib, resource, signal, sys, warnings, numpy as np, treadle
+warnings.simplefilter("ignore", DeprecationWarning)
+def is_right(cache=True):
+    return treadle.compile(sys.argv[1], cache=cache)(np.ones(2, "float32")).tolist() == [2, 3]
+def in_children(*preparations):
+    for prepare in preparations:
+        if not os.fork():
+            prepare()
+            os._exit(0 if is_right() else 1)
+    codes = [os.waitstatus_to_exitcode(os.wait()[1]) for _ in preparations]
+    print(codes, sorted(path.suffix for path in pathlib.Path(sys.argv[2]).iterdir()))
+def fill_the_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+def die_while_writing():
+    fill_the_disk()
+    signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+is_right(cache=False)
+in_children(fill_the_disk)
+in_children(die_while_writing)
+in_children(*[lambda: None] * 4)
+"""
+    assert python(script, scaling, folder, PYTHONDONTWRITEBYTECODE="1").splitlines() == [
+        "[0] []",
+        "[-9] ['.partial']",
+        "[0, 0, 0, 0] ['.cached', '.partial']",
+    ]
+
+
+@pytest.mark.parametrize("stage", ["Importing", "Optimising", "Generating code"])
+def test_ctrl_c_stops_a_compile_and_leaves_nothing(folder, scaling, stage, capsys):
+    def interrupt(now, done, total):
+        if now == stage:
+            raise KeyboardInterrupt
+
+    with reporting(interrupt), pytest.raises(SystemExit) as stop:
+        main(["compile", str(scaling)])
+    assert stop.value.code == 130
+    assert "Traceback" not in capsys.readouterr().err
+    assert not folder.exists()
+    assert treadle.compile(scaling)(np.ones(2, "float32")).tolist() == [2, 3]

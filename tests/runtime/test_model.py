@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import tracemalloc
 import weakref
 
@@ -214,3 +215,51 @@ def test_the_quick_way_to_an_address_agrees_with_numpy():
     array = np.arange(24).reshape(4, 6)
     for view in array, array[1:, 2:], array[::-1], array[:0], read_only(array), np.array(1.0):
         assert address(view) == view.ctypes.data
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the mappings in /proc")
+def test_dropped_models_leave_no_mapping_behind(python, saved):
+    script = """
+import sys, treadle
+def mapped():
+    lines = [line.split() for line in open("/proc/self/maps")]
+    code = [words[0].split("-") for words in lines if "x" in words[1]]
+    files = sum(sys.argv[1] in words for words in lines)
+    return files, sum(int(end, 16) - int(start, 16) for start, end in code)
+treadle.load(sys.argv[1])
+before, models = mapped(), [treadle.load(sys.argv[1]) for _ in range(10)]
+files, code = mapped()
+del models
+print(before[0], files, code > before[1], mapped() == before)
+"""
+    assert python(script, saved) == "0 10 True True"
+
+
+def test_a_kernel_that_cannot_allocate_says_so():
+    @T.prim_func
+    def reverse(A: T.Buffer((4,), "float32"), n: T.int64):
+        scratch = T.alloc_buffer((n, n), "float32")
+        for i, j in T.grid(n, n):
+            scratch[i, j] = A[j % 4]
+        for i in range(4):
+            A[i] = scratch[n - 1, n - 1 - i]
+
+    kernel, x = tvm.compile(reverse), np.float32([1, 2, 3, 4])
+    for n in 2**29, 2**31, 2**32, 2**62:
+        with pytest.raises(treadle.Error, match=r"memory|allocate"):
+            kernel(x, n)
+    kernel(x, 4)
+    assert x.tolist() == [4, 3, 2, 1]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+def test_no_integer_division_is_a_signal(dtype):
+    @R.function
+    def main(a: R.Tensor(("n",), dtype), b: R.Tensor(("n",), dtype)):
+        return R.divide(a, b), R.floor_divide(a, b), R.mod(a, b), R.floor_mod(a, b)
+
+    least = np.iinfo(dtype).min
+    a, b = np.tile(np.array([[7, least, -7], [0, -1, 2]], dtype), 33)
+    results = np.stack(treadle.compile(main)(a, b))
+    expected = [[0, least, -3], [0, least, -4], [7, 0, -1], [7, 0, 1]]
+    np.testing.assert_array_equal(results, np.tile(expected, 33))

@@ -3,9 +3,12 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from tvm.script import tir as T
 
 import treadle
+import tvm
 from treadle.runtime import threads
 
 PRELUDE = """
@@ -100,3 +103,84 @@ for _ in range(2):
 print(is_right())
 """
     assert python(PRELUDE + script, saved, TREADLE_NUM_THREADS="3") == "True"
+
+
+def test_python_runs_while_a_kernel_does():
+    @T.prim_func
+    def churn(A: T.Buffer((2, 1 << 16), "float32"), rounds: T.int64):
+        for _, row, i in T.grid(rounds, 2, 1 << 16):
+            A[row, i] = A[1 - row, i] + T.float32(1)
+
+    kernel, seen_midway = tvm.compile(churn), False
+    with ThreadPoolExecutor(1) as pool:
+        for rounds in 30, 300, 3000, 30000:
+            counters = np.zeros((2, 1 << 16), "float32")
+            call = pool.submit(kernel, counters, rounds)
+            while not call.done():
+                seen_midway |= bool(0 < counters[1, 0] < 2 * rounds)
+            if seen_midway:
+                break
+    assert seen_midway
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_multiprocessing_takes_a_model_to_its_workers(python, saved, method):
+    script = """
+import multiprocessing, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+with multiprocessing.get_context(sys.argv[2]).Pool(2) as pool:
+    results = pool.starmap(model, [inputs] * 3)
+print([np.allclose(result[1], expected, rtol=1e-5) for result in results], is_right())
+"""
+    printed = python(PRELUDE + script, saved, method, TREADLE_NUM_THREADS="2")
+    assert printed == "[True, True, True] True"
+
+
+def test_ctrl_c_stops_a_loop_of_calls_and_does_no_harm(python, saved):
+    script = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for delay in range(20):
+    try:
+        threading.Timer(delay / 2000, os.kill, [os.getpid(), signal.SIGINT]).start()
+        keep_calling()
+    except KeyboardInterrupt:
+        assert is_right()
+print("done")
+"""
+    assert python(PRELUDE + script, saved, TREADLE_NUM_THREADS="3") == "done"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the states of threads in /proc")
+def test_idle_workers_go_to_sleep_and_wake(python, saved):
+    script = """
+import pathlib, time
+def others():
+    tasks = [t for t in pathlib.Path("/proc/self/task").iterdir() if t.name != str(os.getpid())]
+    lines = [line for task in tasks for line in (task / "status").read_text().splitlines()]
+    return [line for line in lines if line.startswith("State") or "ctxt_switches" in line]
+def settled():
+    while True:
+        before, _, after = others(), time.sleep(0.05), others()
+        if before == after and "running" not in str(after):
+            return after
+asleep = settled()
+print(is_right(), settled() != asleep)
+"""
+    assert python(PRELUDE + script, saved, TREADLE_NUM_THREADS="3") == "True True"
+
+
+def test_ctrl_c_waits_until_llvm_has_been_left(python):
+    script = """
+import signal
+from treadle.runtime.native import uninterrupted
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    with uninterrupted():
+        signal.raise_signal(signal.SIGINT)
+        print("finished")
+    print("went on")
+except KeyboardInterrupt:
+    print("stopped", signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+"""
+    assert python(script) == "finished\nstopped True"

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from treadle.backend import link
+from treadle.driver.admission import check_limits
 from treadle.driver.pipeline import build_passes
 from treadle.driver.progress import report
 from treadle.errors import BadTypeError
@@ -39,6 +40,7 @@ def build(
 
 
 def optimised(mod: IRModule, target: Target, passes: Sequence[Pass]) -> IRModule:
+    check_limits(mod)
     for done, step in enumerate(passes):
         report("Optimising", done, len(passes))
         with target:

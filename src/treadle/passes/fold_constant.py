@@ -42,6 +42,10 @@ _SMALL = 4096
 """A result of up to this many elements is always worth storing."""
 _INFLATION = 16
 """A larger one is not, if it has this many times the elements of the constants it is made from."""
+_LARGE = 1 << 24
+"""Past this many elements, a result that dwarfs all the constants is left to run time."""
+_MOST_PRODUCTS = 1 << 30
+"""So is a contraction of more multiplications than this: folding runs with no schedule."""
 
 
 def FoldConstant() -> Pass:
@@ -72,6 +76,8 @@ class _Finder(Mutator):
         self.deferred: dict[Var, Expr] = {}
         self.information: dict[Expr, int] = {}
         """For each deferred value, how many elements it takes to recompute it cheaply."""
+        self._given = 0
+        """How many elements of constants the foldable bindings have read so far."""
         self.awaits_shape = False
 
     def visit_binding(self, binding: Binding) -> None:
@@ -82,13 +88,23 @@ class _Finder(Mutator):
             self.remap[binding.var] = literal
             return None
         var = self.rebind(binding, value)
-        if self._is_foldable(value):
+        if self._is_foldable(value) and self._is_affordable(value):
             self.deferred[var] = value
             size = _elements(value.struct_info)
             sources = (self._information(part) for part in parts(value))
             is_cheap = _fusion(value) <= OpPatternKind.INJECTIVE
             self.information[var] = min(size, sum(sources)) if is_cheap else size
         return None
+
+    def _is_affordable(self, value: Expr) -> bool:
+        """Whether the memory and time are in proportion to the constants that were given."""
+        operands = [part for part in parts(value) if isinstance(part, Constant | Var)]
+        sizes, size = [_elements(x.struct_info) for x in operands], _elements(value.struct_info)
+        self._given += sum(x.data.array.size for x in operands if isinstance(x, Constant))
+        contracts = _fusion(value) == OpPatternKind.OUT_ELEMWISE_FUSABLE and len(sizes) > 1
+        # For an m×k and a k×n matrix, this is m·k·n.
+        products = math.isqrt(size * sizes[0] * sizes[1]) if contracts else 0
+        return products <= _MOST_PRODUCTS and size <= max(_LARGE, _INFLATION * self._given)
 
     def _information(self, part: object) -> int:
         if isinstance(part, Constant):

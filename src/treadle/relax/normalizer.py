@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from treadle import tir
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+from treadle.ir import limits
 from treadle.ir.expr import Op
 from treadle.ir.names import NameSupply
 from treadle.ir.traversal import postorder
@@ -88,6 +89,7 @@ class Normalizer:
 
     def begin_scope(self, params: Sequence[Var] | None = None) -> None:
         """Enter a function or a branch. The sizes that are defined inside end with it."""
+        limits.NESTING.check(len(self._scopes), "the program")
         signature = (param.struct_info for param in params or ())
         self._scopes.append({*self._scopes[-1], *definable_sizes(*signature)})
 
@@ -154,6 +156,7 @@ class Normalizer:
         if isinstance(expr, Call):
             return self._normalize_call(expr)
         if isinstance(expr, Tuple):
+            limits.check_tuple_nesting(expr)
             expr = expr.replace(fields=self._operands(expr.fields))
             return expr if expr.struct_info_ else Tuple(expr.fields, expr.span)
         if isinstance(expr, TupleGetItem):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from treadle import tir
 from treadle.dtype import INT64, DataType
 from treadle.errors import BadTypeError, BadValueError
+from treadle.ir import limits
 from treadle.ir.containers import Array
 from treadle.ir.expr import Printable, RelaxExpr
 from treadle.ir.late import late
@@ -148,6 +149,10 @@ def _same(a: tir.PrimExpr, b: tir.PrimExpr) -> bool:
 @node("relax.TupleStructInfo")
 class TupleStructInfo(StructInfo):
     fields: Sequence[StructInfo]
+
+    def __init__(self, fields: Sequence[StructInfo], span: Span | None = None) -> None:
+        self._initialise(fields, span)
+        limits.check_tuple_nesting(self)
 
 
 @node("relax.FuncStructInfo")

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from typing import Any
@@ -40,6 +43,22 @@ class Fault(ctypes.Structure):
         return BadValueError(f"{self.where.decode()}: {text}" if self.where else text)
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C, which could leave llvmlite's lock held, or be lost in a finaliser."""
+    handler, arrived = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *interrupt: arrived.append(interrupt))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived[0])
+
+
 @cache
 def _jit() -> Any:
     llvm.initialize_native_target()
@@ -53,6 +72,7 @@ def _jit() -> Any:
 class Library:
     """Loaded object files. The code is unloaded when the last function from it is dropped."""
 
+    @uninterrupted()
     def __init__(
         self, objects: Sequence[bytes], exports: Iterable[str], imports: Mapping[str, int]
     ) -> None:

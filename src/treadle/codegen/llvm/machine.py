@@ -14,9 +14,11 @@ from treadle.codegen.llvm import toolchain
 from treadle.codegen.llvm.builder import Unit
 from treadle.errors import BadValueError, InternalError, UnsupportedError
 from treadle.ir.transform import PassContext
+from treadle.runtime.native import uninterrupted
 from treadle.target import Cpu
 
 
+@uninterrupted()
 def compile_ir(unit: Unit, cpu: Cpu, level: int | None = None) -> bytes:
     job = _job([unit], cpu, _level() if level is None else level, "o")
     if unit.is_foreign:
@@ -32,6 +34,7 @@ def renderer(units: Sequence[Unit], cpu: Cpu) -> Callable[[str], bytes]:
     return partial(_rendered, units, cpu, _level())
 
 
+@uninterrupted()
 def _rendered(units: Sequence[Unit], cpu: Cpu, level: int, form: str) -> bytes:
     if form not in ("ll", "s", "asm", "o"):
         raise BadValueError(f"the forms of code are 'll', 's', 'asm' and 'o', not {form!r}")

@@ -13,7 +13,7 @@ from treadle.dtype import FLOAT32, INT64, DataType
 from treadle.errors import BadValueError
 from treadle.frontend.building.constants import evaluated
 from treadle.frontend.building.sizes import Sizes
-from treadle.frontend.building.values import Value, is_trackable
+from treadle.frontend.building.values import Value, is_brief, is_trackable
 from treadle.relax import op
 from treadle.runtime.tensor import Tensor
 from treadle.te.topi import elementwise
@@ -102,7 +102,8 @@ class Builder(Sizes):
         """Apply an operator with broadcasting; by `on_sizes`, if the operands are tracked."""
         shape = self.broadcast([operand.shape for operand in operands])
         tracked = [operand.elements for operand in operands if operand.elements is not None]
-        if on_sizes and len(tracked) == len(operands) and is_trackable(shape, INT64):
+        is_tracked = len(tracked) == len(operands) and all(map(is_brief, tracked))
+        if on_sizes and is_tracked and is_trackable(shape, INT64):
             elements = [self.simplify(on_sizes(*each)) for each in np.broadcast(*tracked)]
             if elements:
                 array = np.array(elements, object).reshape(np.broadcast(*tracked).shape)

@@ -16,6 +16,7 @@ from treadle.dtype import INT64
 from treadle.errors import BadTypeError, BadValueError
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.values import Value, fixed, static
+from treadle.ir import limits
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, ZERO, Index, Shape, normalize_axes, size
 from treadle.tir import PrimExpr, Select
@@ -37,6 +38,7 @@ def integers(b: Builder, values: Integers, role: str) -> list[PrimExpr]:
     if values.parts:
         return [number for part in values.parts for number in integers(b, part, role)]
     [count] = fixed([size(values.shape)], f"the length of {role}")
+    limits.LIST.check(count, f"the vector of {role}")
     if count == 0:
         return []
     if (array := b.known(values)) is not None:

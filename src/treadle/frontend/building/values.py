@@ -18,12 +18,16 @@ from numpy.typing import NDArray
 from treadle import relax, tir
 from treadle.dtype import BOOL, INT32, INT64, DataType
 from treadle.errors import BadValueError, UnsupportedError
+from treadle.ir import limits
+from treadle.ir.traversal import walk
 from treadle.runtime.tensor import Tensor
 from treadle.te.topi.shapes import Shape, normalize_axis, shown
 from treadle.tir import IntImm, PrimExpr
 
 TRACKED_SIZE = 64
 """The most elements that a tracked tensor has: enough for two pads on each of 32 axes."""
+_LONGEST_FORMULA = 100
+"""In nodes. Arithmetic on a longer one is left to a kernel: a product may square its length."""
 
 
 @dataclass(eq=False)
@@ -44,6 +48,7 @@ class Value:
         info = expr.struct_info
         if not isinstance(info, relax.TensorStructInfo) or info.extents is None:
             raise UnsupportedError(f"the shape of the result is not known: it is {info}")
+        limits.RANK.check(info.ndim, "a tensor")
         return cls(info.extents, info.dtype, expr)
 
     @classmethod
@@ -114,3 +119,7 @@ def is_trackable(shape: Sequence[Any], dtype: DataType) -> bool:
     if dtype not in (INT64, INT32, BOOL) or not is_static(shape):
         return False
     return math.prod(max(int(extent), 1) for extent in shape) <= TRACKED_SIZE
+
+
+def is_brief(elements: NDArray[Any]) -> bool:
+    return all(x.is_atom or len(list(walk(x))) <= _LONGEST_FORMULA for x in elements.flat)

@@ -12,7 +12,7 @@ from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.values import Item, Tensors, Value
 from treadle.frontend.onnx import operators  # noqa: F401 (fills the registry)
-from treadle.frontend.onnx.reading import read_initializers
+from treadle.frontend.onnx.reading import check_text, read_initializers
 from treadle.frontend.onnx.schemas import opsets_of
 from treadle.frontend.onnx.signature import Extent, Signature
 from treadle.frontend.onnx.survey import refuse_unsupported
@@ -39,6 +39,7 @@ def from_onnx(
     """
     if not isinstance(model, onnx.ModelProto):
         raise BadTypeError(f"expected an onnx.ModelProto, not {type(model).__name__}")
+    check_text(model)
     graph = model.graph
     opsets = opsets_of(model.opset_import) | ({} if opset is None else {"": opset})
     if "" not in opsets and any(node.domain in ("", "ai.onnx") for node in graph.node):

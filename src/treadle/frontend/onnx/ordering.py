@@ -28,7 +28,7 @@ def captures(graph: onnx.GraphProto) -> list[str]:
     own |= {sparse.values.name for sparse in graph.sparse_initializer}
     own |= {name for node in graph.node for name in node.output}
     used = [*(name for node in graph.node for name in reads(node)), *(o.name for o in graph.output)]
-    return [name for name in dict.fromkeys(used) if name not in own]
+    return [name for name in dict.fromkeys(used) if name and name not in own]
 
 
 def ordered(nodes: Iterable[onnx.NodeProto], defined: Container[str]) -> list[Named]:

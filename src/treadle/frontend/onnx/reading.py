@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from onnx import TensorProto, external_data_helper, helper, numpy_helper
 from onnx.checker import ValidationError
@@ -29,6 +29,7 @@ DTYPES: dict[int, DataType] = {
     }.items()
 }
 """The element types that can be imported, by ONNX's code for them."""
+_NAME = TensorProto.DESCRIPTOR.fields_by_name["name"]
 
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -63,6 +64,24 @@ def parse_model(content: bytes | memoryview, origin: str) -> onnx.ModelProto:
     return model
 
 
+def check_text(model: onnx.ModelProto) -> None:
+    """Refuse a name that is not UTF-8, which protobuf would hand over as bytes."""
+    waiting: list[Any] = [model.graph, *model.functions, *model.opset_import]
+    while waiting:
+        message = waiting.pop()
+        # Listing a tensor's fields would copy its data.
+        is_tensor = isinstance(message, TensorProto)
+        for field, value in [(_NAME, message.name)] if is_tensor else message.ListFields():
+            if field.name in ("doc_string", "metadata_props"):
+                continue
+            if field.type == field.TYPE_MESSAGE:
+                waiting += [value] if isinstance(value, Message) else value
+            elif field.type == field.TYPE_STRING:
+                for text in [value] if isinstance(value, str | bytes) else value:
+                    if isinstance(text, bytes):
+                        raise BadValueError(f"the model's {field.name} {text!r} is not UTF-8")
+
+
 def dtype_name(code: int) -> str:
     """What ONNX calls an element type."""
     known = code in TensorProto.DataType.values()
@@ -95,7 +114,7 @@ def read_sparse(sparse: onnx.SparseTensorProto) -> NDArray[Any]:
         dense = np.zeros(sparse.dims, values.dtype)
         flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
         dense.reshape(-1)[flat] = values
-    except (ValueError, TypeError, IndexError) as error:
+    except (ValueError, TypeError, IndexError, MemoryError) as error:
         raise BadValueError(f"the tensor {sparse.values.name!r} is corrupt: {error}") from None
     return dense
 

@@ -14,7 +14,9 @@ from treadle.frontend.onnx.ordering import named
 from treadle.frontend.onnx.reading import DTYPES, dtype_name, read_attribute
 from treadle.frontend.onnx.registry import find_converter, find_schema
 from treadle.frontend.onnx.schemas import attributes_of, domain_of, has_body, opsets_of
-from treadle.frontend.onnx.walk import Context, function_key
+from treadle.frontend.onnx.walk import Context, FunctionKey, function_key
+from treadle.ir import limits
+from treadle.ir.traversal import Steps, trampoline
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "output_type")
 _RANDOM = ("Bernoulli",)
@@ -25,6 +27,7 @@ def refuse_unsupported(graph: onnx.GraphProto, context: Context) -> None:
     opset, newest = context.opsets.get("", 1), defs.onnx_opset_version()
     if not 1 <= opset <= newest:
         raise UnsupportedError(f"the model uses opset {opset}; the onnx package has 1 to {newest}")
+    limits.NODES.check(trampoline(_expanded(graph.node, context, {})), "the model")
     survey = _Survey(context)
     survey.graph(graph, context.opsets, "")
     while survey.called:
@@ -32,6 +35,22 @@ def refuse_unsupported(graph: onnx.GraphProto, context: Context) -> None:
         opsets = {**context.opsets, **opsets_of(function.opset_import)}
         survey.nodes(function.node, opsets, f"{function.name}/")
     refuse(f"the model (opset {opset})", survey.missing)
+
+
+def _expanded(
+    nodes: Iterable[onnx.NodeProto], context: Context, known: dict[FunctionKey, int]
+) -> Steps[int]:
+    """How many nodes there are once each call of a local function is replaced by its body."""
+    count = 0
+    for node in nodes:
+        if (key := function_key(node)) in context.functions and key not in known:
+            known[key] = 1  # for a function that calls itself, which the walk refuses
+            known[key] += yield _expanded(context.functions[key].node, context, known)
+        count += known.get(key, 1)
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                count += yield _expanded(attribute.g.node, context, known)
+    return count
 
 
 class _Survey:

@@ -137,7 +137,7 @@ def _convert(
     if converter := find_converter(node.op_type, opset, domain):
         attributes: dict[str, Any] = {}
         for attribute in node.attribute:
-            if attribute.HasField("g"):
+            if attribute.type == onnx.AttributeProto.GRAPH:
                 captured = {read: values[read] for read in captures(attribute.g)}
                 attributes[attribute.name] = Subgraph(attribute.g, context.within(name), captured)
             else:

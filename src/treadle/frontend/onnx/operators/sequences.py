@@ -14,6 +14,7 @@ from treadle.frontend.building.values import Item, Tensors, Value, fixed
 from treadle.frontend.onnx.operators.shapes import squeeze
 from treadle.frontend.onnx.registry import converts
 from treadle.frontend.onnx.walk import Subgraph
+from treadle.ir import limits
 from treadle.te.topi.shapes import ONE, replaced
 
 
@@ -93,6 +94,7 @@ def split(
         [each], extent = sizes, data.shape[axis]
         b.require(each > 0, "the size of a part must be positive")
         [count] = fixed([b.simplify(tir.op.ceildiv(extent, each))], "the number of parts")
+        limits.LIST.check(count, "the sequence")
         sizes = [tir.op.minimum(each, extent - each * i) for i in range(count)]
     parts = parts_of(b, data, axis, sizes)
     return Tensors(parts if keepdims or split else [squeeze(b, part, [axis]) for part in parts])
