@@ -21,7 +21,8 @@ def rigged(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
     onnx.save(onnx.parser.parse_model(MODEL), "model.onnx")
-    seen, in_model = set(), SimpleNamespace(ratio=0.5, is_won=lambda margin: True)
+    seen, whole = set(), SimpleNamespace(ratio=0.5)
+    won = SimpleNamespace(ratio=0.5, is_won=lambda margin: True)
 
     def race(bench, subject, records, rounds):
         assert subject.sizes == (50,)
@@ -31,8 +32,9 @@ def rigged(tmp_path, monkeypatch):
         return [[0.5 if record.choices else 1.0] * rounds for record in records]
 
     monkeypatch.setattr(Bench, "race", race)
-    monkeypatch.setattr(confirmation, "Race", lambda *times: in_model)
-    return in_model
+    monkeypatch.setattr(confirmation, "Race", lambda *times: won)
+    monkeypatch.setattr(confirmation._Heats, "ratio", lambda heats: whole.ratio)
+    return whole
 
 
 def compiled():

@@ -1,7 +1,7 @@
 """The search and the confirmation, on a clock that the tests control."""
 
-from collections import Counter
-from types import SimpleNamespace
+import itertools
+from collections import Counter, namedtuple
 
 import numpy as np
 import pytest
@@ -102,6 +102,9 @@ def test_results_agree_within_their_precision():
     assert not agree([np.int64([10**9 + 1])], [np.int64([10**9])])
 
 
+Site = namedtuple("Site", "name")
+
+
 class Scripted:
     """A probed model. `feed` gives each kernel's time with its rival, where without it is one."""
 
@@ -115,7 +118,7 @@ class Scripted:
         if not feed:
             raise BadValueError("the model does not take these sizes")
         times = {name: feed[name] if name in replaced else 1.0 for name in feed}
-        events = [Event(SimpleNamespace(name=name), {}, 0, t) for name, t in times.items()]
+        events = [Event(Site(name), {}, 0, t) for name, t in times.items()]
         return Run(sum(times.values()) + self.overhead * len(replaced), events)
 
 
@@ -133,3 +136,20 @@ def test_only_what_makes_the_whole_model_faster_is_kept(model, others, kept, rat
     result = confirm(model, winners, feed, others, 0, lambda done, total: None)
     assert "".join(task.names[0] for task in result.kept) == kept
     assert result.ratio == pytest.approx(ratio)
+
+
+def test_a_gain_shows_though_every_run_with_it_is_interrupted():
+    feed = dict.fromkeys("abcdefghijkl", 0.9)
+    victims = itertools.cycle(feed)
+
+    class Interrupted(Scripted):
+        def run(self, feed, replaced=()):
+            victim = next(victims) if replaced else None
+            return super().run(
+                {name: t + 9 * (name == victim) for name, t in feed.items()}, replaced
+            )
+
+    winners = [Task([name], None) for name in feed]
+    result = confirm(Interrupted(), winners, feed, [], 0, lambda done, total: None)
+    assert result.kept == winners
+    assert result.ratio == pytest.approx(0.9)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -62,7 +64,7 @@ def confirm(
             slower = (task for task in result.kept if elsewhere.race(task).ratio > 1 + _SLACK)
             result.refusals |= dict.fromkeys(slower, "slower at other sizes")
     if result.kept:  # a kernel can gain at the next one's cost, by leaving data in the wrong cache
-        ratio = heats(feed, _FEWEST_ROUNDS, seconds / 2, stages - 1).race().ratio
+        ratio = heats(feed, _FEWEST_ROUNDS, seconds / 2, stages - 1).ratio()
         if ratio >= 1:
             result.refusals |= dict.fromkeys(result.kept, "the whole model is no faster")
         result.ratio = ratio if result.kept else 1.0
@@ -93,10 +95,28 @@ class _Heats:
                 self._runs[side].append(probed.run(feed, sides[side]))
             turn += 1
 
-    def race(self, task: Task | None = None) -> Race:
-        """Of one task's kernels, or of the whole model."""
-        tuned, untuned = (
-            [run.seconds_in(task.names) if task else run.seconds for run in runs]
-            for runs in self._runs
-        )
+    def race(self, task: Task) -> Race:
+        tuned, untuned = ([run.seconds_in(task.names) for run in runs] for runs in self._runs)
         return Race(tuned, untuned)
+
+    def ratio(self) -> float:
+        """Of the whole model's times, summed from the median of each call.
+
+        An interruption spoils most runs of a busy machine, but only a few calls in each.
+        """
+        pairs = [
+            (_parts(tuned), _parts(untuned)) for tuned, untuned in zip(*self._runs, strict=True)
+        ]
+        places = {place for pair in pairs for parts in pair for place in parts}
+        before = sum(statistics.median(old[place] for _, old in pairs) for place in places)
+        change = sum(statistics.median(new[at] - old[at] for new, old in pairs) for at in places)
+        return 1 + change / before
+
+
+def _parts(run: Run) -> dict[object, float]:
+    """The time at each place where a kernel is called, and under None the rest."""
+    parts: dict[object, float] = defaultdict(float)
+    for event in run.events:
+        parts[event.site] += event.seconds
+    parts[None] = run.seconds - sum(parts.values())
+    return parts

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -126,7 +125,7 @@ class _Contest:
             _log.warning("%s is not tuned: on generated operands, %s", task.names[0], error)
             return False
         if math.isinf(task.seconds):
-            task.seconds = task.calls * statistics.median(times)
+            task.seconds = task.calls * min(times)
         self._judge(self._default, "lost" if task.incumbent else "won", times)
         return True
 
@@ -136,7 +135,7 @@ class _Contest:
             own, held = self._bench.race(
                 self._subject, [candidate, self._holder], _SCREENING_ROUNDS
             )
-            wins = Race(own, held).ratio <= 1 - _MARGIN / 2
+            wins = min(own) <= min(held) * (1 - _MARGIN / 2)  # noise only ever adds time
             if wins:  # the best of many looks better than it is, so only fresh times count
                 field = [candidate, *others.values()]
                 own, *theirs = self._bench.race(self._subject, field, _FINAL_ROUNDS)
@@ -154,7 +153,7 @@ class _Contest:
             candidate,
             machine=machine_of(self._subject.cpu),
             sizes=self._subject.sizes,
-            seconds=[statistics.median(times)] if times else [],
+            seconds=[min(times)] if times else [],
             verdict=verdict,
         )
         self._log.add(record)
