@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from treadle.errors import BadKeyError
 from treadle.runtime import kv_cache, sampling
@@ -12,6 +15,7 @@ from treadle.runtime.registry import get_global_func, register_global_func
 from treadle.runtime.tensor import Tensor, as_array, device
 
 CALL_PY_FUNC, CREATE_VIEW = "vm.builtin.call_py_func", "runtime.TVMTensorCreateView"
+RANDOM_KEY = "treadle.random_key"
 
 _py_funcs: dict[str, Callable[..., Any]] = {}
 """What `R.call_py_func` calls."""
@@ -30,6 +34,10 @@ def _to_device(data: Any, device_type: int, index: int, scope: str = "global") -
 def _invoke_debug_func(effect: Any, name: str, *args: Any) -> Any:
     get_global_func(name)(*args)
     return effect
+
+
+def _random_key(purpose: str) -> Tensor:
+    return Tensor(np.array(secrets.randbits(64), np.uint64))
 
 
 def _debug_print(line_info: str, value: Any) -> None:
@@ -62,3 +70,4 @@ for _name, _function in _BUILTINS.items():
     register_global_func(f"vm.builtin.{_name}", _function)
 register_global_func(CALL_PY_FUNC, _call_py_func)
 register_global_func(CREATE_VIEW, view)
+register_global_func(RANDOM_KEY, _random_key)

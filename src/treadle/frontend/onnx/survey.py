@@ -19,8 +19,6 @@ from treadle.ir import limits
 from treadle.ir.traversal import Steps, trampoline
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "output_type")
-_RANDOM = ("Bernoulli",)
-"""Operators whose function bodies draw random numbers."""
 
 
 def refuse_unsupported(graph: onnx.GraphProto, context: Context) -> None:
@@ -88,7 +86,7 @@ class _Survey:
         identity = node.op_type, opsets.get(domain, 1), domain
         converter, schema = find_converter(*identity), find_schema(*identity)
         title = f"{domain}.{node.op_type}" if domain else node.op_type
-        if not converter and not (schema and has_body(schema) and node.op_type not in _RANDOM):
+        if not converter and not (schema and has_body(schema)):
             self.missing[f"operator {title}"].append(name)
             return
         for attribute in node.attribute:

@@ -1,0 +1,121 @@
+"""Random numbers. Each is a hash of its position and a key, so drawing them is an ordinary kernel.
+
+A node that has a `seed` gives the same numbers on every run, as ONNX's reference does. Any other
+asks the runtime for a new key each time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import tau
+
+import numpy as np
+
+from treadle import relax, te, tir
+from treadle.dtype import FLOAT64, DataType
+from treadle.errors import BadTypeError
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.integers import extents
+from treadle.frontend.building.values import Value
+from treadle.frontend.building.windows import flat_position
+from treadle.frontend.onnx.reading import read_dtype
+from treadle.frontend.onnx.registry import converts
+from treadle.relax import op
+from treadle.runtime.builtins import RANDOM_KEY
+from treadle.te.topi.shapes import ONE, Index, Shape
+from treadle.tir import PrimExpr, math
+
+_WORD = DataType("uint64")
+
+
+def _key(b: Builder, seed: float | None) -> Value:
+    if seed is not None:
+        return Value.constant(np.array(seed, np.float64).view(np.uint64))
+    # The name keeps two draws from being merged, as equal pure calls would be.
+    name = relax.StringImm(b.blocks.get_unique_name("draw"))
+    return b.call(
+        op.call_pure_packed, RANDOM_KEY, name, sinfo_args=relax.TensorStructInfo([], _WORD)
+    )
+
+
+def _uniform(key: PrimExpr, position: PrimExpr) -> PrimExpr:
+    """SplitMix64's number at a position, as a float64 strictly between 0 and 1."""
+
+    def word(number: int) -> PrimExpr:
+        return tir.const(number, _WORD)
+
+    bits = key + (position + 1).astype(_WORD) * word(0x9E3779B97F4A7C15)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        bits = (bits ^ (bits >> word(shift))) * word(factor)
+    return ((bits >> word(32)).astype(FLOAT64) + 0.5) / 2**32
+
+
+def _drawn(
+    b: Builder, shape: Shape, dtype: DataType, seed: float | None, formula: Callable[..., PrimExpr]
+) -> Value:
+    """Each element is what `formula` makes of two uniform numbers."""
+    if not dtype.is_float:
+        raise BadTypeError(f"random numbers must be of a float type, not {dtype}")
+
+    def random(key: te.Tensor, shape: Shape) -> te.Tensor:
+        def element(i: Index) -> PrimExpr:
+            first = flat_position(i, shape) * 2
+            return formula(_uniform(key(), first), _uniform(key(), first + 1)).astype(dtype)
+
+        return te.tabulate(shape, element, "random")
+
+    return b.kernel(random, _key(b, seed), shape)
+
+
+def _layout(b: Builder, like: Value | Sequence[int], dtype: int) -> tuple[Shape, DataType]:
+    if isinstance(like, Value):
+        return like.shape, read_dtype(dtype) if dtype else like.dtype
+    return extents(b, like), read_dtype(dtype or 1)
+
+
+@converts("RandomUniform")
+@converts("RandomUniformLike")
+def uniform(
+    b: Builder,
+    shape: Value | Sequence[int],
+    dtype: int = 0,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+) -> Value:
+    return _drawn(b, *_layout(b, shape, dtype), seed, lambda u, _: u * (high - low) + low)
+
+
+@converts("RandomNormal")
+@converts("RandomNormalLike")
+def normal(
+    b: Builder,
+    shape: Value | Sequence[int],
+    dtype: int = 0,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    def box_muller(u: PrimExpr, v: PrimExpr) -> PrimExpr:
+        return math.sqrt(math.log(u) * -2) * math.cos(v * tau) * scale + mean
+
+    return _drawn(b, *_layout(b, shape, dtype), seed, box_muller)
+
+
+@converts("Bernoulli")
+def bernoulli(b: Builder, chance: Value, dtype: int = 0, seed: float | None = None) -> Value:
+    """1 with the given chance. ONNX's function body has that the wrong way round."""
+    draws = _drawn(b, chance.shape, FLOAT64, seed, lambda u, _: u)
+    return b.cast(b.call(op.less, draws, b.cast(chance, FLOAT64)), _layout(b, chance, dtype)[1])
+
+
+@converts("Multinomial")
+def multinomial(
+    b: Builder, logits: Value, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+) -> Value:
+    """The class whose logit is the largest after Gumbel noise is added."""
+    batch, classes = logits.extents(2, "the input")
+    shape = [batch, b.extent(tir.index(sample_size), "`sample_size`"), classes]
+    noise = _drawn(b, shape, FLOAT64, seed, lambda u, _: -math.log(-math.log(u)))
+    scores = b.call(op.add, noise, b.reshape(b.cast(logits, FLOAT64), [batch, ONE, classes]))
+    return b.cast(b.call(op.argmax, scores, 2), read_dtype(dtype))
