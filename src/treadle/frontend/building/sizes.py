@@ -25,6 +25,9 @@ class Sizes:
     def __init__(self, blocks: relax.BlockBuilder, span: Span | None = None) -> None:
         self.blocks, self.span = blocks, span
         self.facts = Facts()
+        self._checked = Facts()
+        """With what the checks have shown. Relax's operators do not know that, so it may spare
+        a check, but must not decide that two extents are the same."""
         self._required: set[StructuralKey] = set()
         self._named: dict[StructuralKey, tir.Var] = {}
         self._from_data: set[tir.Var] = set()
@@ -60,6 +63,7 @@ class Sizes:
                 raise BadValueError(rule.replace("%d", "%s") % tuple(map(shown, numbers)))
         elif (key := StructuralKey(verdict)) not in self._required:
             self._required.add(key)
+            self._checked.assume(verdict)
             self.blocks.emit_normalized(assertion(verdict, rule, numbers).replace(span=self.span))
 
     def require_equal(self, size: PrimExpr, expected: PrimExpr, role: str) -> None:
@@ -75,10 +79,21 @@ class Sizes:
 
     # Extents
 
+    def is_natural(self, number: PrimExpr) -> bool:
+        """Whether a number is sure not to be negative."""
+        return self.facts.prove(number >= 0) or self._checked.prove(number >= 0)
+
+    def measured(self, extent: PrimExpr) -> PrimExpr:
+        """The extent of a tensor as a number, which cannot be negative whatever its formula."""
+        number = self.simplify(extent)
+        if not self.is_natural(number):
+            self._checked.assume(number >= 0)
+        return number
+
     def extent(self, size: PrimExpr, role: str = "an extent") -> PrimExpr:
         """A size that must not be negative, in the form that shapes are to hold."""
         size = self.simplify(size)
-        if not self.facts.prove(size >= 0):
+        if not self.is_natural(size):
             self.require(size >= 0, f"{role} cannot be negative, but is %d", size)
             size = self.simplify(tir.op.maximum(size, ZERO))
         return self._name(size) if self._is_unwieldy(size) else size

@@ -40,7 +40,7 @@ from treadle.te.topi.shapes import (
 
 @converts("Shape")
 def shape_of(b: Builder, data: Value, start: int = 0, end: int | None = None) -> Value:
-    return Value.tracked([b.simplify(extent) for extent in data.shape[start:end]])
+    return Value.tracked([b.measured(extent) for extent in data.shape[start:end]])
 
 
 @converts("Size")
@@ -69,7 +69,7 @@ def tile(b: Builder, data: Value, repeats: Value) -> Value:
 @converts("Reshape", since=5)
 def reshape(b: Builder, data: Value, shape: Value, allowzero: int = 0) -> Value:
     wanted = integers(b, shape, "the shape")
-    if not all(isinstance(n, tir.IntImm) or b.facts.prove(n >= 0) for n in wanted):
+    if not all(isinstance(n, tir.IntImm) or b.is_natural(n) for n in wanted):
         return _reshape_by_data(b, data, wanted, bool(allowzero))
     copied = [axis for axis, extent in enumerate(wanted) if extent == 0 and not allowzero]
     if max(copied, default=-1) >= data.rank:
