@@ -7,7 +7,7 @@ import runpy
 import sys
 from collections.abc import Mapping
 from numbers import Integral
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from treadle import tir
@@ -25,6 +25,7 @@ _HUB = "hf://"
 
 # These import onnx and huggingface_hub, which are slow to load.
 _read_onnx = late("treadle.frontend.onnx:read_model")
+_external_files = late("treadle.frontend.onnx.files:external_files")
 _from_onnx = late("treadle.frontend.onnx:from_onnx")
 _download = late("huggingface_hub:hf_hub_download")
 
@@ -38,10 +39,18 @@ def local_path(source: str | os.PathLike[str]) -> Path:
     parts = source.removeprefix(_HUB).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise BadValueError(f"an address looks like {_HUB}owner/repo/file, not {source!r}")
+    repository, file = "/".join(parts[:2]), PurePosixPath(parts[2])
+    path = _downloaded(repository, file)
+    for name in _external_files(path) if file.suffix == ".onnx" else ():
+        _downloaded(repository, file.parent / name)
+    return path
+
+
+def _downloaded(repository: str, file: PurePosixPath) -> Path:
     try:
-        return Path(_download(f"{parts[0]}/{parts[1]}", parts[2]))
+        return Path(_download(repository, str(file)))
     except Exception as error:  # the hub raises its HTTP client's errors as well as its own
-        raise Error(f"cannot download {source}: {error}") from error
+        raise Error(f"cannot download {_HUB}{repository}/{file}: {error}") from error
 
 
 def import_source(source: Any, dims: Mapping[str, int]) -> IRModule:

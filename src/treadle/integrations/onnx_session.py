@@ -13,7 +13,8 @@ from treadle.driver.model import compile
 from treadle.driver.sources import local_path
 from treadle.dtype import DataType
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
-from treadle.frontend.onnx.reading import CODES, dtype_name, parse_model, read_model
+from treadle.frontend.onnx.files import parse_model, read_model
+from treadle.frontend.onnx.reading import CODES, dtype_name
 from treadle.runtime.program import ValueSpec
 
 _PROVIDER = "CPUExecutionProvider"

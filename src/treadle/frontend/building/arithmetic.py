@@ -11,6 +11,7 @@ from treadle.errors import BadTypeError
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.values import Value
 from treadle.relax import op
+from treadle.te.topi.shapes import is_constant
 from treadle.tir import PrimExpr, Select, math
 
 Build = Callable[..., relax.Expr]
@@ -33,13 +34,23 @@ maximum = folding(op.maximum, tir.op.maximum)
 minimum = folding(op.minimum, tir.op.minimum)
 
 
-def is_divisor(b: Builder, y: Value) -> bool:
-    """Whether sizes can be divided by `y` at import."""
-    return y.elements is not None and all(b.facts.prove(n != 0) for n in y.elements.flat)
+def dividing(build: Build, on_sizes: Callable[..., PrimExpr]) -> Callable[..., Value]:
+    """A quotient or a remainder. That of two sizes is checked on each run."""
+
+    def combine(b: Builder, x: Value, y: Value) -> Value:
+        def on_tracked(dividend: PrimExpr, divisor: PrimExpr) -> PrimExpr:
+            b.require(divisor != 0, "%d cannot be divided by a size of 0", dividend)
+            return on_sizes(dividend, divisor)
+
+        has_zero = y.elements is not None and any(is_constant(n, 0) for n in y.elements.flat)
+        return b.elementwise(build, None if has_zero else on_tracked, x, y)
+
+    return combine
 
 
-def divide(b: Builder, x: Value, y: Value) -> Value:
-    return b.elementwise(op.divide, tir.op.truncdiv if is_divisor(b, y) else None, x, y)
+divide = dividing(op.divide, tir.op.truncdiv)
+remainder = dividing(op.mod, tir.op.truncmod)
+floor_remainder = dividing(op.floor_mod, tir.op.floormod)
 
 
 def where(b: Builder, condition: Value, x: Value, y: Value) -> Value:

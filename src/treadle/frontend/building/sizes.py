@@ -11,9 +11,10 @@ from treadle import relax, tir
 from treadle.arith import Facts, Poly
 from treadle.dtype import INT64
 from treadle.errors import BadValueError
+from treadle.ir.node import Node
 from treadle.ir.span import Span
 from treadle.ir.structural import StructuralKey
-from treadle.ir.traversal import find
+from treadle.ir.traversal import find, rewrite
 from treadle.relax.assertions import assertion
 from treadle.te.topi.shapes import ONE, ZERO, Shape, is_constant, shown
 from treadle.tir import IntImm, PrimExpr, Select
@@ -82,6 +83,16 @@ class Sizes:
     def is_natural(self, number: PrimExpr) -> bool:
         """Whether a number is sure not to be negative."""
         return self.facts.prove(number >= 0) or self._checked.prove(number >= 0)
+
+    def floored(self, number: PrimExpr) -> PrimExpr:
+        """With each division that has proved to be of naturals rounding down, as extents' do."""
+
+        def step(node: Node) -> Node | None:
+            if isinstance(node, tir.Div | tir.Mod) and all(map(self.is_natural, (node.a, node.b))):
+                return (tir.FloorDiv if isinstance(node, tir.Div) else tir.FloorMod)(node.a, node.b)
+            return None
+
+        return number if number.is_atom else self.simplify(rewrite(number, step))
 
     def measured(self, extent: PrimExpr) -> PrimExpr:
         """The extent of a tensor as a number, which cannot be negative whatever its formula."""

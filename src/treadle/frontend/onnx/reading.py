@@ -1,18 +1,14 @@
-"""ONNX's files, tensors and element types, read with an error that says what is wrong with them."""
+"""ONNX's tensors, attributes and element types, read with an error that says what is wrong."""
 
 from __future__ import annotations
 
-import mmap
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
+from google.protobuf.message import Message  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from onnx import TensorProto, external_data_helper, helper, numpy_helper
-from onnx.checker import ValidationError
 
 from treadle.dtype import DataType
 from treadle.errors import BadValueError, UnsupportedError
@@ -32,36 +28,6 @@ DTYPES: dict[int, DataType] = {
 _NAME = TensorProto.DESCRIPTOR.fields_by_name["name"]
 
 CODES = {dtype: code for code, dtype in DTYPES.items()}
-
-
-def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
-    """Read an ONNX file, and any weights that it keeps in files beside it."""
-    file = Path(path)
-    try:
-        with file.open("rb") as stream:
-            # A mapping saves a copy of the weights, but cannot be empty.
-            is_empty = not file.stat().st_size
-            content = b"" if is_empty else mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise BadValueError(f"cannot read the model {file}: {error.strerror}") from None
-    model = parse_model(memoryview(content), str(file))
-    try:
-        external_data_helper.load_external_data_for_model(model, str(file.parent))
-    except (OSError, ValueError, ValidationError) as error:
-        raise BadValueError(f"cannot read the external data of {file}: {error}") from None
-    return model
-
-
-def parse_model(content: bytes | memoryview, origin: str) -> onnx.ModelProto:
-    model, refusal = onnx.ModelProto(), f"{origin} is not an ONNX model, or is truncated"
-    try:
-        model.ParseFromString(content)
-    except DecodeError:
-        raise BadValueError(refusal) from None
-    # Protobuf accepts an empty file, and one that was cut between two fields.
-    if not (model.HasField("graph") and model.opset_import):
-        raise BadValueError(f"{refusal}: it lacks a graph or opset")
-    return model
 
 
 def check_text(model: onnx.ModelProto) -> None:

@@ -83,7 +83,7 @@ def _declared_shape(info: onnx.ValueInfoProto) -> Sequence[Extent]:
 
 def _is_unknown(extent: Extent) -> bool:
     if isinstance(extent, str):
-        return extent in ("", "?")
+        return extent in ("", "?", "*", "-1", "None")
     return extent is None or (isinstance(extent, Integral) and extent < 0)
 
 

@@ -17,11 +17,12 @@ from treadle.frontend.building.arithmetic import (
     divide,
     expm1,
     floor_mod,
+    floor_remainder,
     folding,
-    is_divisor,
     maximum,
     minimum,
     multiply,
+    remainder,
     subtract,
     where,
 )
@@ -42,10 +43,11 @@ _unary("Abs", op.abs, lambda x: tir.op.maximum(x, -x))
 _unary("Neg", op.negative, lambda x: -x)
 _unary("Not", op.logical_not, tir.op.logical_not)
 _unary("Relu", op.nn.relu, lambda x: tir.op.maximum(x, 0))
+_unary("Sign", op.sign, lambda x: tir.op.maximum(tir.op.minimum(x, 1), -1))
 _unary("BitwiseNot", op.bitwise_not)
 _unary("IsNaN", op.isnan)
 for _name in (
-    *("Ceil", "Floor", "Round", "Sign", "Erf", "Exp", "Log", "Sqrt", "Sigmoid"),
+    *("Ceil", "Floor", "Round", "Erf", "Exp", "Log", "Sqrt", "Sigmoid"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh"),
     "Atanh",
 ):
@@ -78,8 +80,7 @@ converts("Div")(divide)
 def modulo(b: Builder, x: Value, y: Value, fmod: Literal[0, 1] = 0) -> Value:
     if x.dtype.is_float and not fmod:
         return b.map("floor_mod", floor_mod, x, y)
-    build, on_sizes = (op.mod, tir.op.truncmod) if fmod else (op.floor_mod, tir.op.floormod)
-    return b.elementwise(build, on_sizes if is_divisor(b, y) else None, x, y)
+    return (remainder if fmod else floor_remainder)(b, x, y)
 
 
 @converts("Mean")
