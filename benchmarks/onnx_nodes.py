@@ -6,6 +6,7 @@
 
 The tests are those whose inputs and outputs are tensors of a supported type, less the random,
 training and `ai.onnx.ml` ones. Each is held to its own tolerance, as ONNX's runner would hold it.
+A miss is disputed if ONNX Runtime gives Treadle's result, and not the test's.
 """
 
 from __future__ import annotations
@@ -21,10 +22,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
@@ -34,7 +37,7 @@ from treadle import onnx_backend
 from treadle.errors import InternalError
 from treadle.frontend.onnx.reading import DTYPES
 
-VERDICTS = ("pass", "refused", "rounding", "wrong", "crash")
+VERDICTS = ("pass", "refused", "rounding", "disputed", "wrong", "crash")
 ROUNDING_STEPS = 4
 """A miss is only rounding within so many steps of the type, at the output's largest magnitude."""
 BEGIN, END = "<!-- begin: benchmarks/onnx_nodes.py -->", "<!-- end: benchmarks/onnx_nodes.py -->"
@@ -68,16 +71,27 @@ def outcome(case: TestCase) -> Outcome:
     try:
         model = onnx_backend.prepare(case.model, cache=False)
         for inputs, outputs in case.data_sets:
-            actual, expected = model.run(list(map(_array, inputs))), list(map(_array, outputs))
+            names = (info.name for info in case.model.graph.input)
+            feed = dict(zip(names, map(_array, inputs), strict=False))
+            actual, expected = model.run(feed), list(map(_array, outputs))
             try:
                 Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
             except AssertionError as error:
-                is_near = all(map(_differs_by_rounding, actual, expected))
-                return "rounding" if is_near else "wrong", " ".join(str(error).split())
+                return _miss(case, feed, actual, expected), " ".join(str(error).split())
     except Exception as error:
         is_clean = isinstance(error, treadle.Error) and not isinstance(error, InternalError)
         return "refused" if is_clean else "crash", f"{type(error).__name__}: {error}"
     return "pass", ""
+
+
+def _miss(case: TestCase, feed: dict, actual: Sequence, expected: Sequence) -> str:
+    if all(map(_differs_by_rounding, actual, expected)):
+        return "rounding"
+    with suppress(Exception):  # ONNX Runtime refuses many of the tests, with classes of its own
+        second = onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, feed)
+        if all(map(_differs_by_rounding, actual, second)):
+            return "disputed"
+    return "wrong"
 
 
 def _differs_by_rounding(actual: np.ndarray, expected: np.ndarray) -> bool:

@@ -1,13 +1,17 @@
 """The function that a model becomes, and models that are malformed or unsupported."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
+from onnx import helper
 
 import treadle
 from treadle import relax
-from treadle.frontend.onnx import from_onnx, read_model
+from treadle.errors import InternalError
+from treadle.frontend.onnx import from_onnx
+from treadle.frontend.onnx.files import parse_model
 from treadle.frontend.params import detach_params
 from treadle.ir.span import source_names
 
@@ -58,8 +62,8 @@ def test_shape_dict_replaces_shapes(parse):
 
 def test_one_error_lists_all_that_is_unsupported(parse):
     model = parse("""(float[2] x, string[2] text) => (float[] y) {
-        [first] a = RandomNormalLike(x)
-        [second] b = RandomNormalLike(a)
+        [first] a = StringNormalizer(x)
+        [second] b = StringNormalizer(a)
         [custom] c = com.example.Relu(b)
         [odd] y = Relu<slope = 2>(c)
     }""")
@@ -68,7 +72,7 @@ def test_one_error_lists_all_that_is_unsupported(parse):
     assert str(caught.value).splitlines()[1:] == [
         "  attribute slope of Relu (1×): odd",
         "  element type STRING (1×): text",
-        "  operator RandomNormalLike (2×): first, second",
+        "  operator StringNormalizer (2×): first, second",
         "  operator com.example.Relu (1×): custom",
     ]
 
@@ -113,22 +117,52 @@ def test_a_corrupt_tensor_is_named(parse):
         from_onnx(model)
 
 
-def test_every_truncation_is_refused(parse, tmp_path):
-    content, path = parse(AFFINE).SerializeToString(), tmp_path / "cut.onnx"
-    for length in range(len(content)):
-        path.write_bytes(content[:length])
-        with pytest.raises(treadle.Error, match=r"cut\.onnx is not an ONNX model, or is truncated"):
-            read_model(path)
+def test_nodes_in_any_order(parse, assert_matches):
+    model = parse("(float[2] x) => (float[] y) { y = Neg(a) a = Relu(x) }")
+    assert_matches(model, {"x": np.float32([-1, 2])})
 
 
-def test_external_data(parse, tmp_path):
-    model, path = parse(AFFINE), tmp_path / "model.onnx"
-    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.float32([3, 4]), "w"))
-    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
-    _, params = detach_params(from_onnx(read_model(path), keep_params_in_input=True))
-    np.testing.assert_array_equal(params["main"], [[3, 4]])
-    with pytest.raises(treadle.Error, match="in another file"):
-        from_onnx(onnx.load(path, load_external_data=False))
-    (tmp_path / "weights").unlink()
-    with pytest.raises(treadle.Error, match=r"external data.*weights"):
-        read_model(path)
+def test_any_characters_in_names(parse):
+    names = ['a "b" \\ %d %s {0}\n', "输入/0:é", "class"]
+    model = parse("(float[n] x, int64[1] i) => (float[] y) { y = Gather(x, i) }")
+    [node] = model.graph.node
+    node.name, node.input[:], node.output[:] = names[0], names[:2], names[2:]
+    for info, name in zip([*model.graph.input, *model.graph.output], names, strict=True):
+        info.name = name
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "2*s0 + %d"
+    compiled = treadle.compile(model, cache=False)
+    assert compiled.run({names[0]: np.float32([4, 5]), names[1]: np.array([1])}) == {"class": 5}
+    with pytest.raises(treadle.Error, match=re.escape('a "b" \\')):
+        compiled(np.float32([4, 5]), np.array([2]))
+
+
+def test_local_functions_take_attributes():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18, "local": 1]>
+        main (float[2] x) => (float[] y) { a = local.Leak<slope = 0.5>(x) y = local.Leak(a) }
+        <domain: "local", opset_import: ["": 18]>
+        Leak <slope: float = 0.25> (x) => (y) { y = LeakyRelu<alpha: float = @slope>(x) }""")
+    assert treadle.compile(model, cache=False)(np.float32([-8, 8])).tolist() == [-1, 8]
+    model.functions[0].node[0].CopyFrom(helper.make_node("Leak", ["x"], ["y"], domain="local"))
+    with pytest.raises(treadle.Error, match="calls itself"):
+        from_onnx(model)
+
+
+def test_a_damaged_model_is_imported_or_refused(parse):
+    content = parse("""(float[n, 2, 4] x) => (float[] y)
+        <float[2, 2, 1] w = {1, 2, 3, 4}, int64[2] s = {0, -1}> {
+        [conv] a = Conv<strides = [2], pads = [1, 0]>(x, w)
+        b = Transpose<perm = [0, 2, 1]>(a)
+        c = Softmax<axis = 1>(b)
+        y = Reshape(c, s)
+    }""").SerializeToString()
+    random, refusals = np.random.default_rng(0), []
+    for _ in range(1000):
+        damaged = bytearray(content)
+        damaged[random.integers(len(content))] = random.integers(random.choice([8, 256]))
+        try:
+            from_onnx(parse_model(bytes(damaged), "it"))
+        except treadle.Error as error:
+            refusals.append(type(error))
+    assert len(refusals) > 500
+    assert InternalError not in refusals

@@ -1,4 +1,4 @@
-"""Every converter against ONNX Runtime, with its operands fed, constant and of symbolic sizes."""
+"""Converters against ONNX Runtime, with its operands fed, constant and of symbolic sizes."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, defs, helper, numpy_helper
 
-from treadle.frontend.onnx.registry import CONVERTERS, NEWEST_OPSET, find_converter
+from treadle.frontend.onnx.registry import CONVERTERS, MICROSOFT, NEWEST_OPSET, find_converter
 
 RANDOM = np.random.default_rng(0)
 END = np.iinfo(np.int64).max
@@ -28,9 +28,23 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
+def octets(*shape):
+    return np.asarray(RANDOM.integers(0, 256, shape), np.uint8)
+
+
+def quantized(*shape):
+    """A tensor, its scale and its zero point."""
+    return octets(*shape), 0.5, np.uint8(120)
+
+
+def layer(ways, gates):
+    """The weights and biases of five recurrent units."""
+    return floats(ways, gates * 5, 3), floats(ways, gates * 5, 5), floats(ways, gates * 10)
+
+
 @dataclass
 class Case:
-    """One node. An input given as a list or a number is always a constant, and None is omitted."""
+    """One node. An input that is not an array is always a constant, and None is omitted."""
 
     op_type: str
     inputs: tuple
@@ -59,12 +73,12 @@ class Case:
             [helper.make_empty_tensor_value_info(name) for name in outputs],
             [numpy_helper.from_array(a, n) for n, a in arrays.items() if n not in feed],
         )
-        opsets = [helper.make_opsetid("", self.opset)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid(MICROSOFT, 1)]
         return helper.make_model(graph, ir_version=9, opset_imports=opsets), feed
 
 
 def _array(value):
-    return np.asarray(value, np.float32 if isinstance(value, float) else None)
+    return np.asarray(value, np.float32 if isinstance(value, float | tuple) else None)
 
 
 def case(op_type, *inputs, opset=18, outputs=1, **attributes):
@@ -73,6 +87,8 @@ def case(op_type, *inputs, opset=18, outputs=1, **attributes):
 
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0, -1.5, 2.5], np.float32)
 IMAGE = floats(2, 4, 9, 8)
+STEPS = floats(4, 2, 3)
+BOXES = np.float32([[0, 0, 4, 4], [0.5, 1, 4, 5], [5, 5, 7, 8.5]])
 GRID = np.arange(24).reshape(2, 3, 4)
 UNARY = ["Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Neg", "Relu", "Sigmoid", "Sin", "Tanh"]
 ARITHMETIC = ["Add", "Sub", "Mul", "Div", "Max", "Min"]
@@ -207,6 +223,104 @@ CASES = [
     case("MaxPool", floats(1, 2, 4, 5, 3), kernel_shape=[2, 3, 1], pads=[1, 0, 0, 0, 2, 0]),
     case("GlobalAveragePool", IMAGE),
     case("GlobalMaxPool", IMAGE),
+    case("GlobalLpPool", IMAGE, p=3),
+    case("LpPool", IMAGE, kernel_shape=[2, 3], strides=[2, 1], pads=[1, 0, 0, 1]),
+    case("MaxPool", IMAGE, kernel_shape=[2, 2], strides=[2, 1], storage_order=1, outputs=2),
+    case("MaxUnpool", floats(1, 1, 2), ints(1, 2)[None, None], kernel_shape=[2], strides=[2]),
+    case("ConvTranspose", IMAGE, floats(4, 3, 3, 2), floats(6), strides=[2, 3], group=2),
+    case("ConvTranspose", IMAGE, floats(4, 2, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER"),
+    case("DeformConv", floats(1, 2, 4, 4), floats(3, 2, 2, 2), floats(1, 8, 3, 3), opset=22),
+    case("Col2Im", floats(1, 8, 6), [3, 4], [2, 2]),
+    # Normalisations
+    case("BatchNormalization", IMAGE, floats(4), floats(4), floats(4), positive(4), opset=9),
+    case("InstanceNormalization", IMAGE, floats(4), floats(4)),
+    case("GroupNormalization", IMAGE, floats(4), floats(4), num_groups=2, opset=21),
+    case("RMSNormalization", IMAGE, floats(8), opset=23),
+    case("MeanVarianceNormalization", IMAGE),
+    case("LpNormalization", IMAGE, axis=1, p=1),
+    case("LRN", IMAGE, size=3, alpha=0.5),
+    # Images and boxes
+    case("Resize", IMAGE, None, (1.0, 1.0, 1.5, 0.75), mode="linear"),
+    case("Resize", IMAGE, None, None, [5, 11], axes=[2, 3], mode="cubic"),
+    case("Resize", IMAGE, np.float32([1, 1, 2, 2.5]), opset=10),
+    case("Upsample", IMAGE, scales=[1.0, 1.0, 2.0, 3.0], opset=7),
+    case("GridSample", IMAGE, floats(2, 3, 2, 2), padding_mode="reflection"),
+    case("AffineGrid", floats(2, 2, 3), [2, 1, 3, 4], opset=20),
+    *(case("RoiAlign", IMAGE, BOXES, ints(1, 0, 1), output_width=2, opset=n) for n in (10, 16)),
+    case("MaxRoiPool", IMAGE, np.float32([[1, 0, 1, 5, 6]]), pooled_shape=[2, 2]),
+    case("NonMaxSuppression", BOXES[None], positive(1, 2, 3), [2], (0.3,)),
+    case("DepthToSpace", IMAGE, blocksize=2, mode="CRD"),
+    case("SpaceToDepth", floats(1, 2, 4, 6), blocksize=2),
+    # Sequences
+    case("RNN", STEPS, *layer(1, 1), hidden_size=5, direction="reverse", activations=["Relu"]),
+    case("GRU", STEPS, *layer(1, 3), hidden_size=5, linear_before_reset=1, outputs=2),
+    case(
+        "LSTM",
+        STEPS,
+        *layer(2, 4),
+        np.int32([4, 2]),
+        floats(2, 2, 5),
+        floats(2, 2, 5),
+        floats(2, 15),
+        hidden_size=5,
+        direction="bidirectional",
+        outputs=3,
+    ),
+    case("Attention", floats(2, 4, 3, 8), *floats(2, 2, 2, 5, 8), floats(3, 5), opset=23),
+    case("TensorScatter", floats(2, 5, 3), floats(2, 2, 3), ints(3, 0), opset=24),
+    case("ReverseSequence", STEPS, ints(3, 1)),
+    case("STFT", floats(1, 12, 1), 3, floats(4)),
+    # Quantisation
+    case("QuantizeLinear", IMAGE, positive(4) / 50, np.int8([0, 1, -2, 3])),
+    case("DequantizeLinear", octets(2, 3), positive(2), octets(2), axis=0),
+    case("DynamicQuantizeLinear", IMAGE, outputs=3),
+    case("MatMulInteger", octets(3, 5), octets(5, 4), octets(), octets(4)),
+    case("ConvInteger", octets(1, 2, 4, 4), octets(3, 2, 2, 2), octets(), pads=[1, 0, 0, 1]),
+    case("QLinearMatMul", *quantized(3, 5), *quantized(5, 4), 70.0, np.uint8(128)),
+    case("QLinearConv", *quantized(1, 2, 4, 4), *quantized(3, 2, 2, 2), 70.0, np.uint8(128)),
+    # Positions and shapes that come from data
+    case("Reshape", floats(2, 3, 4), ints(0, -1)),
+    case("Expand", floats(3, 1), ints(2, 1, 4)),
+    case("Tile", floats(2, 3), ints(2, 0)),
+    case("Slice", IMAGE, ints(-2, 1), ints(-END, 6), ints(3, -2), ints(-3, 2)),
+    case("Split", IMAGE, ints(3, 1), axis=1, outputs=2),
+    case("Pad", floats(3, 4), ints(2, -1, 1, 2), mode="reflect"),
+    case("Unsqueeze", floats(2, 3), ints(-1, 0)),
+    case("ReduceSum", floats(2, 3, 4), ints(-1, 0), keepdims=0),
+    case("CumSum", floats(2, 3), np.array(-1), exclusive=1, reverse=1),
+    case("Range", np.array(0.5), np.array(3.0), np.array(0.75)),
+    case("TopK", floats(3, 6), ints(2), outputs=2),
+    case("NonZero", bools(3, 4)),
+    case("Compress", floats(4, 2), bools(3), axis=0),
+    case("Unique", np.float32([3, 1, 3, 2, 1]), sorted=0, outputs=4),
+    case("OneHot", ints(0, -1, 5), 3, np.float32([2, 7])),
+    case("GatherND", GRID, np.array([[[-1]], [[0]]]), batch_dims=1),
+    case("ScatterND", floats(3, 2), np.array([[2], [-1]]), floats(2, 2), reduction="max"),
+    case("ArgMax", GRID.astype(np.float32) % 2, axis=-1, select_last_index=1),
+    case("Hardmax", IMAGE, axis=1),
+    case("Einsum", floats(2, 3, 4), floats(4, 5), equation="...j,jk->...k"),
+    case("Det", floats(2, 3, 3)),
+    # ONNX Runtime's own
+    *(case(name, floats(2, 3), floats(3), domain=MICROSOFT) for name in ["BiasGelu", "FastGelu"]),
+    case("SkipLayerNormalization", *floats(2, 2, 3, 4), *floats(3, 4), domain=MICROSOFT),
+    case(
+        "EmbedLayerNormalization",
+        *np.int32([[[2, 0, 1]], [[0, 1, 1]]]),
+        *floats(3, 3, 4),
+        *floats(2, 4),
+        np.int32([[1, 1, 0]]),
+        domain=MICROSOFT,
+        outputs=2,
+    ),
+    case(
+        "Attention",
+        STEPS,
+        floats(3, 12),
+        floats(12),
+        np.int32([2, 1, 2, 2]),
+        num_heads=2,
+        domain=MICROSOFT,
+    ),
 ]
 
 

@@ -129,3 +129,51 @@ def test_unnamed_sizes_are_distinct(parse):
     model = parse("(float[?, ?] x, float[x_dim0] z) => (float[] y) { y = Relu(x) }")
     params = from_onnx(model)["main"].params
     assert len({n for param in params for n in param.struct_info.extents}) == 3
+
+
+@pytest.mark.parametrize("unknown", [{"dim_value": -1}, {"dim_param": "-1"}, {"dim_param": "?"}])
+def test_unknown_sizes_may_differ(parse, unknown):
+    model = parse("(float[1, 1] x) => (float[] y) { y = Relu(x) }")
+    for dim in model.graph.input[0].type.tensor_type.shape.dim:
+        dim.CopyFrom(type(dim)(**unknown))
+    assert treadle.compile(model, cache=False)(ramp(2, 3)).shape == (2, 3)
+
+
+def test_a_symbolic_extent_of_one_broadcasts(parse, assert_matches):
+    model = parse("(float[m] x, float[n] z) => (float[] y) { y = Sub(x, z) }")
+    assert_matches(model, *({"x": ramp(m), "z": ramp(n)} for m, n in [(1, 3), (3, 1), (1, 0)]))
+
+
+def test_a_size_divides_a_size(parse, assert_matches):
+    model = parse("""(float[m] x, float[n] z) => (float[] y) {
+        total = Shape(x)
+        columns = Shape(z)
+        [share] rows = Div(total, columns)
+        shape = Concat<axis = 0>(rows, columns)
+        y = Reshape(x, shape)
+    }""")
+    assert called(from_onnx(model)["main"]) == ["relax.reshape"]
+    assert_matches(model, {"x": ramp(6), "z": ramp(2)})
+    with pytest.raises(treadle.Error, match=r"share.*6 cannot be divided by a size of 0"):
+        treadle.compile(model, cache=False)(ramp(6), ramp(0))
+
+
+@pytest.mark.parametrize(
+    "length",
+    [
+        "n = Shape<start = 2>(c)",
+        "t = Shape<start = 2>(x) a = Sub(t, three) q = Div(a, two) n = Add(q, one)",
+    ],
+)
+def test_the_extent_after_a_window_stays_a_formula(parse, assert_matches, length):
+    """TorchScript's exporter measures the result, and torch.export's works it out."""
+    model = parse(f"""(float[1, 1, t] x) => (float[] y)
+        <float[1, 1, 3] k = {{1, 2, 3}},
+         int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] three = {{3}}> {{
+        c = Conv<strides = [2]>(x, k)
+        {length}
+        flat = Reshape(c, n)
+        y = Add(flat, c)
+    }}""")
+    assert called(from_onnx(model)["main"]) == ["relax.nn.conv1d", "relax.reshape", "relax.add"]
+    assert_matches(model, {"x": ramp(1, 1, 8)}, {"x": ramp(1, 1, 3)})

@@ -1,0 +1,83 @@
+"""Model files, and the weights that they keep in other files."""
+
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import treadle
+from treadle.driver import sources
+from treadle.frontend.onnx import from_onnx, read_model
+
+
+@pytest.fixture
+def path(parse, tmp_path):
+    """A model of `x * [3, 4] + [5, 6]`, with an initialiser and an attribute in `weights`."""
+    model = parse("""(float[2] x) => (float[] y) <float w = {0}> {
+        b = Constant<value = float {0}>()
+        p = Mul(x, w)
+        y = Add(p, b)
+    }""")
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.float32([3, 4]), "w"))
+    model.graph.node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(np.float32([5, 6]), "b"))
+    (folder := tmp_path / "model").mkdir()
+    options = {"location": "weights", "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, **options)
+    return folder / "model.onnx"
+
+
+def assert_works(source):
+    assert treadle.compile(source, cache=False)(np.float32([1, 2])).tolist() == [8, 14]
+
+
+def test_external_data(path):
+    assert_works(path)
+    with pytest.raises(treadle.Error, match="'w' is in another file"):
+        from_onnx(onnx.load(path, load_external_data=False))
+
+
+def test_the_hub_gives_the_weights_too(path, tmp_path, monkeypatch):
+    def download(repository, name):
+        """As the hub's cache does it: a link to a blob."""
+        link, blob = tmp_path / "snapshot" / name, tmp_path / "blobs" / name.encode().hex()
+        for file in link, blob:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(shutil.copy(tmp_path / name, blob))
+        return link
+
+    monkeypatch.setattr(sources, "_download", download)
+    assert_works("hf://owner/repo/model/model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("location", "missing", "'missing': there is no such file"),
+        ("location", "", "there is no such file"),
+        ("location", "../outside", "outside the model's folder"),
+        ("location", "{root}/outside", "outside the model's folder"),
+        ("location", "link", "a link to outside the model's folder"),
+        ("offset", "12", "it has 16 bytes, so not 8 from the offset 12"),
+        ("offset", "-4", "from the offset -4"),
+        ("length", "many", "'many'"),
+        ("length", "4", "is corrupt"),
+    ],
+)
+def test_bad_external_data_is_named(path, tmp_path, key, value, message):
+    (path.parent / "link").symlink_to(shutil.copy(path.parent / "weights", tmp_path / "outside"))
+    model = onnx.load(path, load_external_data=False)
+    [entry] = [entry for entry in model.graph.initializer[0].external_data if entry.key == key]
+    entry.value = value.format(root=tmp_path)
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(treadle.Error, match=f"'w' .*{message}"):
+        from_onnx(read_model(path))
+
+
+def test_every_truncation_is_refused(path):
+    content = path.read_bytes()
+    for length in range(len(content)):
+        path.write_bytes(content[:length])
+        with pytest.raises(treadle.Error, match=r"model\.onnx is not an ONNX model, or is trunc"):
+            read_model(path)
