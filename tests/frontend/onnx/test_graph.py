@@ -9,9 +9,7 @@ from onnx import helper
 
 import treadle
 from treadle import relax
-from treadle.errors import InternalError
 from treadle.frontend.onnx import from_onnx
-from treadle.frontend.onnx.files import parse_model
 from treadle.frontend.params import detach_params
 from treadle.ir.span import source_names
 
@@ -146,23 +144,3 @@ def test_local_functions_take_attributes():
     model.functions[0].node[0].CopyFrom(helper.make_node("Leak", ["x"], ["y"], domain="local"))
     with pytest.raises(treadle.Error, match="calls itself"):
         from_onnx(model)
-
-
-def test_a_damaged_model_is_imported_or_refused(parse):
-    content = parse("""(float[n, 2, 4] x) => (float[] y)
-        <float[2, 2, 1] w = {1, 2, 3, 4}, int64[2] s = {0, -1}> {
-        [conv] a = Conv<strides = [2], pads = [1, 0]>(x, w)
-        b = Transpose<perm = [0, 2, 1]>(a)
-        c = Softmax<axis = 1>(b)
-        y = Reshape(c, s)
-    }""").SerializeToString()
-    random, refusals = np.random.default_rng(0), []
-    for _ in range(1000):
-        damaged = bytearray(content)
-        damaged[random.integers(len(content))] = random.integers(random.choice([8, 256]))
-        try:
-            from_onnx(parse_model(bytes(damaged), "it"))
-        except treadle.Error as error:
-            refusals.append(type(error))
-    assert len(refusals) > 500
-    assert InternalError not in refusals

@@ -182,7 +182,7 @@ class Builder(Sizes):
         before, after = [], []
         for own, extent in zip(value.shape, shape[len(shape) - value.rank :], strict=True):
             after.append(own if is_constant(own, 1) else extent)
-            before.append(own if self.may_stretch(own, extent) else extent)
+            before.append(own if self.may_stretch(own, extent) else after[-1])
             if before[-1] is not after[-1]:
                 self.require_broadcast(own, extent)
         value = self.conform(value, before)

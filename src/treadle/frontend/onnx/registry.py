@@ -17,7 +17,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from onnx import defs
 
@@ -41,7 +41,8 @@ class Converter:
     @cached_property
     def choices(self) -> dict[str, tuple[object, ...]]:
         """The values that each attribute of a closed set may have."""
-        hints = get_type_hints(self.convert).items()
+        parameters = inspect.signature(self.convert, eval_str=True).parameters
+        hints = ((name, parameter.annotation) for name, parameter in parameters.items())
         return {name: get_args(hint) for name, hint in hints if get_origin(hint) is Literal}
 
 
