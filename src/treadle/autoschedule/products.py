@@ -15,12 +15,13 @@ from treadle import tir
 from treadle.autoschedule.choices import choose
 from treadle.autoschedule.registers import panel_width, tile_rows
 from treadle.autoschedule.stages import Stage, extent_of, known, share_out
-from treadle.lowering.prefetch import PREFETCH_AHEAD
+from treadle.lowering.prefetch import PREFETCH_AHEAD, PREFETCH_EARLY
 from treadle.schedule import BlockRV, LoopRV, Schedule
 from treadle.target import Cpu
 from treadle.tir import BufferLoad, PrimExpr, Var, op
 
 _GUESSED_DEPTH, _GUESSED_ROWS = 512, 256
+_WIDEST_PANEL, _ENOUGH_PANELS = 64, 8
 _STREAMED_BYTES = 256
 """Fetching this much of the weights for each row, with no prefetch, is lost in the row's work."""
 _TILES_FOR_A_PANEL = 8
@@ -53,21 +54,31 @@ class Product:
             return None
         return cls(stage, load, [var for var in stage.spatial if var not in vectors], column)
 
-    def _count(self, axes: Sequence[Var]) -> int | None:
+    def count(self, axes: Sequence[Var]) -> int | None:
         extents = [known(self.stage.extents[var]) for var in axes]
         return None if None in extents else math.prod(filter(None, extents))
 
     @property
     def row_count(self) -> int | None:
-        return self._count(self.rows)
+        return self.count(self.rows)
 
     @property
     def column_count(self) -> int | None:
-        return self._count([self.column])
+        return self.count([self.column])
+
+    @property
+    def batch(self) -> list[Var]:
+        """The axes along which the vectors are those of another matrix."""
+        return [var for var in self.stage.spatial if var not in {self.column, *self.rows}]
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether each row holds its part of every matrix of the batch, as a grouped one does."""
+        return set(self.stage.spatial[: len(self.rows)]) == set(self.rows)
 
     @property
     def depth(self) -> int:
-        return self._count(self.stage.reduced) or _GUESSED_DEPTH
+        return self.count(self.stage.reduced) or _GUESSED_DEPTH
 
     @property
     def panel(self) -> int | None:
@@ -75,6 +86,10 @@ class Product:
         match self.vectors.indices[-1]:
             case tir.FloorMod(a=column, b=tir.IntImm(value=width)) if column is self.column:
                 return width
+            case column if column is self.column:  # a lone panel, which is wider than its columns
+                width, columns = known(self.vectors.buffer.shape[-1]), self.column_count
+                if width and columns and columns < width <= _WIDEST_PANEL and width % 4 == 0:
+                    return width
         return None
 
     def tile(self, cpu: Cpu) -> tuple[int, int]:
@@ -97,10 +112,11 @@ def schedule_product(stage: Stage, epilogue: Stage | None, cpu: Cpu) -> None:
     height, width = product.tile(cpu)
     if epilogue is None:
         epilogue = Stage.of(sch, sch.cache_write(stage.rv, 0, "local"))
+    is_interleaved = product.is_interleaved
     if len(product.rows) > 1:
         product = _with_one_row_axis(product, epilogue)
     stage, loops = product.stage, product.stage.loops()
-    batch = [loops[v] for v in stage.spatial if v not in {product.column, *product.rows}]
+    batch = [loops[var] for var in product.batch]
     columns, tile_columns = sch.split(loops[product.column], [None, width])
     repacks = product.panel is None and _is_worth_packing(product, height, width)
     blocks: list[LoopRV] = []
@@ -109,15 +125,18 @@ def schedule_product(stage: Stage, epilogue: Stage | None, cpu: Cpu) -> None:
     if product.rows:
         rows, tile_height = sch.split(loops[product.rows[0]], [None, height])
         tile.insert(0, tile_height)
-        blocks, tiles = ([], [rows]) if repacks else _in_blocks(product, rows, height, cpu)
+        if repacks:
+            blocks, tiles = _for_each_copy(sch, rows, columns)
+        else:
+            blocks, tiles = _in_blocks(product, rows, height, is_interleaved, cpu)
     sums = [loops[var] for var in stage.reduced]
-    tasks = [*batch, *blocks, columns]
+    tasks = [*blocks, *batch, columns] if is_interleaved else [*batch, *blocks, columns]
     depth = stage.arrange([*tasks, *tiles, *sums, *tile]) + len(tasks)
     sch.reverse_compute_at(epilogue.rv, (tiles or [columns])[0])
     if repacks:
         _pack(product, columns, depth, cpu)
     fill_registers(sch, stage.rv, sums, tile, cpu)
-    in_registers(sch, list(epilogue.now().loops(depth + len(tiles)).values()), epilogue, cpu)
+    _finish(epilogue, depth + len(tiles), cpu)
     if tiles and product.panel == width and choose("prefetch", (True, False)):
         sch.annotate(tiles[0], PREFETCH_AHEAD, product.depth * width)
     share_out(sch, tasks, stage.work)
@@ -156,7 +175,7 @@ def _with_one_row_axis(product: Product, epilogue: Stage) -> Product:
 
 
 def _in_blocks(
-    product: Product, tiles: LoopRV, height: int, cpu: Cpu
+    product: Product, tiles: LoopRV, height: int, is_interleaved: bool, cpu: Cpu
 ) -> tuple[list[LoopRV], list[LoopRV]]:
     """The loops over rows that go outside the loop over panels, and those that go inside it.
 
@@ -166,13 +185,28 @@ def _in_blocks(
     sch = product.stage.sch
     budget = cpu.l2_bytes // choose("cache blocks in L2", (2, 4, 1, 8))
     line = product.depth * product.vectors.dtype.itemsize
+    if is_interleaved:
+        line *= product.count(product.batch) or 1
     weights = (product.column_count or math.inf) * line
     stay = weights <= min(budget, _STREAMED_BYTES * (product.row_count or _GUESSED_ROWS))
     if choose("stream rows", (stay, not stay)):
         return [tiles], []  # all the panels stay in the cache, so the rows can stream by
     count, most = sch.get(tiles).extent, max(_TILES_FOR_A_PANEL, budget // (height * line))
-    blocks = op.minimum(op.ceildiv(count, 2 * most) * 2, count // _TILES_FOR_A_PANEL)
-    if known(blocks) in (0, 1):
+    return _parted(sch, tiles, op.ceildiv(count, 2 * most) * 2)
+
+
+def _for_each_copy(
+    sch: Schedule, tiles: LoopRV, panels: LoopRV
+) -> tuple[list[LoopRV], list[LoopRV]]:
+    """As `_in_blocks`, where a task copies its panel. Rows are parted only for want of tasks."""
+    wanted = op.ceildiv(_ENOUGH_PANELS, op.maximum(sch.get(panels).extent, 1))
+    return _parted(sch, tiles, wanted)
+
+
+def _parted(sch: Schedule, tiles: LoopRV, wanted: PrimExpr) -> tuple[list[LoopRV], list[LoopRV]]:
+    """So many blocks, if each then has tiles enough to pay for its panel."""
+    blocks = op.minimum(wanted, sch.get(tiles).extent // _TILES_FOR_A_PANEL)
+    if known(blocks) in (0, 1) or known(wanted) == 1:
         return [], [tiles]
     outer, inner = sch.split(tiles, [op.maximum(blocks, 1), None])
     return [outer], [inner]
@@ -222,8 +256,18 @@ def fill_registers(
     if steps is not None and steps <= unrolled:
         sch.unroll(sums[-1])
     elif steps is not None and steps % 2 == 0:
-        times = choose("unroll sum", (n for n in (4, 2, 8, 1) if steps % n == 0))
+        # A step of a large tile hides the loop's own cost, and is slow to compile many times over.
+        options = (4, 2, 8, 1) if cpu.vector_registers == 16 else (2, 4, 8, 1)
+        times = choose("unroll sum", (n for n in options if steps % n == 0))
         sch.unroll(sch.split(sums[-1], [None, times])[1])
+
+
+def _finish(epilogue: Stage, depth: int, cpu: Cpu) -> None:
+    """Schedule the loops that an epilogue has inside the `depth` that it shares with its sum."""
+    sch = epilogue.sch
+    in_registers(sch, list(epilogue.now().loops(depth).values()), epilogue, cpu)
+    if (own := sch.get_loops(epilogue.rv)[depth:]) and choose("prefetch results", (True, False)):
+        sch.annotate(own[0], PREFETCH_EARLY, 1)
 
 
 def in_registers(sch: Schedule, tile: list[LoopRV], stage: Stage, cpu: Cpu) -> None:

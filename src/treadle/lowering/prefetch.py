@@ -1,7 +1,7 @@
-"""Fetches the next panel of weights into the cache while the tiles of rows pass over this one.
+"""Brings memory into the cache before a register tile needs it. Loop annotations ask for this.
 
-A schedule asks for this by annotating the loop over those tiles with `PREFETCH_AHEAD`. Each tile
-fetches an equal, contiguous share, so that memory is read in order and at an even rate.
+With `PREFETCH_AHEAD`, the tiles of rows that pass over one panel of weights fetch the next. Each
+takes an equal, contiguous share, so that memory is read in order and at an even rate.
 """
 
 from __future__ import annotations
@@ -11,17 +11,23 @@ from collections.abc import Iterable
 
 from treadle import tir
 from treadle.arith import Facts
+from treadle.arith.facts import reads_state
 from treadle.ir.traversal import find
-from treadle.lowering.statements import rewrite_statements
+from treadle.lowering.statements import rewrite_statements, walk_statements
 from treadle.runtime.tensor import ALIGNMENT
 from treadle.tir import BufferLoad, For, ForKind, IntImm, PrimExpr, Stmt, builtin, op
 
 PREFETCH_AHEAD = "treadle.prefetch_ahead"
 """How many elements lie between a vector that every tile loads and its like in the next panel."""
+PREFETCH_EARLY = "treadle.prefetch_early"
+"""What this nest stores and loads is fetched before the sum that precedes it.
+
+The lines of a result are often in another core's cache, and a store would wait for each in turn.
+"""
 
 _FEWEST_TILES = 2
 """A lone tile waits for memory whatever it does, so it need not fetch all of the next panel."""
-_FOR_READING, _INTO_L2, _AS_DATA = 0, 2, 1
+_INTO_L2, _AS_DATA = 2, 1
 
 
 def insert_prefetches(body: Stmt) -> Stmt:
@@ -32,9 +38,41 @@ def insert_prefetches(body: Stmt) -> Stmt:
             inside = rewrite_statements(node.body, lambda part: _prefetching(part, node))
             others = {k: v for k, v in node.annotations.items() if k != PREFETCH_AHEAD}
             return node.replace(body=inside, annotations=others)
-        return None
+        return _prefetching_early(node) if isinstance(node, tir.SeqStmt) else None
 
     return rewrite_statements(body, over_tiles)
+
+
+def _prefetching_early(steps: tir.SeqStmt) -> Stmt | None:
+    marked = [x for x in walk_statements(steps.seq[-1]) if _is_marked(x)]
+    if not marked:
+        return None
+    nest = list(walk_statements(marked[0]))
+    loops = [x for x in nest if isinstance(x, For) and x.kind == ForKind.UNROLLED]
+    lanes = [x for x in nest if isinstance(x, For) and x.kind == ForKind.VECTORIZED]
+    if len(loops + lanes) != sum(isinstance(x, For | tir.LetStmt) for x in nest):
+        return None
+    private = {x.buffer.data for x in find(tir.BufferStore, *steps.seq[:-1])}
+    store = next(x for x in nest if isinstance(x, tir.BufferStore))
+    moving = {loop.loop_var for loop in loops}
+    fetches = [
+        prefetch(x.buffer[_at_first(x.indices[0], lanes)], x is store)
+        for x in (store, *find(BufferLoad, store.value))
+        if x.buffer.data not in private
+        and moving <= set(tir.variables(*x.indices))
+        and not reads_state(x.indices[0])
+    ]
+    early = tir.sequence(fetches)
+    for loop in reversed(loops):
+        fresh = tir.Var(loop.loop_var.name, loop.loop_var.dtype)
+        body = tir.substitute(early, {loop.loop_var: fresh})
+        early = For(fresh, loop.min, loop.extent, loop.kind, body)
+    rest = rewrite_statements(steps, lambda x: x.replace(annotations={}) if _is_marked(x) else None)
+    return tir.sequence([early, rest])
+
+
+def _is_marked(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and PREFETCH_EARLY in stmt.annotations
 
 
 def _prefetching(loop: Stmt, tiles: For) -> Stmt | None:
@@ -69,9 +107,9 @@ def _at_first(position: PrimExpr, loops: Iterable[For]) -> PrimExpr:
     return first
 
 
-def prefetch(element: PrimExpr) -> Stmt:
+def prefetch(element: PrimExpr, for_writing: bool = False) -> Stmt:
     """Start to bring the line of an element into the second-level cache."""
-    options = _FOR_READING, _INTO_L2, _AS_DATA
+    options = int(for_writing), _INTO_L2, _AS_DATA
     return tir.Evaluate(
         builtin.call_intrin("void", builtin.PREFETCH, builtin.address_of(element), *options)
     )
