@@ -7,7 +7,8 @@ from collections.abc import Callable
 from treadle.backend.assembly import Assembly, Caller, KernelCall
 from treadle.backend.entries import add_kernel_entry
 from treadle.backend.functions import add_function
-from treadle.codegen.llvm import compile_ir, emit_module, pool_object, renderer
+from treadle.codegen.llvm import compile_all, compile_ir, emit_module, pool_object, renderer
+from treadle.codegen.llvm.builder import Unit
 from treadle.ir.module import IRModule
 from treadle.lowering import lower
 from treadle.relax.expr import Function
@@ -41,13 +42,16 @@ def link(
             add_function(name, func, assembly)
         else:
             add_kernel_entry(name, var.name_hint, assembly)
-    objects, texts = [compile_ir(emit_module(drivers, cpu), cpu, level=0)], []
-    for done, (name, kernel) in enumerate(kernels.items(), 1):
-        lowered = _LOWER(IRModule({name: kernel}))[name]
-        texts.append(emit_module({name: lowered}, cpu))
-        objects.append(compile_ir(texts[-1], cpu))
+    objects = [compile_ir(emit_module(drivers, cpu), cpu, level=0)]
+    texts: list[Unit] = []
+
+    def emitted(name: str) -> Unit:
         if report is not None:
-            report(done, len(kernels))
+            report(len(texts), len(kernels))
+        texts.append(emit_module({name: _LOWER(IRModule({name: kernels[name]}))[name]}, cpu))
+        return texts[-1]
+
+    objects += compile_all(map(emitted, kernels), cpu)
     return Executable(
         cpu.triple,
         sorted(cpu.features),

@@ -1,7 +1,7 @@
 """The CPU back end: LLVM IR as text, compiled to an object file by llvmlite."""
 
-from treadle.codegen.llvm.machine import compile_ir, renderer
+from treadle.codegen.llvm.machine import compile_all, compile_ir, renderer
 from treadle.codegen.llvm.pool import pool_object
 from treadle.codegen.llvm.statements import emit_module
 
-__all__ = ["compile_ir", "emit_module", "pool_object", "renderer"]
+__all__ = ["compile_all", "compile_ir", "emit_module", "pool_object", "renderer"]

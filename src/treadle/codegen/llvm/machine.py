@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import json
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+from itertools import chain
+from queue import SimpleQueue
 from typing import Any
 
 from treadle.codegen.llvm import toolchain
 from treadle.codegen.llvm.builder import Unit
+from treadle.codegen.llvm.workers import Worker, WorkerDiedError, worker
 from treadle.errors import BadValueError, InternalError, UnsupportedError
 from treadle.ir.transform import PassContext
+from treadle.runtime import host
 from treadle.runtime.native import uninterrupted
 from treadle.target import Cpu
+
+_LINES_FOR_A_WORKER = 4000
+"""LLVM takes about as long over this much IR as a worker takes to start."""
+_MOST_WORKERS = 4
+"""More would wait for the one Python thread that lowers the kernels."""
 
 
 @uninterrupted()
@@ -27,6 +34,38 @@ def compile_ir(unit: Unit, cpu: Cpu, level: int | None = None) -> bytes:
         return toolchain.render(**job)
     except RuntimeError as error:
         raise InternalError(f"Treadle generated invalid LLVM IR: {error}") from None
+
+
+def compile_all(units: Iterable[Unit], cpu: Cpu) -> Iterator[bytes]:
+    """`compile_ir` of each. Once the job proves large, workers compile while more are made."""
+    waiting, lines, cores = iter(units), 0, host.usable_cores()
+    for unit in waiting:
+        lines += unit.text.count("\n")
+        if lines > _LINES_FOR_A_WORKER and cores > 1:
+            yield from _in_workers(chain([unit], waiting), cpu, min(cores, _MOST_WORKERS))
+        else:
+            yield compile_ir(unit, cpu)
+
+
+def _in_workers(units: Iterable[Unit], cpu: Cpu, count: int) -> Iterator[bytes]:
+    idle: SimpleQueue[Worker] = SimpleQueue()
+    level = _level()
+
+    def compile_one(unit: Unit) -> bytes:
+        child = idle.get()
+        try:
+            return child.render(_job([unit], cpu, level, "o"))
+        except WorkerDiedError:
+            return compile_ir(unit, cpu, level)  # which says what is wrong with the unit
+        finally:
+            idle.put(child)
+
+    with ExitStack() as stack:
+        for _ in range(count):
+            idle.put(stack.enter_context(worker()))
+        threads = ThreadPoolExecutor(count)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        yield from threads.map(compile_one, units)
 
 
 def renderer(units: Sequence[Unit], cpu: Cpu) -> Callable[[str], bytes]:
@@ -60,17 +99,11 @@ def _job(units: Sequence[Unit], cpu: Cpu, level: int, form: str) -> dict[str, An
 
 def _in_child(job: dict[str, Any], cpu: Cpu) -> bytes:
     """LLVM ends the process when it has no instruction for an intrinsic, so it gets its own."""
-    child = subprocess.run(
-        [sys.executable, "-P", toolchain.__file__],
-        input=json.dumps(job).encode(),
-        capture_output=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-        check=False,
-    )
-    if child.returncode:
-        said = child.stderr.decode(errors="replace").strip() or f"status {child.returncode}"
+    try:
+        with worker() as child:
+            return child.render(job)
+    except WorkerDiedError as said:
         raise UnsupportedError(
             f"LLVM refuses an intrinsic or an imported module. Check its name and types, and that "
             f"the target ({cpu.triple}, {cpu.name}) has the instructions.\n{said}"
-        )
-    return child.stdout
+        ) from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import pickle
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -62,6 +62,8 @@ def _definitions(module: Any) -> list[Any]:
 
 if __name__ == "__main__":
     try:
-        sys.stdout.buffer.write(render(**json.load(sys.stdin)))
+        while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+            pickle.dump(render(**pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.flush()
     except RuntimeError as error:
         sys.exit(str(error))

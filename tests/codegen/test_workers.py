@@ -1,0 +1,42 @@
+import sys
+
+import pytest
+
+from treadle import tir
+from treadle.codegen.llvm import compile_all, compile_ir, emit_module, machine
+from treadle.codegen.llvm.builder import Unit
+from treadle.errors import InternalError
+from treadle.lowering import lower
+from treadle.target import Cpu, Target
+
+CPU = Cpu.of(Target("cpu"))
+
+
+def storing(number):
+    cell = tir.decl_buffer([1], "int32")
+    kernel = tir.PrimFunc([cell], tir.BufferStore(cell, tir.const(number), [0]))
+    return emit_module({f"store{number}": lower(kernel)}, CPU)
+
+
+@pytest.fixture(autouse=True)
+def every_job_is_large(monkeypatch):
+    monkeypatch.setattr(machine, "_LINES_FOR_A_WORKER", 0)
+    monkeypatch.setattr(machine.host, "usable_cores", lambda: 2)
+
+
+def test_workers_give_the_same_objects_in_order(monkeypatch):
+    units = list(map(storing, range(7)))
+    expected = [compile_ir(unit, CPU) for unit in units]
+    monkeypatch.delattr(machine.toolchain, "render")
+    assert list(compile_all(units, CPU)) == expected
+
+
+def test_the_work_of_a_dead_worker_is_done_here(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    units = list(map(storing, range(3)))
+    assert list(compile_all(units, CPU)) == [compile_ir(unit, CPU) for unit in units]
+
+
+def test_invalid_ir_is_reported():
+    with pytest.raises(InternalError, match="invalid LLVM IR"):
+        list(compile_all([storing(1), Unit("not IR\n"), storing(2)], CPU))
