@@ -87,9 +87,9 @@ class Product:
             case tir.FloorMod(a=column, b=tir.IntImm(value=width)) if column is self.column:
                 return width
             case column if column is self.column:  # a lone panel, which is wider than its columns
-                width, columns = known(self.vectors.buffer.shape[-1]), self.column_count
-                if width and columns and columns < width <= _WIDEST_PANEL and width % 4 == 0:
-                    return width
+                room, columns = known(self.vectors.buffer.shape[-1]), self.column_count
+                if room and columns and columns < room <= _WIDEST_PANEL and room % 4 == 0:
+                    return room
         return None
 
     def tile(self, cpu: Cpu) -> tuple[int, int]:

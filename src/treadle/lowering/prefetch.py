@@ -55,9 +55,10 @@ def _prefetching_early(steps: tir.SeqStmt) -> Stmt | None:
     private = {x.buffer.data for x in find(tir.BufferStore, *steps.seq[:-1])}
     store = next(x for x in nest if isinstance(x, tir.BufferStore))
     moving = {loop.loop_var for loop in loops}
+    accesses: list[tir.BufferStore | BufferLoad] = [store, *find(BufferLoad, store.value)]
     fetches = [
         prefetch(x.buffer[_at_first(x.indices[0], lanes)], x is store)
-        for x in (store, *find(BufferLoad, store.value))
+        for x in accesses
         if x.buffer.data not in private
         and moving <= set(tir.variables(*x.indices))
         and not reads_state(x.indices[0])
