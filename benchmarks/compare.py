@@ -1,159 +1,125 @@
-"""Compare Treadle's speed with ONNX Runtime's, and with OpenVINO's where that is installed.
+"""Compare Treadle's speed, untuned, with ONNX Runtime's, OpenVINO's and PyTorch's.
 
-    python benchmarks/compare.py                          # every workload
-    python benchmarks/compare.py minilm --tokens 1x16 1x128 8x128
+    python benchmarks/compare.py --chart docs/speed.svg        # every workload
+    python benchmarks/compare.py minilm --tokens 3x37 --engines onnxruntime
 
-Each engine runs in a process of its own. They take turns in short bursts, so that a change in the
-machine's load falls on all alike, and a ratio is taken within each round. A model is compiled
-once, with symbolic sizes where it has them, whatever the inputs are.
+Each engine loads a model once, with symbolic sizes where it has them, whatever the inputs are. The
+engine `pinned` is Treadle again, compiled for just the sizes at hand. After each engine's time come
+Treadle's speed against it, with its quartiles, and how far apart their outputs are. The status is 1
+if they are too far apart.
 """
 
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import statistics
 import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
+import engines
 import numpy as np
-from models import WORKLOADS, Feed, Workload
+from chart import bar_chart
+from models import WORKLOADS, Feed, Workload, token_sizes
+from peak import Peak
+from turns import Process, Ratio, in_turns
 
-Run = Callable[[Feed], np.ndarray]
-
-BURST_SECONDS = 0.15
-PAUSE_SECONDS = 0.1
-"""Long enough for the threads of the engine that just ran to stop spinning."""
+PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+OTHERS = ["pytorch", "pinned"]
 TOLERANCE = 1e-4
+"""Of the output's largest magnitude."""
 
 
-def load_treadle(path: str, threads: int) -> Run:
-    import treadle
-
-    treadle.set_num_threads(threads)
-    model = treadle.compile(path, cache=False)
-    return lambda feed: next(iter(model.run(feed).values()))
-
-
-def load_onnxruntime(path: str, threads: int) -> Run:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda feed: session.run(None, feed)[0]
+@dataclass(frozen=True)
+class Result:
+    title: str
+    speeds: dict[str, Ratio]
+    """Treadle's speed against each peer."""
+    agrees: bool
 
 
-def load_openvino(path: str, threads: int) -> Run:
-    import openvino
-
-    config = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
-    }
-    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
-    return lambda feed: request.infer(feed)[0]
-
-
-ENGINES = {"treadle": load_treadle, "onnxruntime": load_onnxruntime, "openvino": load_openvino}
-
-# In an engine's process
-
-_run: Run
-
-
-def load(engine: str, path: str, threads: int) -> float:
-    """Load the model. Return the seconds that it took, the engine's imports included."""
-    global _run
-    start = time.perf_counter()
-    _run = ENGINES[engine](path, threads)
-    return time.perf_counter() - start
+def measure(workload: Workload, peak: Peak, args: argparse.Namespace) -> Iterator[Result]:
+    path = str(workload.path())
+    with ExitStack() as stack:
+        loaded = {name: stack.enter_context(Process()) for name in ["treadle", *args.engines]}
+        for name, process in loaded.items():
+            if name != "pinned":
+                model = workload if name == "pytorch" else path
+                process.hold(getattr(engines, name), model, args.threads)
+        for title, feed in workload.feeds(args.tokens).items():
+            if "pinned" in loaded and (sizes := token_sizes(feed)):
+                loaded["pinned"].hold(engines.treadle, path, args.threads, sizes)
+            else:
+                loaded.pop("pinned", None)
+            with Process() as process:
+                operations = process(workload.operations, feed)
+            outputs = {name: process.run(feed)[0] for name, process in loaded.items()}
+            bursts = {name: partial(process.burst, feed) for name, process in loaded.items()}
+            times = in_turns({**bursts, "peak": peak.rate}, args.rounds)
+            if args.tvm:
+                outputs["apache-tvm"], seconds = apache_tvm_once(path, feed, args)
+                times["apache-tvm"] = [seconds] * args.rounds
+            yield report(title, operations, outputs, times)
 
 
-def infer(feed: Feed) -> np.ndarray:
-    return _run(feed)
+def apache_tvm_once(path: str, feed: Feed, args: argparse.Namespace) -> tuple[np.ndarray, float]:
+    """It is too slow to take turns."""
+    with Process() as process:
+        process(engines.use_apache_tvm, args.tvm)
+        shapes = {name: list(array.shape) for name, array in feed.items()}
+        process.hold(engines.apache_tvm, path, args.threads, shapes)
+        return process.run(feed)
 
 
-def burst(feed: Feed) -> float:
-    """The median seconds of a few runs, after one that wakes the threads and fills the caches."""
-    _run(feed)
-    ticks = [time.perf_counter()]
-    while len(ticks) <= 2 or ticks[-1] - ticks[0] < BURST_SECONDS:
-        _run(feed)
-        ticks.append(time.perf_counter())
-    return float(np.median(np.diff(ticks)))
-
-
-# In the main process
-
-Processes = dict[str, ProcessPoolExecutor]
-
-
-def measure(processes: Processes, feed: Feed, rounds: int) -> dict[str, list[float]]:
-    """Each engine's time in each round. The order of the engines rotates."""
-    engines = list(processes)
-    times: dict[str, list[float]] = {engine: [] for engine in engines}
-    for turn in range(rounds):
-        for engine in np.roll(engines, turn):
-            time.sleep(PAUSE_SECONDS)
-            times[engine].append(processes[engine].submit(burst, feed).result())
-    return times
-
-
-def compare(processes: Processes, feed: Feed, rounds: int) -> bool:
-    """Print a line for each engine. Return whether Treadle's output agrees with the others'."""
-    outputs = {engine: each.submit(infer, feed).result() for engine, each in processes.items()}
-    times = measure(processes, feed, rounds)
-    agrees = True
-    for engine, own in times.items():
-        line = f"    {engine:<12}{1000 * statistics.median(own):9.2f} ms"
-        if engine != "treadle":
-            low, ratio, high = np.percentile(np.divide(own, times["treadle"]), [25, 50, 75])
-            gap = np.abs(outputs["treadle"] - outputs[engine]).max() / np.abs(outputs[engine]).max()
-            line += f"   Treadle's speed {ratio:.2f}× (quartiles {low:.2f} to {high:.2f})"
-            line += f"   difference {gap:.1e}" + ("" if gap <= TOLERANCE else "   WRONG")
+def report(
+    title: str, operations: int, outputs: dict[str, np.ndarray], times: dict[str, list[float]]
+) -> Result:
+    ours, peak, agrees = times["treadle"], times["peak"], True
+    print(f"{title}: {operations / 1e9:.2f} GFLOP; peak {np.median(peak) / 1e9:.0f} GFLOP/s")
+    for name, output in outputs.items():
+        share = Ratio.of(np.divide(operations, times[name]), peak).median
+        line = f"    {name:<12}{1000 * np.median(times[name]):9.2f} ms{share:6.0%} of peak"
+        if name != "treadle":
+            gap = np.abs(outputs["treadle"] - output).max() / np.abs(output).max()
+            line += f"   {Ratio.of(times[name], ours)}   difference {gap:.0e}"
+            line += "" if gap <= TOLERANCE else "   WRONG"
             agrees &= bool(gap <= TOLERANCE)
         print(line, flush=True)
-    return agrees
-
-
-def feeds(workload: Workload, shapes: list[str]) -> list[Feed]:
-    if "input_ids" not in workload.inputs():
-        return [workload.inputs()]
-    sizes = (map(int, shape.split("x")) for shape in shapes)
-    return [workload.inputs(batch=batch, length=length) for batch, length in sizes]
+    return Result(title, {PEERS[n]: Ratio.of(times[n], ours) for n in times if n in PEERS}, agrees)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    installed = [name for name in PEERS if find_spec(name)]
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--tokens", nargs="+", default=["1x128"], metavar="BATCHxLENGTH")
+    parser.add_argument("--tokens", nargs="+", default=[], metavar="BATCHxLENGTH")
+    parser.add_argument("--engines", nargs="+", choices=installed + OTHERS)
+    parser.add_argument("--tvm", metavar="VENV", help="an environment that has apache-tvm")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=25)
+    parser.set_defaults(engines=installed + OTHERS)
     args = parser.parse_args()
     if unknown := set(args.names) - set(WORKLOADS):
         parser.error(f"no workload is named {unknown.pop()}; there are {', '.join(WORKLOADS)}")
 
-    engines = [engine for engine in ENGINES if engine != "openvino" or find_spec(engine)]
-    spawn = multiprocessing.get_context("spawn")
-    agrees = True
-    for name in args.names or WORKLOADS:
-        path = str(WORKLOADS[name].path())
-        with ExitStack() as stack:
-            processes = {e: stack.enter_context(ProcessPoolExecutor(1, spawn)) for e in engines}
-            took = {e: p.submit(load, e, path, args.threads).result() for e, p in processes.items()}
-            print(f"{name}, {args.threads} threads: cold compile {took['treadle']:.1f} s")
-            for feed in feeds(WORKLOADS[name], args.tokens):
-                print(f"  input {list(next(iter(feed.values())).shape)}")
-                agrees &= compare(processes, feed, args.rounds)
-    return 0 if agrees else 1
+    with Peak(args.threads) as peak:
+        workloads = [WORKLOADS[name] for name in args.names or WORKLOADS]
+        results = [result for each in workloads for result in measure(each, peak, args)]
+    if set(args.engines) & set(PEERS):
+        leads = [min(speed.median for speed in result.speeds.values()) for result in results]
+        mean = statistics.geometric_mean(leads)
+        print(f"against the faster peer: geometric mean {mean:.2f}×, least {min(leads):.2f}×")
+        if args.chart:
+            chart = bar_chart({result.title: result.speeds for result in results})
+            args.chart.write_text(chart, encoding="utf-8")
+    return 0 if all(result.agrees for result in results) else 1
 
 
 if __name__ == "__main__":

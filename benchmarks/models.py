@@ -7,10 +7,11 @@ directory. `python benchmarks/models.py [NAME ...]` prepares the files and print
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -33,6 +34,12 @@ def tokens(*names: str, batch: int = 1, length: int = 128) -> Feed:
     return {name: feed[name] for name in names}
 
 
+def token_sizes(feed: Feed) -> dict[str, int]:
+    """The symbolic sizes of a model, as these inputs have them."""
+    ids = feed.get("input_ids")
+    return {} if ids is None else {name: ids.shape[axis] for axis, name in _TOKEN_AXES.items()}
+
+
 def image() -> Feed:
     """One normalised image of 224×224."""
     return {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
@@ -42,23 +49,32 @@ def image() -> Feed:
 class Workload:
     """A model, and what it is run on.
 
-    `origin` is a Hugging Face repository. Either it holds the ONNX file `published`, or the model
-    is exported from the Transformers class `architecture`; with no origin its weights are random.
+    The Transformers class `architecture` loads it from `origin`, a Hugging Face repository; with no
+    origin its weights are random. It is exported to ONNX unless a file is `published`, as the pair
+    of a repository and a path. A text model is measured at each of its `shapes`.
     """
 
     name: str
     origin: str | None
     inputs: Callable[..., Feed]
-    published: str | None = None
+    published: tuple[str, str] | None = None
     architecture: str = "AutoModel"
     options: dict[str, object] = field(default_factory=dict)
+    shapes: tuple[str, ...] = ("1x128",)
+
+    def feeds(self, shapes: Sequence[str] = ()) -> dict[str, Feed]:
+        """The inputs to measure, each by a title. A shape is written BATCHxLENGTH."""
+        if "input_ids" not in self.inputs():
+            return {self.name: self.inputs()}
+        sizes = (map(int, shape.split("x")) for shape in shapes or self.shapes)
+        return {f"{self.name} {n}×{t}": self.inputs(batch=n, length=t) for n, t in sizes}
 
     def path(self) -> Path:
         """The ONNX file, which is downloaded or exported on first use."""
-        if self.origin and self.published:
+        if self.published:
             from huggingface_hub import hf_hub_download
 
-            return Path(hf_hub_download(self.origin, self.published))
+            return Path(hf_hub_download(*self.published))
         path = platformdirs.user_cache_path("treadle-benchmarks") / f"{self.name}.onnx"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,35 +83,53 @@ class Workload:
             unfinished.replace(path)
         return path
 
+    def network(self) -> Any:
+        """A PyTorch module, from the inputs in their order to the model's first output."""
+        import torch
+        import transformers
+
+        feed = {name: torch.from_numpy(array) for name, array in self.inputs().items()}
+        architecture = getattr(transformers, self.architecture)
+        if self.origin:
+            network = architecture.from_pretrained(self.origin, **self.options)
+        else:
+            torch.manual_seed(0)
+            network = architecture(architecture.config_class(**self.options))
+            # With untrained batch statistics the signal dies out, and a comparison checks nothing.
+            for module in network.modules():
+                if isinstance(module, torch.nn.BatchNorm2d):
+                    module.momentum = 1.0
+            network.train()(**feed)
+
+        class FirstOutput(torch.nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.network = network
+
+            def forward(self, *arrays: torch.Tensor) -> torch.Tensor:
+                return self.network(**dict(zip(feed, arrays, strict=True)))[0]
+
+        return FirstOutput().eval()
+
+    def operations(self, feed: Feed) -> int:
+        """Twice the multiplications in the model's products and convolutions, done plainly."""
+        import torch
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.utils.flop_counter import FlopCounterMode
+
+        network = self.network().requires_grad_(False)
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            network(*map(torch.tensor, feed.values()))
+        return counter.get_total_flops()
+
 
 def export(workload: Workload, path: Path) -> None:
-    """Write the model's first output as an ONNX file. Text models keep their sizes symbolic."""
+    """Write the model as an ONNX file. Text models keep their sizes symbolic."""
     import torch
-    import transformers
 
     feed = {name: torch.from_numpy(array) for name, array in workload.inputs().items()}
-    architecture = getattr(transformers, workload.architecture)
-    if workload.origin:
-        network = architecture.from_pretrained(workload.origin, **workload.options)
-    else:
-        torch.manual_seed(0)
-        network = architecture(architecture.config_class(**workload.options))
-        # Untrained batch statistics let the signal die out, and a comparison would check nothing.
-        for module in network.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.momentum = 1.0
-        network.train()(**feed)
-
-    class FirstOutput(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.network = network
-
-        def forward(self, *arrays: torch.Tensor) -> torch.Tensor:
-            return self.network(**dict(zip(feed, arrays, strict=True)))[0]
-
     torch.onnx.export(
-        FirstOutput().eval(),
+        workload.network(),
         tuple(feed.values()),
         path,
         input_names=list(feed),
@@ -114,14 +148,15 @@ WORKLOADS = {
     for workload in [
         Workload(
             "minilm",
-            "Xenova/all-MiniLM-L6-v2",
+            "sentence-transformers/all-MiniLM-L6-v2",
             partial(_MASKED, "token_type_ids"),
-            published="onnx/model.onnx",
+            published=("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+            shapes=("1x16", "1x128", "8x64", "1x512"),
         ),
-        Workload("resnet50", "microsoft/resnet-50", image, architecture=_CLASSIFIER),
         Workload("distilbert", "distilbert/distilbert-base-uncased", _MASKED),
         Workload("gpt2", "openai-community/gpt2", _MASKED, options={"use_cache": False}),
         Workload("vit", "google/vit-base-patch16-224", image, architecture=_CLASSIFIER),
+        Workload("resnet50", "microsoft/resnet-50", image, architecture=_CLASSIFIER),
         Workload(
             "mobilenetv2",
             None,
