@@ -9,8 +9,9 @@ from numbers import Integral
 import onnx
 
 from treadle import relax, tir
-from treadle.dtype import INT64, DataType
-from treadle.errors import BadKeyError, BadValueError, UnsupportedError
+from treadle.dtype import DataType
+from treadle.errors import BadValueError, UnsupportedError
+from treadle.frontend.building.naming import NamedSizes, refuse_unknown
 from treadle.frontend.onnx.reading import read_dtype
 from treadle.ir.names import NameSupply
 
@@ -22,13 +23,9 @@ class Signature:
     """Makes parameters, and remembers the sizes that they name."""
 
     def __init__(self, pinned: Mapping[str, int], sanitize: bool) -> None:
-        for name, size in pinned.items():
-            if not isinstance(size, Integral) or not 0 <= size < 2**63:
-                raise BadValueError(f"the size {name} must be a count, not {size!r}")
-        self._pinned = pinned
+        self._sizes = NamedSizes(pinned)
         self._sanitize = sanitize
         self._names = NameSupply()
-        self._sizes: dict[str, tir.PrimExpr] = {}
 
     def inputs(
         self,
@@ -37,7 +34,7 @@ class Signature:
         dtypes: str | Mapping[str, str],
     ) -> dict[str, relax.Var]:
         """`shapes` overrides what the model declares, and `dtypes` fills in what it does not."""
-        _refuse_unknown("input", list(shapes), [info.name for info in inputs])
+        refuse_unknown("input", list(shapes), [info.name for info in inputs])
         given = {i.name: shapes[i.name] if i.name in shapes else _declared_shape(i) for i in inputs}
         taken = NameSupply(n for shape in given.values() for n in shape if isinstance(n, str))
         params = {}
@@ -51,7 +48,7 @@ class Signature:
             ]
             fallback = dtypes if isinstance(dtypes, str) else dtypes.get(name, "float32")
             params[name] = self.parameter(name, shape, read_dtype(code) if code else fallback)
-        _refuse_unknown("size", list(self._pinned), list(self._sizes))
+        self._sizes.refuse_unused()
         return params
 
     def parameter(self, name: str, shape: Sequence[tir.PrimExpr], dtype: str) -> relax.Var:
@@ -61,14 +58,7 @@ class Signature:
         return relax.Var(name, relax.TensorStructInfo(shape, DataType(dtype)))
 
     def _size(self, extent: Extent) -> tir.PrimExpr:
-        if not isinstance(extent, str):
-            return tir.index(extent)
-        if extent not in self._sizes:
-            pinned = self._pinned.get(extent)
-            self._sizes[extent] = (
-                tir.SizeVar(extent, INT64) if pinned is None else tir.index(pinned)
-            )
-        return self._sizes[extent]
+        return self._sizes(extent) if isinstance(extent, str) else tir.index(extent)
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> Sequence[Extent]:
@@ -85,10 +75,3 @@ def _is_unknown(extent: Extent) -> bool:
     if isinstance(extent, str):
         return extent in ("", "?", "*", "-1", "None")
     return extent is None or (isinstance(extent, Integral) and extent < 0)
-
-
-def _refuse_unknown(kind: str, given: Sequence[str], known: Sequence[str]) -> None:
-    for name in given:
-        if name not in known:
-            listed = ", ".join(known) or "none"
-            raise BadKeyError(f"the model has no {kind} named {name!r}; it has {listed}")
