@@ -14,7 +14,7 @@ def differences(
     path: Path, feed: Mapping[str, np.ndarray], results: Mapping[str, np.ndarray]
 ) -> dict[str, float]:
     """For each output, how far it is from ONNX Runtime's."""
-    if path.suffix.lower() == ".py" or is_artifact(path):
+    if path.suffix.lower() in (".py", ".pt2") or is_artifact(path):
         raise BadValueError(f"--check needs an ONNX model, not {path}")
     try:
         import onnxruntime

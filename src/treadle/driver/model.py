@@ -21,9 +21,9 @@ def compile(
 ) -> Model:
     """Compile a model to native code.
 
-    `source` is the path of an ONNX or TVMScript file, `hf://owner/repo/file`, an
-    `onnx.ModelProto` or an `IRModule`. `dims` pins named sizes; the others stay symbolic, and the
-    one compilation serves every value of them.
+    `source` is the path of an ONNX, `.pt2` or TVMScript file, `hf://owner/repo/file`, an
+    `onnx.ModelProto`, a `torch.export.ExportedProgram` or an `IRModule`. `dims` pins named sizes;
+    the others stay symbolic, and the one compilation serves every value of them.
     """
     if not isinstance(dims, Mapping | None):
         raise BadTypeError(f"`dims` is a dict from a size's name to its value, not {dims!r}")

@@ -6,12 +6,13 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping
+from importlib.util import find_spec
 from numbers import Integral
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from treadle import tir
-from treadle.errors import BadKeyError, BadTypeError, BadValueError, Error
+from treadle.errors import BadKeyError, BadTypeError, BadValueError, Error, UnsupportedError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.late import late
 from treadle.ir.module import IRModule
@@ -23,10 +24,12 @@ from treadle.runtime.model import ENTRY
 
 _HUB = "hf://"
 
-# These import onnx and huggingface_hub, which are slow to load.
+# These import onnx, torch and huggingface_hub, which are slow to load.
 _read_onnx = late("treadle.frontend.onnx:read_model")
 _external_files = late("treadle.frontend.onnx.files:external_files")
 _from_onnx = late("treadle.frontend.onnx:from_onnx")
+_read_program = late("treadle.frontend.torch:read_program")
+_from_program = late("treadle.frontend.torch:from_exported_program")
 _download = late("huggingface_hub:hf_hub_download")
 
 
@@ -59,17 +62,30 @@ def import_source(source: Any, dims: Mapping[str, int]) -> IRModule:
         path = local_path(source)
         if artifact.is_artifact(path):
             raise BadValueError(f"{path} is already compiled: open it with treadle.load")
-        source = _read_script(path) if path.suffix.lower() == ".py" else _read_onnx(path)
+        source = _read(path)
     if isinstance(source, Function):
         source = IRModule({ENTRY: source.without_attr("global_symbol")})
     if isinstance(source, IRModule):
         return _pinned(source, dims)
     if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
         return _from_onnx(source, dims=dims)  # type: ignore[no-any-return]
+    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].export.ExportedProgram):
+        return _from_program(source, dims=dims)  # type: ignore[no-any-return]
     raise BadTypeError(
         f"cannot compile a {type(source).__name__}: give a path, an {_HUB} address, an "
-        "onnx.ModelProto or an IRModule"
+        "onnx.ModelProto, what torch.export.export makes of a PyTorch model, or an IRModule"
     )
+
+
+def _read(path: Path) -> Any:
+    match path.suffix.lower():
+        case ".py":
+            return _read_script(path)
+        case ".pt2":
+            if find_spec("torch") is None:
+                raise UnsupportedError(f"{path} needs PyTorch: pip install 'treadle[torch]'")
+            return _read_program(path)
+    return _read_onnx(path)
 
 
 def _read_script(path: Path) -> IRModule | BaseFunc:

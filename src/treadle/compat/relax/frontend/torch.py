@@ -1,0 +1,3 @@
+"""`tvm.relax.frontend.torch`."""
+
+from treadle.frontend.torch import from_exported_program, from_fx

@@ -1,0 +1,80 @@
+"""A graph, with its inputs and weights, as a module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+from treadle import relax
+from treadle.errors import BadValueError
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.values import Value
+from treadle.frontend.torch.numbers import as_tensor
+from treadle.frontend.torch.signature import Signature
+from treadle.frontend.torch.tensors import as_array, read_dtype
+from treadle.frontend.torch.walk import Graph
+from treadle.ir.module import IRModule
+from treadle.runtime.tensor import Tensor
+
+Returned = Literal["tuple", "tensor if one", "unbound tuple"]
+
+
+def as_module(
+    graph: Graph,
+    signature: Signature,
+    weights: Mapping[fx.Node, torch.Tensor],
+    outputs: Mapping[int, str],
+    *,
+    kept: Collection[fx.Node] = (),
+    returned: Returned = "tuple",
+    check: Callable[[Builder], None] = lambda b: None,
+) -> IRModule:
+    """`outputs` names those of the graph's that are wanted. Weights in `kept` become parameters."""
+    if not outputs:
+        raise BadValueError("the model has no outputs")
+    params, arrays = list(signature.params.values()), []
+    attrs: dict[str, Any] = {"output_names": list(outputs.values()), "num_input": len(params)}
+    values: dict[fx.Node, Any] = {}
+    tied: dict[object, Value] = {}
+    for node, weight in weights.items():
+        if (place := _place(weight)) not in tied and (node.users or node in kept):
+            array = as_array(weight).copy()  # the model must not follow what PyTorch does later
+            if node in kept:
+                info = relax.TensorStructInfo(array.shape, read_dtype(weight.dtype))
+                params.append(relax.Var(node.name, info))
+                arrays.append(Tensor(array))
+            tied[place] = Value.of(params[-1]) if node in kept else Value.constant(array)
+        values[node] = tied.get(place)
+    if kept:
+        attrs["params"] = arrays
+
+    blocks = relax.BlockBuilder()
+    with blocks.function("main", params, attrs):
+        with blocks.dataflow():
+            b = Builder(blocks)
+            values |= signature.arguments(b)
+            check(b)
+            inputs = [
+                values[node] if node in values else signature.number(node.meta.get("val"))
+                for node in graph.module.graph.find_nodes(op="placeholder")
+            ]
+            results = graph(b, inputs)
+            fields = [b.expr(as_tensor(b, results[position])) for position in outputs]
+            result = _returned(blocks, fields, returned)
+        blocks.emit_func_output(result)
+    return blocks.get()
+
+
+def _place(weight: torch.Tensor) -> object:
+    """The same for weights that are tied."""
+    return weight.device, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
+
+
+def _returned(blocks: relax.BlockBuilder, fields: list[relax.Expr], form: Returned) -> relax.Expr:
+    if form == "unbound tuple":
+        return relax.Tuple([blocks.emit_output(field) for field in fields])
+    is_bare = form == "tensor if one" and len(fields) == 1
+    return blocks.emit_output(fields[0] if is_bare else relax.Tuple(fields))

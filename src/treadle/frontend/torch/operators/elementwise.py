@@ -1,0 +1,203 @@
+"""Arithmetic and logic: each element comes from the elements at the same place."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import torch
+
+from treadle import relax, tir
+from treadle.dtype import BOOL, FLOAT32, DataType
+from treadle.frontend.building.arithmetic import expm1, floor_mod, where
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.values import Value
+from treadle.frontend.torch.numbers import as_tensor, kind_of
+from treadle.frontend.torch.registry import Operand, converts
+from treadle.frontend.torch.tensors import read_dtype, torch_dtype
+from treadle.relax import op
+from treadle.tir import PrimExpr, Select, math
+
+_Build = Callable[..., relax.Expr]
+_ON_TRUTHS: dict[_Build, _Build] = {
+    **dict.fromkeys([op.add, op.maximum, op.bitwise_or], op.logical_or),
+    **dict.fromkeys([op.multiply, op.minimum, op.bitwise_and], op.logical_and),
+    op.bitwise_xor: op.logical_xor,
+    op.bitwise_not: op.logical_not,
+}
+
+
+def apply(b: Builder, build: _Build, dtype: DataType, *operands: Operand) -> Value:
+    """A Relax operator, on operands that are first converted to `dtype`."""
+    build = _ON_TRUTHS.get(build, build) if dtype.is_bool else build
+    return b.elementwise(build, None, *(as_tensor(b, x, dtype) for x in operands))
+
+
+def _working(dtype: DataType, *operands: Operand) -> DataType:
+    """PyTorch does not round a number to a short float before it computes with it."""
+    has_number = any(not isinstance(x, Value) or x.dtype != dtype for x in operands)
+    return FLOAT32 if has_number and dtype.is_float and dtype.bits < FLOAT32.bits else dtype
+
+
+def _operator(names: str, build: _Build) -> None:
+    @converts(names)
+    def convert(b: Builder, *operands: Operand, dtype: DataType) -> Value:
+        return apply(b, build, _working(dtype, *operands), *operands)
+
+
+def formula(names: str, element: Callable[..., PrimExpr]) -> None:
+    """Register an operator by what it does to one element of each operand."""
+
+    @converts(names)
+    def convert(b: Builder, *operands: Operand, dtype: DataType) -> Value:
+        tensors = (as_tensor(b, x, _working(dtype, *operands)) for x in operands)
+        return b.map(names.split()[0].partition(".")[0], element, *tensors)
+
+
+def _both(*names: str) -> str:
+    return " ".join(f"{name}.Tensor {name}.Scalar" for name in names)
+
+
+for _name in (
+    *("abs", "exp", "log", "sqrt", "rsqrt", "erf", "sigmoid", "square", "bitwise_not"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh"),
+    "atanh",
+):
+    _operator(_name, getattr(op, _name))
+for _name in ("and", "or", "xor"):
+    _operator(_both(f"bitwise_{_name}", f"__{_name}__"), getattr(op, f"bitwise_{_name}"))
+    _operator(f"logical_{_name}", getattr(op, f"logical_{_name}"))
+_operator("neg", op.negative)
+_operator("logical_not", op.logical_not)
+_operator(_both("mul"), op.multiply)
+_operator("maximum max.other", op.maximum)
+_operator("minimum min.other", op.minimum)
+_operator(_both("fmod"), op.mod)
+_operator("floor_divide floor_divide.Scalar", op.floor_divide)
+_operator(f"{_both('__lshift__')} bitwise_left_shift.Tensor", op.left_shift)
+_operator(f"{_both('__rshift__')} bitwise_right_shift.Tensor", op.right_shift)
+
+for _name in ("log1p", "log2", "log10", "exp2", "atan2", "hypot", "nextafter"):
+    formula(_name, getattr(math, _name))
+formula("expm1", expm1)
+formula(_both("copysign"), math.copysign)
+formula("sign sgn", lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+formula(
+    f"{_both('remainder')} remainder.Scalar_Tensor",
+    lambda x, y: floor_mod(x, y) if x.dtype.is_float else tir.op.floormod(x, y),
+)
+
+
+def _rounding(name: str) -> None:
+    converts(name)(lambda b, x: b.call(getattr(op, name), x) if x.dtype.is_float else x)
+
+
+def _test(name: str) -> None:
+    converts(name)(lambda b, x: b.call(getattr(op, name), x if x.dtype.is_float else _real(b, x)))
+
+
+def _real(b: Builder, x: Value) -> Value:
+    return b.cast(x, FLOAT32)
+
+
+for _name in ("ceil", "floor", "round", "trunc"):
+    _rounding(_name)
+for _name in ("isnan", "isinf", "isfinite"):
+    _test(_name)
+
+
+def _sum(names: str, build: _Build, is_swapped: bool = False) -> None:
+    @converts(names)
+    def convert(
+        b: Builder, x: Operand, y: Operand, alpha: Operand = 1, *, dtype: DataType
+    ) -> Value:
+        x, y = (y, x) if is_swapped else (x, y)
+        dtype = _working(dtype, x, y)
+        return apply(b, build, dtype, x, scaled(b, y, alpha, dtype))
+
+
+def scaled(b: Builder, x: Operand, factor: Operand, dtype: DataType) -> Operand:
+    is_one = isinstance(factor, int | float) and factor == 1
+    return x if is_one else apply(b, op.multiply, dtype, x, factor)
+
+
+_sum(_both("add"), op.add)
+_sum(_both("sub"), op.subtract)
+_sum(_both("rsub"), op.subtract, is_swapped=True)
+
+
+@converts(f"{_both('div', 'true_divide')} div.Tensor_mode div.Scalar_mode")
+def divide(
+    b: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = None, dtype: DataType
+) -> Value:
+    build = op.floor_divide if rounding_mode == "floor" else op.divide
+    result = apply(b, build, _working(dtype, x, y), x, y)
+    return b.call(op.trunc, result) if rounding_mode == "trunc" and dtype.is_float else result
+
+
+@converts("reciprocal")
+def reciprocal(b: Builder, x: Value, *, dtype: DataType) -> Value:
+    return apply(b, op.divide, dtype, 1, x)
+
+
+@converts("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
+def power(b: Builder, base: Operand, exponent: Operand, *, dtype: DataType) -> Value:
+    if isinstance(exponent, float) and abs(exponent) == 0.5:
+        return apply(b, op.sqrt if exponent > 0 else op.rsqrt, dtype, base)
+    return apply(b, op.power, _working(dtype, base, exponent), base, exponent)
+
+
+def _promoted(x: Operand, y: Operand) -> DataType:
+    """PyTorch's rule, in which numbers count for less than tensors, and scalars than arrays."""
+
+    def specimen(operand: Operand) -> object:
+        dtype = torch_dtype(kind_of(operand))
+        if isinstance(operand, Value):
+            return torch.zeros([1] * min(operand.rank, 1), dtype=dtype, device="meta")
+        return 1.0 if dtype.is_floating_point else True if dtype == torch.bool else 1
+
+    return read_dtype(torch.result_type(specimen(x), specimen(y)))
+
+
+def _comparison(name: str, build: _Build) -> None:
+    converts(_both(name))(lambda b, x, y: apply(b, build, _promoted(x, y), x, y))
+
+
+_comparison("eq", op.equal)
+_comparison("ne", op.not_equal)
+_comparison("lt", op.less)
+_comparison("le", op.less_equal)
+_comparison("gt", op.greater)
+_comparison("ge", op.greater_equal)
+
+
+@converts("where.self where.Scalar where.ScalarSelf where.ScalarOther")
+def choose(b: Builder, condition: Value, x: Operand, y: Operand, *, dtype: DataType) -> Value:
+    return where(b, b.cast(condition, BOOL), as_tensor(b, x, dtype), as_tensor(b, y, dtype))
+
+
+@converts(_both("masked_fill"))
+def masked_fill(b: Builder, x: Value, mask: Value, fill: Operand) -> Value:
+    return choose(b, mask, fill, x, dtype=x.dtype)
+
+
+@converts("clamp clamp.Tensor clip clip.Tensor hardtanh clamp_min clamp_min.Tensor")
+def clamp(
+    b: Builder, x: Value, low: Operand | None, high: Operand | None = None, *, dtype: DataType
+) -> Value:
+    for bound, build in (low, op.maximum), (high, op.minimum):
+        x = x if bound is None else apply(b, build, dtype, x, bound)
+    return x
+
+
+@converts("clamp_max clamp_max.Tensor")
+def clamp_above(b: Builder, x: Value, high: Operand, *, dtype: DataType) -> Value:
+    return clamp(b, x, None, high, dtype=dtype)
+
+
+def _skipping_nan(is_better: Callable[..., PrimExpr]) -> Callable[..., PrimExpr]:
+    return lambda x, y: Select(tir.op.any(is_better(x, y), tir.op.not_equal(y, y)), x, y)
+
+
+formula("fmax", _skipping_nan(operator.gt))
+formula("fmin", _skipping_nan(operator.lt))

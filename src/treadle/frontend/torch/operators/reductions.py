@@ -1,0 +1,151 @@
+"""Operators that sum or compare along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import inf
+
+from treadle import relax
+from treadle.dtype import BOOL, INT32, INT64, DataType
+from treadle.frontend.building.arithmetic import subtract
+from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.gathering import gather
+from treadle.frontend.building.statistics import Over, log_sum_exp
+from treadle.frontend.building.values import Value
+from treadle.frontend.torch.numbers import computed, plain
+from treadle.frontend.torch.operators.elementwise import apply, power, scaled
+from treadle.frontend.torch.operators.shapes import axis_of, flatten, unsqueeze, with_rank
+from treadle.frontend.torch.registry import Ints, converts
+from treadle.relax import op
+from treadle.te.topi import sets
+from treadle.te.topi.shapes import ONE, size
+
+_Build = Callable[..., relax.Expr]
+_Dims = Ints | int | None
+
+
+def _over(b: Builder, x: Value, dims: _Dims, keep: bool) -> Over:
+    """To name no axis is to name all."""
+    named = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return Over(b, sorted(x.axis(dim) for dim in named if x.rank), keep)
+
+
+def _reduction(names: str, formula: Callable[[Over, Value], Value]) -> None:
+    @converts(names)
+    def convert(
+        b: Builder, x: Value, dims: _Dims = None, keep: bool = False, *, dtype: DataType
+    ) -> Value:
+        return formula(_over(b, x, dims, keep), b.cast(x, INT32 if dtype == BOOL else dtype))
+
+
+_reduction("sum sum.dim_IntList", lambda over, x: over(op.sum, x))
+_reduction("mean mean.dim", lambda over, x: over(op.mean, x))
+_reduction("prod prod.dim_int", lambda over, x: over(op.prod, x))
+_reduction("max amax", lambda over, x: over(op.max, x))
+_reduction("min amin", lambda over, x: over(op.min, x))
+_reduction("logsumexp", log_sum_exp)
+
+
+def _quantifier(name: str, build: _Build) -> None:
+    @converts(f"{name} {name}.dim {name}.dims")
+    def convert(b: Builder, x: Value, dims: _Dims = None, keep: bool = False) -> Value:
+        """Here an empty list names no axis."""
+        over = Over(b, []) if dims == [] else _over(b, x, dims, keep)
+        return b.cast(over(build, b.cast(b.cast(x, BOOL), INT64)), BOOL)
+
+
+_quantifier("any", op.sum)
+_quantifier("all", op.prod)
+
+
+def _extreme(name: str, value: _Build, place: _Build) -> None:
+    @converts(f"arg{name}")
+    def position(b: Builder, x: Value, dim: int | None, keep: bool) -> Value:
+        x = b.cast(x, INT32) if x.dtype == BOOL else x
+        if dim is not None and x.rank:
+            return b.call(place, x, dim, keep)
+        return b.reshape(b.call(place, flatten(b, x, 0, -1), 0), [ONE] * x.rank if keep else [])
+
+    @converts(f"{name}.dim")
+    def both(b: Builder, x: Value, dim: int, keep: bool) -> list[Value]:
+        x = b.cast(x, INT32) if x.dtype == BOOL else x
+        return [_over(b, x, dim, keep)(value, x), position(b, x, dim, keep)]
+
+
+_extreme("max", op.max, op.argmax)
+_extreme("min", op.min, op.argmin)
+
+
+@converts("median median.dim")
+def median(b: Builder, x: Value, dim: int | None = None, keep: bool = False) -> list[Value] | Value:
+    if dim is None:
+        return b.call(op.median, x)
+    both = op.median(b.expr(with_rank(b, x, 1)), [dim], keep and x.rank > 0)
+    return list(map(Value.of, b.fields(b.emit(both))))
+
+
+def _running(name: str) -> None:
+    @converts(name)
+    def convert(b: Builder, x: Value, dim: int, *, dtype: DataType) -> Value:
+        x = b.cast(x, dtype)
+        return b.call(getattr(op, name), b.precise(x), axis_of(x, dim)) if x.rank else x
+
+
+_running("cumsum")
+_running("cumprod")
+
+
+def _variance(b: Builder, x: Value, dims: _Dims, correction: float | None, keep: bool) -> Value:
+    over, x = _over(b, x, dims, keep), b.precise(x)
+    spread = over(op.variance, x) if over.axes else subtract(b, x, x)
+    if correction == 0:
+        return spread
+    count = plain(b.simplify(size(x.shape[axis] for axis in over.axes)))
+    free = computed(b, "sub", [count, 1 if correction is None else correction])
+    total = scaled(b, spread, count, x.dtype)
+    return apply(b, op.divide, x.dtype, total, computed(b, "max", [free, 0]))
+
+
+def _spread(name: str, finish: Callable[[Builder, Value], Value], has_mean: bool) -> None:
+    @converts(f"{name}.correction")
+    def convert(
+        b: Builder, x: Value, dims: _Dims, *, correction: float | None, keepdim: bool
+    ) -> list[Value] | Value:
+        result = finish(b, _variance(b, x, dims, correction, keepdim))
+        return [result, _over(b, x, dims, keepdim)(op.mean, x)] if has_mean else result
+
+    @converts(f"{name}.dim")
+    def by_bias(b: Builder, x: Value, dims: _Dims, unbiased: bool, keep: bool) -> object:
+        return convert(b, x, dims, correction=int(unbiased), keepdim=keep)
+
+    converts(name)(lambda b, x, unbiased: by_bias(b, x, None, unbiased, False))
+
+
+for _suffix in ("", "_mean"):
+    _spread(f"var{_suffix}", lambda b, x: x, bool(_suffix))
+    _spread(f"std{_suffix}", lambda b, x: b.call(op.sqrt, x), bool(_suffix))
+
+
+@converts("linalg_vector_norm")
+def norm(b: Builder, x: Value, p: float, dims: _Dims, keep: bool, *, dtype: DataType) -> Value:
+    over, x = _over(b, x, dims, keep), b.call(op.abs, b.precise(b.cast(x, dtype)))
+    if p == 0:
+        return over(op.sum, b.cast(b.cast(x, BOOL), x.dtype))
+    if abs(p) == inf:
+        return over(op.max if p > 0 else op.min, x)
+    return power(b, over(op.sum, power(b, x, p, dtype=x.dtype)), 1 / p, dtype=x.dtype)
+
+
+@converts("cdist _cdist_forward")
+def distances(b: Builder, x: Value, y: Value, p: float, method: int | None) -> Value:
+    gaps = subtract(b, unsqueeze(b, x, -2), unsqueeze(b, y, -3))
+    return norm(b, gaps, p, -1, False, dtype=x.dtype)
+
+
+@converts("pdist _pdist_forward")
+def pairwise_distances(b: Builder, x: Value, p: float) -> Value:
+    """Between each row and those after it."""
+    rows = x.shape[0]
+    pairs = b.call(op.triu, b.stretch(b.scalar(True, BOOL), [rows, rows]), 1)
+    places = b.kernel(sets.nonzero, flatten(b, pairs, 0, -1), b.extent(rows * (rows - 1) // 2))
+    return gather(b, flatten(b, distances(b, x, x, p, None), 0, -1), flatten(b, places, 0, -1))

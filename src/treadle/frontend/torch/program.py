@@ -1,0 +1,138 @@
+"""An exported program as a module."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+from treadle.frontend.building.refusal import refuse
+from treadle.frontend.torch.conditions import dim_names, require_conditions
+from treadle.frontend.torch.function import Returned, as_module
+from treadle.frontend.torch.signature import SYMBOLIC_NUMBERS, Signature, symbolic_axes
+from treadle.frontend.torch.survey import decompositions, is_supported, refuse_unsupported
+from treadle.frontend.torch.walk import Custom, Graph
+from treadle.ir.module import IRModule
+from treadle.tir import PrimExpr
+
+_WEIGHTS = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
+
+
+def read_program(path: str | os.PathLike[str]) -> ExportedProgram:
+    """A file that `torch.export.save` wrote. It may hold pickles, so it must be trusted."""
+    try:
+        zipfile.ZipFile(path).close()  # PyTorch would log a page about a file that is no archive
+        return torch.export.load(path)
+    except Exception as error:  # its reader raises whatever it runs into
+        raise BadValueError(f"cannot read {path} as an exported program: {error}") from error
+
+
+def from_exported_program(
+    exported_program: ExportedProgram,
+    *,
+    keep_params_as_input: bool = False,
+    unwrap_unit_return_tuple: bool = False,
+    no_bind_return_tuple: bool = False,
+    custom_convert_map: Custom | None = None,
+    run_ep_decomposition: bool = True,
+    dims: Mapping[str, int] | None = None,
+    extents: Sequence[Sequence[PrimExpr | str]] = (),
+) -> IRModule:
+    """Convert a program to a module whose function `main` is one dataflow block.
+
+    It takes the tensors among the inputs, flattened, and returns a tuple of the outputs. With
+    `keep_params_as_input` the parameters follow the inputs, and their values are the attribute
+    `params`. Unless `run_ep_decomposition` is off, an operator that has no converter is decomposed.
+    `dims` pins named sizes. `extents` has, for each input, what to call its symbolic extents.
+    """
+    if not isinstance(program := exported_program, ExportedProgram):
+        raise BadTypeError(f"expected a torch.export.ExportedProgram, not {type(program).__name__}")
+    graph = Graph(program.graph_module, custom_convert_map or {})
+    if run_ep_decomposition and not is_supported(graph):
+        program = _decomposed(program, graph)
+        graph = Graph(program.graph_module, graph.custom)
+    refuse_unsupported(graph)
+
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+    others = [
+        n.name for n, spec in specs.items() if spec.kind not in (*_WEIGHTS, InputKind.USER_INPUT)
+    ]
+    refuse("the model", {"an input that is an object or an effect": others} if others else {})
+    stored = {**program.state_dict, **program.constants}
+    weights = {node: stored[spec.target] for node, spec in specs.items() if spec.kind in _WEIGHTS}
+    parameters = {node for node, spec in specs.items() if spec.kind == InputKind.PARAMETER}
+    inputs = [node for node in placeholders if node not in weights]
+    fed = [n for n in inputs if isinstance(n.meta.get("val"), (torch.Tensor, *SYMBOLIC_NUMBERS))]
+    signature = Signature(fed, dim_names(program, inputs) | _labels(fed, extents), dims or {})
+    returned: Returned = "tensor if one" if unwrap_unit_return_tuple else "tuple"
+    return as_module(
+        graph,
+        signature,
+        weights,
+        _outputs(program),
+        kept=parameters if keep_params_as_input else (),
+        returned="unbound tuple" if no_bind_return_tuple else returned,
+        check=lambda b: require_conditions(b, program, inputs, signature),
+    )
+
+
+def _decomposed(program: ExportedProgram, graph: Graph) -> ExportedProgram:
+    """Tracing it again also turns each write to a tensor or a view into a new tensor."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code
+            return program.run_decompositions(decompositions(graph.custom))
+    except Exception as error:  # a decomposition may raise anything
+        try:
+            refuse_unsupported(graph)
+        except UnsupportedError as listed:
+            raise UnsupportedError(f"{listed}\nPyTorch could not decompose it: {error}") from error
+        raise
+
+
+def _labels(fed: Sequence[fx.Node], extents: Sequence[Sequence[PrimExpr | str]]) -> dict[str, Any]:
+    return {
+        expr.name: given[axis]
+        for node, given in zip(fed, extents, strict=False)
+        for axis, expr in symbolic_axes(node.meta["val"]).items()
+        if expr.is_Symbol
+    }
+
+
+def _outputs(program: ExportedProgram) -> dict[int, str]:
+    """By position in the graph. One that lies in a dict, or in a named field, is named for that."""
+    positions = []
+    for position, spec in enumerate(program.graph_signature.output_specs):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            positions.append(position)
+        elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+            message = f"the model writes to its input {spec.target!r}, but a compiled one will not"
+            warnings.warn(message, stacklevel=3)
+        else:
+            raise UnsupportedError(
+                f"the model changes {spec.target!r} as it runs, but a compiled one keeps no state: "
+                "call its `eval()`, or make that an input and an output"
+            )
+    results = program.graph.output_node().args[0]
+    nested = pytree.tree_unflatten(positions, program.call_spec.out_spec)
+    return {
+        position: _output_name(path)
+        for path, position in pytree.tree_leaves_with_path(nested)
+        if not isinstance(results[position], str | None)
+    }
+
+
+def _output_name(path: pytree.KeyPath) -> str:
+    if all(isinstance(key, pytree.SequenceKey) for key in path):
+        return "output"
+    return ".".join(str(key).strip("[].'") for key in path)

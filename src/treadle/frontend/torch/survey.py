@@ -1,0 +1,75 @@
+"""Finds what in a graph has no converter: first to decompose it, then to list what is left."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch.utils._pytree import tree_leaves
+
+from treadle.frontend.building.refusal import refuse
+from treadle.frontend.torch import operators  # noqa: F401 (fills the registry)
+from treadle.frontend.torch.registry import CONVERTERS, LEFT_OUT, name_of
+from treadle.frontend.torch.tensors import DTYPES
+from treadle.frontend.torch.walk import Graph, calls
+
+
+def decompositions(custom: Container[str] = ()) -> dict[Any, Callable[..., Any]]:
+    """PyTorch's own, of the operators that have no converter. The rest stay whole."""
+    table = {op: rule for op, rule in decomposition_table.items() if _is_plain(op)}
+    table |= torch.export.default_decompositions().materialize()
+    return {
+        op: rule
+        for op, rule in table.items()
+        if name_of(op) not in CONVERTERS and op.__name__ not in custom
+    }
+
+
+def _is_plain(op: Any) -> bool:
+    """Whether it is an operator whose results follow from its operands, which it leaves alone."""
+    is_aten = isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"
+    return (
+        is_aten and not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
+    )
+
+
+def is_supported(graph: Graph) -> bool:
+    return not _missing(graph)
+
+
+def refuse_unsupported(graph: Graph) -> None:
+    refuse("the model", _missing(graph))
+
+
+def _missing(graph: Graph) -> dict[str, list[str]]:
+    missing = defaultdict(list)
+    for node in [*graph.module.graph.find_nodes(op="placeholder"), *calls(graph.module)]:
+        problems = _of_tensors(node)
+        if node.op == "call_function" and node.target.__name__ not in graph.custom:
+            problems |= _of_call(node)
+        for problem in problems:
+            missing[problem].append(node.name)
+    return missing
+
+
+def _of_tensors(node: fx.Node) -> set[str]:
+    if node.op == "placeholder" and not node.users:
+        return set()
+    tensors = [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+    return {
+        *(f"element type {x.dtype}" for x in tensors if x.dtype not in DTYPES),
+        *(f"layout {x.layout}" for x in tensors if x.layout != torch.strided),
+    }
+
+
+def _of_call(node: fx.Node) -> set[str]:
+    name = name_of(node.target)
+    if name == "higher_order::wrap_with_autocast" and node.args[2]:
+        return {"autocast"}  # its casts are in no graph until PyTorch has traced that again
+    if name not in CONVERTERS:
+        return {f"operator {name}" + (f", as {LEFT_OUT[name]}" if name in LEFT_OUT else "")}
+    return {f"argument {unread} of {name}" for unread in CONVERTERS[name].arguments(node)[2]}
