@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from tvm.relax.frontend.torch import from_exported_program, from_fx
 
 import treadle
 import tvm
 from treadle.errors import BadKeyError, BadTypeError, BadValueError, UnsupportedError
 from tvm import relax
-from tvm.relax.frontend.torch import from_exported_program, from_fx
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # PyTorch's, about its own code
 

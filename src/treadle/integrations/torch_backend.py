@@ -1,0 +1,179 @@
+"""The back end of `torch.compile(model, backend="treadle")`.
+
+PyTorch hands over graphs whose weights are inputs, and may change a weight between two calls. So
+weights are read on every call, unless `options={"freeze": True}` lets them be packed as constants.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from treadle.driver.model import compile
+from treadle.errors import BadKeyError, UnsupportedError
+from treadle.frontend.torch.function import as_module
+from treadle.frontend.torch.signature import SYMBOLIC_NUMBERS, Signature, symbolic_axes
+from treadle.frontend.torch.survey import decompositions, refuse_unsupported
+from treadle.frontend.torch.tensors import as_array, as_tensor
+from treadle.frontend.torch.walk import Graph
+from treadle.runtime.model import Model
+
+_DEFAULTS = {"freeze": False, "target": "cpu", "cache": True}
+
+
+def backend(
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Gradients, if they are asked for, are PyTorch's own. It computes the graph again for them."""
+    if unknown := (options or {}).keys() - _DEFAULTS.keys():
+        raise BadKeyError(f"there is no option {min(unknown)!r}; there are {list(_DEFAULTS)}")
+    trace = aot_autograd(
+        fw_compiler=lambda graph, _: _Compiled(graph, **{**_DEFAULTS, **(options or {})}),
+        bw_compiler=lambda graph, _: torch._functorch.aot_autograd.make_boxed_func(graph.forward),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions(),
+    )
+    with functorch_config.patch(activation_memory_budget=0):  # so that no step has to be kept
+        return trace(module, examples)  # type: ignore[no-any-return]
+
+
+class _Compiled:
+    """A graph of ATen operators, called as PyTorch calls it: with a list that it may empty."""
+
+    _boxed_call = True
+
+    def __init__(self, module: fx.GraphModule, freeze: bool, **options: Any) -> None:
+        self._options, self._lock = options, threading.Lock()
+        self._results = module.graph.output_node().args[0]
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._views, self._computed = _split(module.graph)
+        self._attributes = {
+            node: operator.attrgetter(node.target)(module)
+            for node in self._views
+            if node.op == "get_attr"
+        }
+        self._graph = Graph(_with_outputs(module, self._computed))
+        refuse_unsupported(self._graph)
+        weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        self._freezable = list(weights) if freeze else []
+        self._variant: _Variant | None = None
+
+    def __call__(self, args: list[Any]) -> Any:
+        values = dict(zip(self._placeholders, args, strict=True)) | self._attributes
+        if self._computed:
+            for node, array in zip(self._computed, self._variant_for(args)(args), strict=True):
+                values[node] = _as_traced(array, node.meta["val"])
+        for node in self._views:
+            if node.op == "call_function":
+                given, named = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*given, **named)
+        return fx.node.map_arg(self._results, values.__getitem__)
+
+    def _variant_for(self, args: Sequence[Any]) -> _Variant:
+        """A frozen weight that is seen to change is an ordinary input from then on."""
+        with self._lock:
+            if self._variant is None:
+                frozen = [n for n in self._freezable if not args[n].is_inference()]
+            else:
+                frozen = self._variant.unchanged(args)
+            if self._variant is None or len(frozen) < len(self._variant.frozen):
+                self._variant = _Variant(self._graph, args, frozen, self._options)
+            return self._variant
+
+
+class _Variant:
+    """A graph compiled with the arguments at the positions `frozen` as constants."""
+
+    def __init__(
+        self, graph: Graph, args: Sequence[Any], frozen: Sequence[int], options: Mapping[str, Any]
+    ) -> None:
+        for tensor in args:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+                raise UnsupportedError(f"the tensors must be on the CPU, not on {tensor.device}")
+        nodes = graph.module.graph.find_nodes(op="placeholder")
+        fixed = [n for n in frozen if not symbolic_axes(nodes[n].meta["val"])]
+        # Holding a tensor's storage keeps its address from being given to another.
+        self.frozen = {n: (_stamp(args[n]), args[n].untyped_storage()) for n in fixed}
+        tensors = [n for n, x in enumerate(args) if isinstance(x, torch.Tensor) and n not in fixed]
+        extents = {e for n in tensors for e in symbolic_axes(nodes[n].meta["val"]).values()}
+        self._fed = tensors + [
+            n
+            for n, node in enumerate(nodes)
+            if isinstance(traced := node.meta.get("val"), SYMBOLIC_NUMBERS)
+            and traced.node.expr not in extents
+            and traced.node.expr.free_symbols
+            and node.users
+        ]
+        signature = Signature([nodes[n] for n in self._fed], {}, {})
+        count = len(graph.module.graph.output_node().args[0])
+        weights, outputs = {nodes[n]: args[n] for n in fixed}, dict.fromkeys(range(count), "output")
+        self._model: Model = compile(as_module(graph, signature, weights, outputs), **options)
+
+    def unchanged(self, args: Sequence[Any]) -> list[int]:
+        return [n for n, (stamp, _) in self.frozen.items() if _stamp(args[n]) == stamp]
+
+    def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
+        given = (args[n] for n in self._fed)
+        results = self._model(*(as_array(x) if torch.is_tensor(x) else np.array(x) for x in given))
+        return results if isinstance(results, tuple) else [results]
+
+
+def _stamp(weight: torch.Tensor) -> tuple[int, int]:
+    return weight.data_ptr(), -1 if weight.is_inference() else weight._version
+
+
+def _split(graph: fx.Graph) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The views and the arithmetic on sizes that end a graph, and the results that they start from.
+
+    PyTorch makes those views itself, so that outputs share memory just as they would without us.
+    """
+    needed, views, computed = set(graph.output_node().all_input_nodes), [], []
+    for node in reversed(graph.nodes):
+        if node in needed and node.op != "placeholder":
+            if node.op == "get_attr" or _is_free(node):
+                views.append(node)
+                needed.update(node.all_input_nodes)
+            else:
+                computed.append(node)
+    return views[::-1], computed[::-1]
+
+
+def _is_free(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_free(node.args[0])
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target.is_view) or node.target is torch.ops.aten.sym_size.int
+    return not isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _with_outputs(module: fx.GraphModule, outputs: Sequence[fx.Node]) -> fx.GraphModule:
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph.graph_copy(module.graph, copies)
+    graph.output([copies[node] for node in outputs])
+    graph.eliminate_dead_code()
+    return fx.GraphModule(module, graph)
+
+
+def _as_traced(array: Any, traced: Any) -> Any:
+    """A result with its axes in the order in memory that the code after it was traced for."""
+    if not isinstance(traced, torch.Tensor):
+        return array.item()
+    order = _memory_order(traced)
+    restored = sorted(range(len(order)), key=order.__getitem__)
+    return as_tensor(array).permute(order).contiguous().permute(restored).detach()
+
+
+def _memory_order(traced: torch.Tensor) -> list[int]:
+    """By the sizes of the example, since to compare symbols would add to PyTorch's guards."""
+    strides = [n if isinstance(n, int) else n.node.hint or math.inf for n in traced.stride()]
+    return sorted(range(traced.ndim), key=lambda axis: -strides[axis])

@@ -1,0 +1,63 @@
+"""`torch.compile`, with Treadle as its back end."""
+
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from treadle.integrations.torch_backend import backend
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+def test_the_entry_point_names_the_back_end():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    value = project["entry-points"]["torch_dynamo_backends"]["treadle"]
+    assert EntryPoint("treadle", value, "torch_dynamo_backends").load() is backend
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_sizes_and_weights_may_change(freeze):
+    network = nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.GELU()).eval()
+    compiled = torch.compile(network, backend=backend, options={"freeze": freeze})
+    for rows in 2, 3, 5:
+        x = torch.randn(rows, 4)
+        assert_close(compiled(x), network(x))
+    network[0].weight.mul_(-2)
+    assert_close(compiled(x), network(x))
+
+
+def test_writes_views_and_breaks_are_as_in_pytorch():
+    def step(x, total):
+        total += x.sum(0)
+        y = x.T * 2
+        if y.sum() > 0:
+            y = y + 1
+        return y, y[0], x[1]
+
+    x, totals = torch.rand(3, 4), [torch.ones(4), torch.ones(4)]
+    results = torch.compile(step, backend=backend)(x, totals[0])
+    assert_close(results, step(x, totals[1]), check_stride=True)
+    assert_close(*totals)
+    assert results[1].data_ptr() == results[0].data_ptr()
+    assert results[2].data_ptr() == x[1].data_ptr()
+
+
+def test_gradients_are_right():
+    network, x = nn.Sequential(nn.Linear(4, 3), nn.Tanh()), torch.randn(2, 4)
+    runs = torch.compile(network, backend=backend), network
+    assert_close(*(torch.autograd.grad(run(x).sum(), [*network.parameters()]) for run in runs))
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(RuntimeError, match="no option 'frieze'"):
+        torch.compile(lambda x: x + 1, backend=backend, options={"frieze": True})(torch.ones(2))
