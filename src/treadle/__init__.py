@@ -10,6 +10,7 @@ from treadle.errors import Error
 
 if TYPE_CHECKING:
     from treadle import onnx_backend
+    from treadle.backend.library import export_library
     from treadle.driver.model import compile
     from treadle.integrations.onnx_session import InferenceSession
     from treadle.runtime.model import Model, load
@@ -21,6 +22,7 @@ __all__ = [
     "InferenceSession",
     "Model",
     "compile",
+    "export_library",
     "load",
     "onnx_backend",
     "set_num_threads",
@@ -28,6 +30,7 @@ __all__ = [
 
 _HOMES = {
     "compile": "treadle.driver.model",
+    "export_library": "treadle.backend.library",
     "InferenceSession": "treadle.integrations.onnx_session",
     "Model": "treadle.runtime.model",
     "load": "treadle.runtime.model",

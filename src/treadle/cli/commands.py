@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+import treadle
 from treadle.cli import profile, stage, tune
 from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims, save_arrays
 from treadle.cli.opening import locate, open_model
@@ -74,26 +75,30 @@ def run(
     "compile",
     epilog=examples(
         "compile model.onnx -o model.treadle",
-        "compile model.onnx --dim batch_size=1 -o model.treadle",
+        "compile model.onnx --dim batch_size=1 -o model.so",
+        "compile model.onnx --target 'llvm -mtriple=aarch64-linux-gnu' -o model.so",
     ),
 )
 def compile_model(
     source: Source,
     dim: Dims = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the model as a .treadle file.")
+        Path | None,
+        typer.Option("--output", "-o", help="Save as a .treadle file, or a .so with a C header."),
     ] = None,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
     as_json: Json = False,
 ) -> None:
-    """Compile a model into the cache, or to a file that runs without the compiler."""
+    """Compile a model into the cache, or to a file that runs without the compiler or Python."""
     dims, path = parse_dims(dim or []), locate(source)
     start = time.perf_counter()
     model = open_model(path, dims, target, threads, cache)
     summary: dict[str, Any] = {"seconds": time.perf_counter() - start}
-    if output:
+    if output and output.suffix == ".so":
+        summary |= {"saved": str(output), "header": str(treadle.export_library(model, output))}
+    elif output:
         model.save(output)
         summary["saved"] = str(output)
     report = {

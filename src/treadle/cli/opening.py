@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import treadle
 from treadle.errors import BadKeyError, BadValueError
 from treadle.ir.late import late
-from treadle.runtime.artifact import is_artifact
+from treadle.runtime.artifact import is_artifact, read
 
 if TYPE_CHECKING:
     from treadle.driver.kernels import Kernels
@@ -34,7 +34,7 @@ def open_model(
     if not (is_artifact(path) or path.suffix == ".treadle"):
         with progress_bar():
             return treadle.compile(path, target=target, dims=dims, cache=cache)
-    model = treadle.load(path)
+    model = treadle.Model(read(path))  # not loaded yet: it may be for another machine
     require_sizes(model, dims)
     return model
 

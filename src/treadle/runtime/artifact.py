@@ -25,7 +25,7 @@ _CHUNK_BYTES = 1 << 16
 DRAFT_SUFFIX = ".partial"
 
 
-def _checked_path(path: object) -> Path:
+def checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise BadTypeError(f"expected the path of a file, not {type(path).__name__}")
     if "\0" in str(path) or (os.path.exists(path) and not os.path.isfile(path)):
@@ -58,7 +58,7 @@ def save(executable: Executable, path: str | os.PathLike[str], is_durable: bool 
     checksum = 0
     for piece in pieces:
         checksum = zlib.crc32(piece, checksum)
-    draft = _checked_path(path).parent / f".{os.urandom(16).hex()}{DRAFT_SUFFIX}"
+    draft = checked_path(path).parent / f".{os.urandom(16).hex()}{DRAFT_SUFFIX}"
     try:
         with draft.open("xb") as file:
             file.writelines([_PREFIX.pack(MAGIC, VERSION, checksum), *pieces])
@@ -76,7 +76,7 @@ def save(executable: Executable, path: str | os.PathLike[str], is_durable: bool 
 def is_artifact(path: str | os.PathLike[str]) -> bool:
     """Whether this is a file that starts as a saved model does."""
     try:
-        with _checked_path(path).open("rb") as file:
+        with checked_path(path).open("rb") as file:
             return file.read(len(MAGIC)) == MAGIC
     except (OSError, Error):
         return False
@@ -85,7 +85,7 @@ def is_artifact(path: str | os.PathLike[str]) -> bool:
 def read(path: str | os.PathLike[str]) -> Executable:
     """Map the file into memory. The weights are used where they lie."""
     try:
-        with _checked_path(path).open("rb") as file:
+        with checked_path(path).open("rb") as file:
             end = _HEADER_BYTES + _verified_manifest_size(file)
             content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
@@ -98,6 +98,8 @@ def read(path: str | os.PathLike[str]) -> Executable:
 
 def _verified_manifest_size(file: BinaryIO) -> int:
     header, path = file.read(_HEADER_BYTES), file.name
+    if header.startswith(b"\x7fELF"):
+        raise BadValueError(f"{path} is a shared library: Python loads a saved .treadle file")
     if len(header) < _HEADER_BYTES or not header.startswith(MAGIC):
         raise BadValueError(f"{path} is not a model that Treadle saved")
     _, version, checksum = _PREFIX.unpack_from(header)

@@ -57,7 +57,7 @@ class Executable:
         return Interpreter(self.functions, natives, self.constants)
 
     def _load(self) -> Library:
-        if _platform(self.triple) != _platform(host.triple()):
+        if platform_of(self.triple) != platform_of(host.triple()):
             raise UnsupportedError(
                 f"this was compiled for {self.triple}, and cannot run on {host.triple()}"
             )
@@ -71,5 +71,6 @@ class Executable:
         return Library(self.objects, exports, imports)
 
 
-def _platform(triple: str) -> tuple[str, bool]:
+def platform_of(triple: str) -> tuple[str, bool]:
+    """The architecture, and whether the system is Linux."""
     return triple.split("-")[0].replace("arm64", "aarch64"), "linux" in triple

@@ -1,0 +1,69 @@
+/* The form of the tables that tables.py writes. runtime/program.py says what they mean. */
+
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "dltensor.h"
+
+typedef enum { TENSOR, SHAPE, SCALAR, TUPLE, FUNCTION } Kind;
+
+/* What a value must be. A dtype of no lanes, or a count of -1, allows any. */
+typedef struct {
+  const char *what; /* the words by which an error refers to the value */
+  Kind kind;
+  DLDataType dtype;
+  int count; /* of axes, extents or fields; 1 for a scalar */
+} Spec;
+
+typedef struct { int count; const Spec *items; } Specs;
+typedef struct { int count; const int64_t *items; } Numbers;
+
+typedef enum {
+  RUN, LITERAL, MOVE, CHECK, PACK, FIELD, CALL, TAIL_CALL, RETURN, BRANCH, JUMP,
+  SHAPE_OF, SHAPE_TO_TENSOR, TENSOR_TO_SHAPE
+} Op;
+
+typedef struct {
+  Op op;
+  Numbers operands, results;
+  Numbers spent;   /* the operands that nothing reads later */
+  int64_t subject; /* the number of a stretch, weight, field, routine or instruction */
+  Spec spec;       /* of what is made or checked */
+  Numbers words;   /* of a literal */
+} Instruction;
+
+typedef struct {
+  int parameters, registers;
+  const Instruction *code;
+} Routine;
+
+typedef struct { Specs inputs, outputs; } Stretch;
+
+typedef struct {
+  const char *message, *where;
+  int64_t values[6];
+} Fault;
+
+typedef struct {
+  int32_t (*plan)(Fault *, const int64_t *words, int64_t *planned);
+  int32_t (*run)(Fault *, const int64_t *words, void **pointers, const void *const *weights,
+                 void *arena);
+} Natives;
+
+/* An extension that the code may use: a bit of CPUID's answer, or of the auxiliary vector. */
+typedef struct {
+  const char *name;
+  unsigned leaf, subleaf, word, bit;
+} Extension;
+
+typedef struct {
+  Specs inputs;
+  const Routine *routines; /* the first takes the inputs, and gives a flat tuple of the outputs */
+  const Stretch *stretches;
+  const Natives *natives; /* for each stretch */
+  const void *const *weights;
+  const Extension *extensions; /* the last has no name */
+  int64_t most_depth;
+} Program;
