@@ -79,12 +79,17 @@ def lazy(package: str, parts: str = "", **names: str) -> Callable[[str], Any]:
     `parts` lists sub-modules of TVM's that are this package itself here, as `tvm.ir.base` is
     `tvm.ir`. `names` gives attributes that load on first use, each as "module:attribute".
     """
-    ALIASES.update({f"{package}.{part}": package for part in parts.split()})
+    for part in parts.split():
+        ALIASES[f"{package}.{part}"] = package
+        # Were it imported later, Python would bind the module over a function of its name.
+        sys.modules[f"{package}.{part}"] = sys.modules[package]
 
     def find(name: str) -> Any:
         if name in names:
             setattr(sys.modules[package], name, resolve_name(names[name]))
             return getattr(sys.modules[package], name)
+        if name in parts.split():
+            return sys.modules[package]
         if name in RENAMED:
             return getattr(sys.modules[package], RENAMED[name])
         is_package = "__path__" in vars(sys.modules[package])

@@ -16,4 +16,8 @@ globals().update(
 )
 
 ALIASES[f"{__name__}.vision"] = "treadle.te.topi.vision"
-__getattr__ = lazy(__name__, "broadcast math reduction scan scatter tensor transform")
+__getattr__ = lazy(
+    __name__,
+    "broadcast einsum index_put math reduction scan scatter scatter_elements searchsorted "
+    "slice_scatter sort tensor transform unique",
+)

@@ -2,7 +2,7 @@
 
 from treadle.te.topi.nn import *
 
-from .._modules import left_out
+from .._modules import lazy, left_out
 
 fast_softmax = softmax
 
@@ -17,4 +17,10 @@ globals().update(
         "scale_shift_nhwc simulated_dequantize simulated_quantize space_to_batch_nd "
         "space_to_depth upsampling3d",
     )
+)
+__getattr__ = lazy(
+    __name__,
+    "batch_matmul batch_norm conv1d conv1d_transpose conv2d conv2d_transpose conv3d "
+    "conv3d_transpose dense depthwise_conv2d elemwise flatten group_norm instance_norm layer_norm "
+    "loss pad pixel_shuffle pooling rms_norm softmax upsampling",
 )

@@ -93,7 +93,7 @@ def trilu(data: Tensor, k: ExprLike, upper: bool) -> Tensor:
         kept = diagonal >= k if upper else diagonal <= k
         return tir.Select(kept, data(*i), tir.const(0, data.dtype))
 
-    return tabulate(data.shape, element, "T_trilu")
+    return tabulate(data.shape, element, "trilu")
 
 
 def eye(n: ExprLike, m: ExprLike | None = None, k: ExprLike = 0, dtype: str = "float32") -> Tensor:

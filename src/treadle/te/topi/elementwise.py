@@ -44,7 +44,7 @@ def broadcast(formula: Callable[..., PrimExpr], name: str, *operands: Operand) -
 
 def _unary(name: str, formula: Callable[[PrimExpr], PrimExpr]) -> Callable[[Tensor], Tensor]:
     def apply(x: Tensor) -> Tensor:
-        return mapped(x, formula, f"T_{name}")
+        return mapped(x, formula, "compute")
 
     apply.__name__ = apply.__qualname__ = name
     return apply
@@ -182,7 +182,7 @@ right_shift = _binary("right_shift", op.shift_right)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    return mapped(x, lambda value: value.astype(dtype), "T_cast")
+    return mapped(x, lambda value: value.astype(dtype), "compute")
 
 
 def converted(x: Tensor, dtype: str) -> Tensor:

@@ -72,9 +72,8 @@ def _reduction(name: str, reducer: Callable[..., Any], rounds: bool) -> Callable
         def element(i: Index) -> PrimExpr:
             return precise(data(*i)) if rounds else data(*i)
 
-        return converted(
-            Reduced(data.shape, axis, keepdims).by(reducer, element, f"T_{name}"), data.dtype
-        )
+        reduced = Reduced(data.shape, axis, keepdims).by(reducer, element, f"{data.op.name}_red")
+        return converted(reduced, data.dtype)
 
     apply.__name__ = apply.__qualname__ = name
     return apply
@@ -126,10 +125,13 @@ def _arg_extreme(name: str, beats: Callable[..., PrimExpr], worst: Any) -> Calla
 
         nowhere = tir.index(-1) if select_last_index else op.max_value(INT64)
         reducer = reduction.comm_reducer(combine, lambda _, dtype: (nowhere, worst(dtype)), name)
-        found, _ = compute(reduced.shape, lambda *i: reduced.value(reducer, element, i), name)
+        stem = f"{data.op.name}_red"
+        found, _ = compute(
+            reduced.shape, lambda *i: reduced.value(reducer, element, i), f"{stem}_temp"
+        )
         count = reduced.count()
         checks = shapes.require(count > 0, f"{name} needs an element, but has %d", count)
-        return tabulate(found.shape, lambda i: found(*i), f"T_{name}", checks)
+        return tabulate(found.shape, lambda i: found(*i), stem, checks)
 
     apply.__name__ = apply.__qualname__ = name
     return apply

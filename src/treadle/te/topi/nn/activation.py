@@ -19,7 +19,7 @@ def _activation(x: Tensor, formula: Callable[[PrimExpr], PrimExpr], name: str) -
 
 
 def relu(x: Tensor) -> Tensor:
-    return mapped(x, lambda v: op.maximum(v, const(0, x.dtype)), "T_relu")
+    return mapped(x, lambda v: op.maximum(v, const(0, x.dtype)), "compute")
 
 
 def leaky_relu(x: Tensor, alpha: float) -> Tensor:

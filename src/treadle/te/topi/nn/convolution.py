@@ -92,7 +92,8 @@ class Convolution:
             term = precise(value.astype(dtype)) * precise(factor.astype(dtype))
             return reduction.sum(term, list(over.values()))  # type: ignore[no-any-return]
 
-        total = tabulate(shape, element, f"conv{self.rank}d", checks)
+        name = f"{'group_' * (self.groups > 1)}conv{self.rank}d_{self.data_layout.lower()}"
+        total = tabulate(shape, element, name, checks)
         return converted(total, DataType(dtype))
 
 

@@ -17,13 +17,13 @@ from treadle.tir import PrimExpr, index, math, op
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     row = Reduced(x.shape, axis)
-    peak = row.by(reduction.max, lambda i: precise(x(*i)), "softmax_max")
+    peak = row.by(reduction.max, lambda i: precise(x(*i)), "T_softmax_maxelem")
     weights = tabulate(
-        x.shape, lambda i: math.exp(precise(x(*i)) - row.read(peak, i)), "softmax_exp"
+        x.shape, lambda i: math.exp(precise(x(*i)) - row.read(peak, i)), "T_softmax_exp"
     )
-    total = row.by(reduction.sum, lambda i: weights(*i), "softmax_sum")
+    total = row.by(reduction.sum, lambda i: weights(*i), "T_softmax_expsum")
     return tabulate(
-        x.shape, lambda i: (weights(*i) / row.read(total, i)).astype(x.dtype), "softmax"
+        x.shape, lambda i: (weights(*i) / row.read(total, i)).astype(x.dtype), "T_softmax_norm"
     )
 
 

@@ -50,7 +50,7 @@ def pad(
     pad_before: Sequence[ExprLike],
     pad_after: Sequence[ExprLike] | None = None,
     pad_value: ExprLike = 0.0,
-    name: str = "pad",
+    name: str = "PadInput",
 ) -> Tensor:
     """Surround a tensor with a constant. A negative width crops."""
     after = pad_before if pad_after is None else pad_after

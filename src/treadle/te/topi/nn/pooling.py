@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from treadle import tir
 from treadle.dtype import INT64
@@ -25,6 +26,7 @@ class Pooling:
 
     source: Layout
     target: Layout
+    name: ClassVar[str] = "pool"
 
     def counts(self, extents: Mapping[str, PrimExpr]) -> dict[str, PrimExpr]:
         """The number of windows along each spatial dimension."""
@@ -49,10 +51,10 @@ class Pooling:
     def __call__(self, data: Tensor, pool_type: str) -> Tensor:
         if pool_type == "max":
             filler = reduction.lowest(data.dtype)
-            return self._reduce(data, filler, reduction.max, lambda value: value, "pool_max")
+            return self._reduce(data, filler, reduction.max, lambda v: v, f"{self.name}_max")
         require_option("pool_type", pool_type, ["max", "avg"])
         widen = precise if data.dtype.is_float else lambda value: value.astype(INT64)
-        total = self._reduce(data, 0, reduction.sum, widen, "pool_sum")
+        total = self._reduce(data, 0, reduction.sum, widen, f"{self.name}_sum")
         extents = self.source.extents(data.shape)
 
         def average(i: Index) -> PrimExpr:
@@ -62,7 +64,7 @@ class Pooling:
                 count *= facts.simplify(op.maximum(self.divisor(name, extents[name], at[name]), 1))
             return op.div(total(*i), count).astype(data.dtype)
 
-        return tabulate(total.shape, average, "pool_avg")
+        return tabulate(total.shape, average, f"{self.name}_avg")
 
     def _reduce(
         self,
@@ -121,6 +123,7 @@ class AdaptivePooling(Pooling):
     """So many windows, as even as can be. Where `sizes` is silent, each has one element."""
 
     sizes: Mapping[str, int]
+    name: ClassVar[str] = "adaptive_pool"
 
     def counts(self, extents: Mapping[str, PrimExpr]) -> dict[str, PrimExpr]:
         names = SPATIAL[len(extents) - 2]

@@ -115,4 +115,4 @@ def padded(data: Tensor, layout: Layout, along: Mapping[str, Window], value: Exp
         before[axis], after[axis] = window.before, window.overhang(data.shape[axis])
     if all(width == 0 for width in before + after):
         return data
-    return pad(data, before, after, value)
+    return pad(data, before, after, value, "pad_temp")
