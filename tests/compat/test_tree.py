@@ -4,6 +4,7 @@ import importlib
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import treadle
@@ -27,6 +28,14 @@ def test_the_error_class_is_ours():
 )
 def test_a_second_name_gives_the_same_module(second, first):
     assert importlib.import_module(second) is importlib.import_module(first)
+
+
+def test_a_part_of_topi_does_not_hide_the_function_of_its_name():
+    from tvm.topi.nn.pad import pad
+    from tvm.topi.sort import argsort
+
+    assert (pad, argsort) == (tvm.topi.nn.pad, tvm.topi.argsort)
+    assert callable(tvm.topi.sort)
 
 
 def test_a_program_in_the_spelling_of_later_versions():
@@ -68,3 +77,42 @@ def test_importing_relax_loads_no_heavy_package():
         f"import sys, tvm.relax; assert not {heavy} & set(sys.modules), {heavy} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_build_takes_a_pipeline_of_tensorir_and_tvms_hints(tmp_path):
+    x = tvm.te.placeholder((4,), name="x")
+    with tvm.te.tag_scope("mine"):
+        y = tvm.te.compute((4,), lambda i: x[i] + 1.0)
+    assert y.op.tag == "mine"
+
+    @tvm.tir.transform.prim_func_pass(opt_level=0, name="Sub/tract")
+    def subtract(func, mod, ctx):
+        def flipped(add):
+            return tvm.tir.Sub(add.a, add.b) if add.dtype == "float32" else None
+
+        return func.with_body(
+            tvm.tir.stmt_functor.ir_transform(func.body, None, flipped, ["tir.Add"])
+        )
+
+    (tmp_path / "notes.py").touch()
+    (tmp_path / "900_Old.py").touch()
+    dump = tvm.instrument.DumpIR(tmp_path, refresh=True)
+    with tvm.transform.PassContext(config={"tir.UnrollLoop": {}}, instruments=[dump]):
+        built = tvm.compile(tvm.te.create_prim_func([x, y]), tir_pipeline=subtract)
+    out = np.zeros(4, "float32")
+    built(np.full(4, 5, "float32"), out)
+    assert out.tolist() == [4] * 4
+    names = {file.stem.lstrip("0123456789_") for file in tmp_path.iterdir()}
+    assert names & {"notes", "Old", "Sub_tract"} == {"notes", "Sub_tract"}
+
+
+def test_topi_gives_its_blocks_tvms_names():
+    x, w = tvm.te.placeholder((1, 2, 5, 5), name="x"), tvm.te.placeholder((3, 2, 3, 3))
+    y = tvm.topi.nn.softmax(tvm.topi.nn.relu(tvm.topi.nn.conv2d(x, w, 1, 1, 1)))
+    sch = tvm.tir.Schedule(tvm.te.create_prim_func([x, w, y]))
+    has_block, is_output = (
+        getattr(tvm.tir.schedule.analysis, name) for name in ("has_block", "is_output_block")
+    )
+    assert all(has_block(sch, name) for name in ("pad_temp", "conv2d_nchw", "compute"))
+    assert is_output(sch, sch.get_block("T_softmax_norm"))
+    assert not is_output(sch, sch.get_block("T_softmax_maxelem"))

@@ -20,6 +20,7 @@ class _Scopes:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
         self.redefinitions = 0
+        self.undefined: dict[Var, None] = {}
         self._live: dict[Var, int] = {}
         """For each variable in scope, how many blocks with variables are around its definition."""
         self._loops: set[Var] = set()
@@ -125,6 +126,7 @@ class _Scopes:
 
     def _use(self, var: Var, owner: Node) -> None:
         if var not in self._live:
+            self.undefined[var] = None
             ended = ", where it is no longer in-scope." if var in self._definers else ""
             self._report(
                 owner, f"Invalid use of undefined variable {var.name} at {_place(owner)}{ended}"
@@ -171,3 +173,10 @@ def verify_well_formed(obj: tir.PrimFunc | IRModule, assert_mode: bool = True) -
 def verify_ssa(func: tir.PrimFunc) -> bool:
     """Whether no variable is defined twice, unless by `Let`s of one value."""
     return not _checked(func).redefinitions
+
+
+def undefined_vars(node: tir.Stmt | tir.PrimExpr, defs: Sequence[Var] | None = None) -> list[Var]:
+    """The variables that are used and not defined, in order, but for those of `defs`."""
+    scopes = _Scopes()
+    trampoline(scopes._within(node, defs or (), [node]))
+    return list(scopes.undefined)

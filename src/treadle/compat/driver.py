@@ -4,6 +4,7 @@ from typing import Any
 
 from treadle import driver
 from treadle.errors import BadValueError, UnsupportedError
+from treadle.ir.transform import Pass, Sequential
 from treadle.runtime.module import Module
 
 
@@ -21,12 +22,28 @@ class Executable(Module):
         return self._jitted_mod
 
 
-def compile(mod: Any, target: Any = None, *, relax_pipeline: Any = "default") -> Executable:
-    return Executable(Module(driver.build(mod, target, relax_pipeline)))
+def get_tir_pipeline(name: str = "default") -> Pass:
+    """The steps of lowering follow any pipeline of TensorIR, so the default one adds nothing."""
+    if name != "default":
+        raise BadValueError(f'a pipeline of TensorIR is a pass or "default", not {name!r}')
+    return Sequential(name="tir_pipeline")
 
 
-def build(mod: Any, target: Any = None) -> Module:
-    return Module(driver.build(mod, target))
+def get_default_tir_pipeline(target: Any) -> Pass:
+    return get_tir_pipeline()
+
+
+def compile(
+    mod: Any, target: Any = None, *, relax_pipeline: Any = "default", tir_pipeline: Any = "default"
+) -> Executable:
+    if not isinstance(tir_pipeline, Pass):
+        get_tir_pipeline(tir_pipeline or "default")
+    last = [tir_pipeline] if isinstance(tir_pipeline, Pass) else []
+    return Executable(Module(driver.build(mod, target, relax_pipeline, last)))
+
+
+def build(mod: Any, target: Any = None, pipeline: Any = "default") -> Module:
+    return compile(mod, target, tir_pipeline=pipeline).mod
 
 
 def relax_build(
@@ -34,6 +51,7 @@ def relax_build(
     target: Any = None,
     params: Any = None,
     relax_pipeline: Any = "default",
+    tir_pipeline: Any = "default",
     *,
     exec_mode: str = "bytecode",
     **options: Any,
@@ -45,4 +63,4 @@ def relax_build(
         raise UnsupportedError("a build takes no `params`: bind them first, with BindParams")
     if options.pop("system_lib", None):
         raise UnsupportedError("Treadle makes no system library: use export_library")
-    return compile(mod, target, relax_pipeline=relax_pipeline, **options)
+    return compile(mod, target, relax_pipeline=relax_pipeline, tir_pipeline=tir_pipeline, **options)

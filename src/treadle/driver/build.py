@@ -28,14 +28,20 @@ def as_module(program: IRModule | BaseFunc) -> IRModule:
 
 
 def build(
-    program: IRModule | BaseFunc, target: Any = None, pipeline: Pass | str | None = "default"
+    program: IRModule | BaseFunc,
+    target: Any = None,
+    pipeline: Pass | str | None = "default",
+    kernel_passes: Sequence[Pass] = (),
 ) -> Executable:
-    """Optimise and compile for `target`: by default the current one, a function's, or the host."""
+    """Optimise and compile for `target`: by default the current one, a function's, or the host.
+
+    `kernel_passes` see the kernels once those are scheduled, and before they are lowered.
+    """
     mod = as_module(program)
     declared = (f.attrs["target"] for f in mod.functions.values() if "target" in f.attrs)
     chosen = Target(target or Target.current() or next(declared, "cpu"))
     cpu = Cpu.of(chosen)
-    mod = optimised(mod, chosen, build_passes(cpu, pipeline))
+    mod = optimised(mod, chosen, [*build_passes(cpu, pipeline), *kernel_passes])
     return link(mod, cpu, partial(report, "Generating code"))
 
 

@@ -25,6 +25,15 @@ class Attrs(Node):
     def get(self, key: str, default: Any = None) -> Any:
         return self._entries().get(key, default)
 
+    def get_int(self, key: str) -> int:
+        return int(self[key])
+
+    def get_int_tuple(self, key: str) -> tuple[int, ...]:
+        return tuple(map(int, self[key]))
+
+    def get_str(self, key: str) -> str:
+        return str(self[key])
+
     def __getitem__(self, key: str) -> Any:
         if key not in self:
             raise BadKeyError(f"there is no attribute {key!r}; there are {list(self.keys())}")

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import time
+from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from treadle.ir.module import IRModule
@@ -72,3 +75,39 @@ class PrintBeforeAll(PassInstrument):
 class PrintAfterAll(PassInstrument):
     def run_after_pass(self, mod: IRModule, info: PassInfo) -> None:
         print(f"After Running Pass:\n{info}\n{mod}")
+
+
+class PassPrintingInstrument(PassInstrument):
+    """Prints the module around the passes of some names."""
+
+    def __init__(
+        self, print_before_pass_names: Collection[str], print_after_pass_names: Collection[str]
+    ) -> None:
+        self._before, self._after = print_before_pass_names, print_after_pass_names
+
+    def run_before_pass(self, mod: IRModule, info: PassInfo) -> None:
+        if info.name in self._before:
+            print(f"Print IR before: {info.name}\n{mod}\n")
+
+    def run_after_pass(self, mod: IRModule, info: PassInfo) -> None:
+        if info.name in self._after:
+            print(f"Print IR after: {info.name}\n{mod}\n")
+
+
+class DumpIR(PassInstrument):
+    """Saves the module after each pass, as `000_Name.py` and so on.
+
+    `refresh` first removes the folder's files that have such names, and no others.
+    """
+
+    def __init__(self, dump_dir: str | Path, refresh: bool = False) -> None:
+        self.dump_dir, self.counter = Path(dump_dir), 0
+        self.dump_dir.mkdir(parents=True, exist_ok=True)
+        for file in self.dump_dir.iterdir() if refresh else ():
+            if re.fullmatch(r"\d{3,}_[\w.]*\.py", file.name):
+                file.unlink()
+
+    def run_after_pass(self, mod: IRModule, info: PassInfo) -> None:
+        name = re.sub(r"[^\w.]", "_", info.name)
+        (self.dump_dir / f"{self.counter:03}_{name}.py").write_text(mod.script(), encoding="utf-8")
+        self.counter += 1

@@ -28,6 +28,11 @@ from treadle.tir import PrimFunc, Stmt
 
 _stays_scalar = PassContext.declare_option("tir.disable_vectorize", False)
 _trusts_noalias = PassContext.declare_option("tir.noalias", True)
+# TVM's hints to its own passes are accepted, and not read. None would change a result.
+_HINTS = """HoistIfThenElse InjectDoubleBuffer LoopPartition Simplify UnrollLoop disable_cse_tir
+disable_storage_rewrite enable_buffer_level_predication merge_static_smem use_async_copy"""
+for _hint in _HINTS.split():
+    PassContext.declare_option(f"tir.{_hint}", None)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
+from treadle.ir.traversal import find
 from treadle.relax.expr import Function
 from treadle.relax.usage import global_vars
 
@@ -20,6 +21,11 @@ def _reachable(
             found.add(var)
             waiting += callees.get(var, ())
     return found
+
+
+def collect_call_map(module: IRModule) -> dict[GlobalVar, list[GlobalVar]]:
+    """The functions to which each function refers, whether it is Relax or TensorIR."""
+    return {var: find(GlobalVar, func) for var, func in module.functions_items()}
 
 
 def detect_recursion(mod: IRModule) -> list[list[GlobalVar]]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from treadle import tir
@@ -16,6 +18,24 @@ if TYPE_CHECKING:
     from treadle.ir.span import Span
 
 ShapeLike: TypeAlias = "Sequence[tir.ExprLike] | tir.ExprLike"
+
+_scope_tag = ContextVar("tag", default="")
+
+
+@contextmanager
+def tag_scope(tag: str) -> Iterator[None]:
+    """Tag the tensors that a `with` statement, or a decorated function, declares."""
+    token = _scope_tag.set(_tagged(tag))
+    try:
+        yield
+    finally:
+        _scope_tag.reset(token)
+
+
+def _tagged(tag: str) -> str:
+    if tag and _scope_tag.get():
+        raise BadValueError(f"the tag {tag!r} is given inside the scope of {_scope_tag.get()!r}")
+    return tag or _scope_tag.get()
 
 
 def var(name: str = "tindex", dtype: str = "int32", span: Span | None = None) -> tir.Var:
@@ -62,7 +82,7 @@ def compute(
     ]
     body = fcompute(*(axis.var for axis in axes))
     values = body if isinstance(body, list | tuple) else [body]
-    return _unpacked(ComputeOp(name, tag, attrs or {}, axes, values))
+    return _unpacked(ComputeOp(name, _tagged(tag), attrs or {}, axes, values))
 
 
 def tabulate(
@@ -131,7 +151,7 @@ def extern(
         ]
     body = fcompute(ins, outs)
     statement = body if isinstance(body, tir.Stmt) else tir.Evaluate(body)
-    return _unpacked(ExternOp(name, tag, attrs or {}, inputs, ins, outs, statement))
+    return _unpacked(ExternOp(name, _tagged(tag), attrs or {}, inputs, ins, outs, statement))
 
 
 def _listed(value: Any) -> list[Any]:
@@ -171,5 +191,5 @@ def scan(
     `update` reads the earlier rows of the result as `state_placeholder`. `inputs` is only a hint.
     """
     return _unpacked(
-        ScanOp(name, tag, attrs or {}, *map(_listed, (init, update, state_placeholder)))
+        ScanOp(name, _tagged(tag), attrs or {}, *map(_listed, (init, update, state_placeholder)))
     )

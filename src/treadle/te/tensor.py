@@ -76,6 +76,10 @@ class TensorSlice(ExprOp):
             return TensorSlice(self.tensor, given)
         return self.tensor(*given)
 
+    @property
+    def dtype(self) -> DataType:
+        return self.tensor.dtype
+
     def as_expr(self) -> tir.PrimExpr:
         return self.tensor(*self.indices)
 

@@ -23,9 +23,9 @@ FIRST, LAST = "first argument", "last argument"
 _TABLE: list[tuple[str | int, CallEffectKind, str]] = [
     # The result is of a fixed type, of the type of the operand at a position, or as the call says.
     ("bool", CallEffectKind.EmbedInfo, "assume"),
-    ("bool", _PURE, "isnullptr"),
+    ("bool", _PURE, "isnullptr ignore_loop_partition"),
     ("int32", _READS, "undef"),
-    ("int32", _PURE, "q_multiply_shift q_multiply_shift_per_axis"),
+    ("int32", _PURE, "q_multiply_shift q_multiply_shift_per_axis dp4a"),
     ("int32", _OPAQUE, "tvm_call_packed tvm_call_packed_lowered tvm_struct_set"),
     ("int32", _OPAQUE, "tvm_call_cpacked tvm_call_cpacked_lowered TVMBackendFreeWorkspace"),
     ("int32", _OPAQUE, "tvm_storage_sync"),
@@ -33,6 +33,9 @@ _TABLE: list[tuple[str | int, CallEffectKind, str]] = [
     ("void", CallEffectKind.ControlJump, "break_loop continue_loop thread_return"),
     ("void", _OPAQUE, "ptx_commit_group ptx_wait_group ptx_cp_async_barrier create_barriers"),
     ("void", _OPAQUE, "ptx_init_barrier_thread_count ptx_arrive_barrier ptx_wait_barrier"),
+    ("void", _OPAQUE, "ptx_arrive_barrier_expect_tx"),
+    ("handle", _OPAQUE, "simdgroup_load simdgroup_store simdgroup_multiply_accumulate"),
+    ("handle", _OPAQUE, "make_filled_simdgroup_matrix"),
     ("handle", _PURE, "tvm_tuple handle_add_byte_offset"),
     ("handle", CallEffectKind.SpecialCallArg, "tvm_access_ptr"),
     ("handle", _OPAQUE, "tvm_stack_alloca tvm_stack_make_shape tvm_stack_make_array"),

@@ -1,5 +1,6 @@
 """`tvm.ir`."""
 
+from enum import IntEnum
 from typing import Any
 
 from treadle.ir.attrs import Attrs, DictAttrs
@@ -19,7 +20,15 @@ from treadle.ir.structural import (
 from treadle.ir.type import FuncType, PointerType, PrimType, TupleType, Type
 from treadle.tir import PrimExpr, Range
 
-from .._modules import lazy
+from .._modules import lazy, left_out
+
+globals().update(left_out(__name__, "GlobalVarSupply SourceMap register_intrin_lowering"))
+
+
+class CallingConv(IntEnum):
+    DEFAULT = 0
+    C_PACKED_FUNC = 1
+    DEVICE_KERNEL_LAUNCH = 2
 
 
 def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:

@@ -30,9 +30,10 @@ from treadle.relax.usage import global_vars as all_global_vars
 from treadle.relax.visitors import post_order_visit
 from treadle.relax.well_formed import well_formed
 
-from .._modules import left_out
+from .._modules import lazy, left_out
 
 globals().update(left_out(__name__, "estimate_memory_usage suggest_layout_transforms"))
+__getattr__ = lazy(__name__, "analysis")
 
 
 def derive_call_ret_struct_info(func_sinfo: FuncStructInfo, call: Call, ctx: Any) -> StructInfo:

@@ -1,6 +1,7 @@
 """`tvm.te`: tensor expressions, with the scalar functions that their bodies use."""
 
 from treadle.te import *
+from treadle.te.operation import tag_scope
 from treadle.tir import IndexMap, const
 from treadle.tir.ir_builder import thread_axis
 from treadle.tir.math import (
@@ -57,6 +58,6 @@ from treadle.tir.op import (
 
 from .._modules import lazy
 
-__getattr__ = lazy(__name__, "tensor operation")
+__getattr__ = lazy(__name__, "operation tag tensor")
 
 AXIS_SEPARATOR = IndexMap.AXIS_SEPARATOR

@@ -18,7 +18,7 @@ from treadle.tir.builtin import (
     ret,
     vscale,
 )
-from treadle.tir.expr import literal
+from treadle.tir.expr import ExprOp, LogicalExpr, literal
 from treadle.tir.intrinsics import INTRINSICS
 from treadle.tir.math import (
     abs,
@@ -90,7 +90,7 @@ from treadle.tir.op import (
 )
 from treadle.tir.stmt import statements as stmt_list
 
-from .._modules import lazy
+from .._modules import lazy, left_out
 
 
 def _of_some(connect: Callable[..., PrimExpr]) -> Callable[..., PrimExpr]:
@@ -107,14 +107,24 @@ def stmt_seq(*args: Stmt | PrimExpr) -> Stmt:
 
 
 all, any = _of_some(_tir.op.all), _of_some(_tir.op.any)
-const = literal
-EqualOp, NotEqualOp = EQ, NE
+const, divide = literal, div
+EqualOp, NotEqualOp, PrimExprWithOp = EQ, NE, PrimExpr
 globals().update(INTRINSICS)
+globals().update(
+    left_out(__name__, "BijectiveLayout BlockDependenceInfo Layout bijective_layout layout trace")
+)
 del globals()["op"]  # `tvm.tir.op` is all of this package
 __getattr__ = lazy(
     __name__,
-    "buffer expr function generic op stmt",
+    "block_scope buffer data_layout expr function generic op stmt",
     build="tvm.driver:build",
+    get_default_tir_pipeline="tvm.driver:get_default_tir_pipeline",
+    get_tir_pipeline="tvm.driver:get_tir_pipeline",
+    BlockScope="tvm.tir.schedule:BlockScope",
+    DepKind="tvm.tir.schedule:DepKind",
+    Dependency="tvm.tir.schedule:Dependency",
+    PyStmtExprMutator="tvm.tir.functor:PyStmtExprMutator",
+    PyStmtExprVisitor="tvm.tir.functor:PyStmtExprVisitor",
     Schedule="tvm.tir.schedule:Schedule",
     ScheduleState="tvm.tir.schedule:ScheduleState",
     StmtSRef="tvm.tir.schedule:StmtSRef",

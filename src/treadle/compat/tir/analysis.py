@@ -5,11 +5,16 @@ from treadle.analysis import (
     get_block_access_region,
     get_block_read_write_region,
     is_pure_function,
+    undefined_vars,
     verify_ssa,
     verify_well_formed,
 )
+from treadle.analysis.costs import calculate_allocated_bytes, estimate_tir_flops, find_anchor_block
 from treadle.ir.structural import structural_equal as expr_deep_equal
 
-from .._modules import lazy
+from .._modules import lazy, left_out
 
-__getattr__ = lazy(__name__)
+globals().update(
+    left_out(__name__, "OOBChecker detect_buffer_access_lca verify_gpu_code verify_memory")
+)
+__getattr__ = lazy(__name__, "analysis")

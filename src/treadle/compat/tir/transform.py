@@ -26,6 +26,8 @@ from treadle.lowering.pipeline import (
 )
 from treadle.tir.function import PrimFunc, prim_func_pass
 
+from .._modules import or_left_out
+
 PlanAndUpdateBufferAllocationLocation = CompactBufferAllocation
 
 
@@ -39,3 +41,6 @@ def BindTarget(target: object) -> PrimFuncPass:
 
 def Filter(fcond: Callable[[PrimFunc], bool]) -> PrimFuncPass:
     return Apply(lambda func: func if fcond(func) else None)
+
+
+__getattr__ = or_left_out(__name__)

@@ -51,8 +51,10 @@ def _imports(page: Page) -> list[str]:
     ]
 
 
-def show(node: Node, style: str | None = None, black_format: bool = False, **options: Any) -> None:
-    """Print the TVMScript of a node, in colour on a terminal or in a notebook.
+def show(
+    node: Node | str, style: str | None = None, black_format: bool = False, **options: Any
+) -> None:
+    """Print a text, or the TVMScript of a node, in colour on a terminal or in a notebook.
 
     `style` is "light", "dark", "ansi" or the name of a Pygments style. Lines are never re-wrapped,
     whatever `black_format` says.
@@ -60,7 +62,7 @@ def show(node: Node, style: str | None = None, black_format: bool = False, **opt
     from rich.console import Console
     from rich.syntax import Syntax
 
-    source, console = script(node, **options), Console()
+    source, console = node if isinstance(node, str) else script(node, **options), Console()
     style = style or ("light" if console.is_jupyter else "ansi")
     theme = {"light": "default", "dark": "monokai", "ansi": "ansi_dark"}.get(style, style)
     coloured = Syntax(source, "python", theme=theme, background_color="default").highlight(source)

@@ -1,0 +1,3 @@
+"""`tvm.script.highlight`."""
+
+from treadle.script.printer import show as cprint
