@@ -1,4 +1,4 @@
-"""Converters against ONNX Runtime, with its operands fed, constant and of symbolic sizes."""
+"""Converters against ONNX Runtime, with their operands fed, constant and of symbolic sizes."""
 
 from dataclasses import dataclass
 
@@ -85,6 +85,13 @@ def case(op_type, *inputs, opset=18, outputs=1, **attributes):
     return Case(op_type, inputs, attributes, opset, outputs)
 
 
+def own(op_type, *inputs, **attributes):
+    return case(op_type, *inputs, domain=MICROSOFT, **attributes)
+
+
+ANGLES = [tuple(table) for table in floats(2, 6, 2)]
+BLOCKS = {"K": 40, "N": 3, "block_size": 16}
+QUANTIZED_PAIRS = ["QLinearAdd", "QLinearMul"]
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0, -1.5, 2.5], np.float32)
 IMAGE = floats(2, 4, 9, 8)
 STEPS = floats(4, 2, 3)
@@ -321,6 +328,42 @@ CASES = [
         num_heads=2,
         domain=MICROSOFT,
     ),
+    own("QuickGelu", floats(2, 3)),
+    case("SimplifiedLayerNormalization", floats(2, 3, 4), floats(4), epsilon=0.1),
+    own("SkipSimplifiedLayerNormalization", *floats(2, 2, 3, 4), *floats(2, 4)),
+    own("RotaryEmbedding", floats(2, 3, 8), [2], *ANGLES),
+    own(
+        "RotaryEmbedding",
+        floats(1, 2, 3, 6),
+        ints(4, 0, 2)[None],
+        *ANGLES,
+        interleaved=1,
+        rotary_embedding_dim=4,
+        num_heads=2,
+    ),
+    own(
+        "MultiHeadAttention",
+        *floats(3, 2, 2, 4),
+        floats(12),
+        np.int32([[1, 1, 0, 1, 1], [1, 1, 1, 1, 0]]),
+        floats(1, 2, 2, 5),
+        *floats(2, 2, 2, 3, 2),
+        num_heads=2,
+        unidirectional=1,
+        outputs=3,
+    ),
+    own("MultiHeadAttention", floats(2, 3, 4), *floats(2, 2, 2, 5, 2), floats(12), num_heads=2),
+    *(own(name, *quantized(2, 3), *quantized(3), 47.0, np.uint8(9)) for name in QUANTIZED_PAIRS),
+    own("QLinearSigmoid", *quantized(2, 3), 0.011, np.uint8(9)),
+    own("QLinearLeakyRelu", *quantized(2, 3), 0.7, np.uint8(99), alpha=0.3),
+    own("QLinearGlobalAveragePool", *quantized(1, 2, 3, 3), 0.7, np.uint8(99)),
+    own("QLinearConcat", 0.7, np.uint8(99), *quantized(2, 3), *quantized(1, 3), axis=0),
+    own("QGemm", *quantized(3, 5), *quantized(4, 5), np.int32([1, 20, 300, 4]), transB=1),
+    own(
+        "DynamicQuantizeMatMul", floats(3, 5), octets(5, 4), positive(4) / 99, octets(4), floats(4)
+    ),
+    own("MatMulNBits", floats(2, 40), octets(3, 3, 8), positive(9) / 9, octets(6), **BLOCKS),
+    own("MatMulNBits", floats(2, 40), octets(3, 3, 16), positive(3, 3) / 99, bits=8, **BLOCKS),
 ]
 
 
@@ -331,6 +374,6 @@ def test_operator(row, mode, assert_matches):
 
 
 def test_converters_cover_every_opset_from_7():
-    for name in (name for domain, name in CONVERTERS if not domain):
+    for name in (name for domain, name in CONVERTERS if not domain and defs.has(name)):
         for opset in range(7, min(NEWEST_OPSET, defs.onnx_opset_version()) + 1):
             assert bool(find_converter(name, opset)) == defs.has(name, opset), (name, opset)

@@ -68,8 +68,8 @@ def find_schema(op_type: str, opset: int, domain: str = "") -> defs.OpSchema | N
 def find_converter(op_type: str, opset: int, domain: str = "") -> Converter | None:
     """The converter for what an operator means in this opset."""
     versions = CONVERTERS.get((domain, op_type), {})
-    if domain == MICROSOFT:
-        return versions.get(opset)
+    if not defs.has(op_type, domain):  # one of ONNX Runtime's
+        return versions.get(1)
     schema = find_schema(op_type, opset, domain)
     if schema is None or schema.since_version > NEWEST_OPSET:
         return None
