@@ -194,7 +194,8 @@ class Graph(Mutator):
         for rule in self._rules[name_of(value)]:
             if (proposed := rule(self, value)) is None:
                 continue
-            new = self._with_operands_bound(proposed)
+            outer, self._span = self._span, self._inherited(value, proposed)
+            new, self._span = self._with_operands_bound(proposed), outer
             self._uses.update(var.vid for var in uses(new))
             # A constant of higher rank, say, may have had a part in the shape.
             fits = is_base_of(value.struct_info, new.struct_info)
@@ -207,6 +208,13 @@ class Graph(Mutator):
             return self._improved(new)
         return value
 
+    def _inherited(self, value: Expr, proposed: Expr) -> Span | None:
+        """The span for calls nested in a replacement: the outermost may only be a view of one."""
+        if not (isinstance(proposed, Call) and any(isinstance(x, Call) for x in proposed.args)):
+            return self._span
+        spans, _ = self._dying(value, Counter(var.vid for var in uses(proposed)))
+        return joined(spans) or self._span
+
     def _with_operands_bound(self, value: Expr) -> Expr:
         if not isinstance(value, Call):
             return value
@@ -215,15 +223,21 @@ class Graph(Mutator):
 
     def _release(self, value: Expr) -> list[Span | None]:
         """Forget the uses that `value` makes. Return its span, after those of what dies with it."""
+        spans, change = self._dying(value, Counter())
+        self._uses.update(change)
+        return spans
+
+    def _dying(self, value: Expr, change: Counter[Id]) -> tuple[list[Span | None], Counter[Id]]:
+        """What `_release` would return after a `change` in the uses, and the change in all."""
         spans, waiting = [value.span], uses(value)
         while waiting:
             vid = (var := waiting.pop()).vid
-            self._uses[vid] -= 1
-            known = (self._values or {}).get(vid)
-            if not self._uses[vid] and known is not None and isinstance(var, DataflowVar):
+            change[vid] -= 1
+            known, left = (self._values or {}).get(vid), self._uses[vid] + change[vid]
+            if not left and known is not None and isinstance(var, DataflowVar):
                 spans.append(known.span)
                 waiting += uses(known)
-        return spans[::-1]
+        return spans[::-1], change
 
 
 def is_open_to_rules(value: Expr) -> bool:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from treadle import tir
 from treadle.arith.evaluation import evaluate
 from treadle.errors import BadValueError
-from treadle.ir.traversal import walk
+from treadle.ir.traversal import find, postorder, walk
 from treadle.tir import PrimExpr, PrimFunc, Stmt
 from treadle.tuning.probes import Sizes
 
 _ARITHMETIC = tir.Add, tir.Sub, tir.Mul, tir.Div, tir.Min, tir.Max
+_SAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -25,29 +29,61 @@ class Work:
 
     @classmethod
     def of(cls, kernel: PrimFunc, sizes: Sizes) -> Work:
-        operations, accesses = 0, Counter[tir.Var]()
-        pending: list[tuple[Stmt, int]] = [(kernel.body, 1)]
-        while pending:
-            stmt, times = pending.pop()
-            if isinstance(stmt, tir.For):
-                times *= _count(stmt.extent, sizes)
-            elif isinstance(stmt, tir.BufferStore):
+        operations, accesses = 0.0, defaultdict[tir.Var, float](float)
+        for stmt, times in _executions(kernel.body, sizes):
+            if isinstance(stmt, tir.BufferStore | tir.LetStmt):
                 values = walk(stmt.value, enter=lambda part: not isinstance(part, tir.BufferLoad))
                 operations += times * sum(map(_operations, values))
-                for part in walk(stmt):
+                for part in walk(stmt if isinstance(stmt, tir.BufferStore) else stmt.value):
                     if isinstance(part, tir.BufferLoad | tir.BufferStore):
                         accesses[part.buffer.data] += times * _lanes(part)
-            inside = [stmt.body] if isinstance(stmt, tir.Block) else stmt.children()
-            pending += [(part, times) for part in inside if isinstance(part, Stmt)]
 
         def traffic(buffer: tir.Buffer | None) -> int:
             """A table of embeddings is far larger than what is read of it."""
             if buffer is None:
                 return 0
             size = math.prod(_count(extent, sizes) for extent in buffer.shape)
-            return min(size, accesses[buffer.data]) * buffer.dtype.itemsize
+            return min(size, round(accesses[buffer.data])) * buffer.dtype.itemsize
 
-        return cls(operations, [traffic(kernel.buffer_map.get(p)) for p in kernel.params])
+        return cls(round(operations), [traffic(kernel.buffer_map.get(p)) for p in kernel.params])
+
+
+def _executions(body: Stmt, sizes: Sizes) -> Iterator[tuple[Stmt, float]]:
+    """Each statement, and how often it runs. Both sides of a branch count.
+
+    A loop on which other loops' extents depend is gone through, or sampled if it is long.
+    """
+    deciding, choose = _deciding(body), random.Random(0)
+    pending: list[tuple[Stmt, list[tuple[Sizes, float]]]] = [(body, [(sizes, 1)])]
+    while pending:
+        stmt, cases = pending.pop()
+        yield stmt, sum(times for _, times in cases)
+        if isinstance(stmt, tir.LetStmt) and stmt.var in deciding:
+            with suppress(BadValueError):
+                cases = [({**at, stmt.var: int(evaluate(stmt.value, at))}, n) for at, n in cases]
+        elif isinstance(stmt, tir.For):
+            outer, cases = cases, []
+            for at, times in outer:
+                extent = _count(stmt.extent, at)
+                if stmt.loop_var not in deciding:
+                    cases.append((at, times * extent))
+                    continue
+                steps = choose.sample(range(extent), min(extent, max(_SAMPLES // len(outer), 1)))
+                start, each = _count(stmt.min, at), times * extent / max(len(steps), 1)
+                cases += [({**at, stmt.loop_var: start + step}, each) for step in steps]
+        inside = [stmt.body] if isinstance(stmt, tir.Block) else stmt.children()
+        pending += [(part, cases) for part in inside if isinstance(part, Stmt)]
+
+
+def _deciding(body: Stmt) -> set[tir.Var]:
+    """The variables on which the extents of loops depend."""
+    found: set[tir.Var] = set()
+    for stmt in postorder(body):
+        if isinstance(stmt, tir.For):
+            found.update(find(tir.Var, stmt.extent))
+        elif isinstance(stmt, tir.LetStmt) and stmt.var in found:
+            found.update(find(tir.Var, stmt.value))
+    return found
 
 
 def _count(extent: PrimExpr, sizes: Sizes) -> int:
