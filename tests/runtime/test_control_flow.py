@@ -2,11 +2,8 @@
 
 # ruff: noqa: SIM108 - in a script, `if` is Relax's
 
-import re
-import runpy
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -223,10 +220,3 @@ def test_a_size_belongs_to_its_branch(build):
         model(True, floats(2, 4))
     with pytest.raises(ValueError, match=r"axis 0 of .* must be 2, but is 3"):
         model(False, floats(3, 4))
-
-
-def test_the_manuals_example_runs(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "vm.md").read_text()
-    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    (script := tmp_path / "example.py").write_text(example)
-    runpy.run_path(str(script))

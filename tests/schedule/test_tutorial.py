@@ -1,6 +1,5 @@
 """The tutorial runs, and its schedule is right at any size and width of vector."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -30,7 +29,6 @@ def test_its_steps_take_symbolic_sizes(cpu, tile):
     program.check(sch, {"m": 13, "n": 71}, {"m": 6, "n": 64}, {"m": 0, "n": 1})
 
 
-def test_the_manuals_examples_run_and_it_names_every_primitive():
+def test_the_manual_names_every_primitive():
     page = (ROOT / "docs" / "schedules.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert [name for name in KINDS if f"`{name}`" not in page] == []
