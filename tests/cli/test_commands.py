@@ -11,9 +11,11 @@ import ml_dtypes
 import numpy as np
 import onnx.parser
 import pytest
+from typer.main import get_command
 
 import treadle
-from treadle.cli.reference import difference
+from treadle.cli.commands import app
+from treadle.tuning.comparison import difference
 
 LOOKUP = """<ir_version: 9, opset_import: ["": 18]>
 main (int64[batch, length] ids, float[batch, length] mask) => (float[batch, length] file)
@@ -63,7 +65,7 @@ def test_missing_inputs_are_generated(command, options, shape):
 
 
 def test_a_failed_check_fails_the_command(command):
-    assert "other values for file" in command("run model.onnx --check --tolerance -1", status=1)
+    assert "other values for 'file'" in command("run model.onnx --check --tolerance -1", status=1)
 
 
 def test_difference_is_strict_about_what_is_not_rounding():
@@ -148,9 +150,23 @@ def test_a_name_is_printed_as_text_in_any_locale(folder):
     assert rb"'gr\xf6\xdfe\x1b[2J\n'  float32" in done.stdout
 
 
-@pytest.mark.parametrize("name", ["run", "compile", "bench"])
-def test_help_has_examples(command, name):
-    assert f"treadle {name} model." in command(f"{name} --help")
+@pytest.mark.parametrize("name", get_command(app).commands)
+def test_every_command_has_json_and_examples_that_parse(command, name):
+    text, parser = command(f"{name} --help"), get_command(app).commands[name]
+    assert "--json" in text
+    assert f"treadle {name} model." in text
+    assert "\x1b" not in text
+    for example in parser.epilog.split("\n\n")[1:]:
+        assert parser.make_context(name, example.split()[2:]).params["source"]
+
+
+def test_the_manual_has_every_command_and_option():
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text("utf-8")
+    for name, parser in get_command(app).commands.items():
+        assert f"| `{name}` |" in manual
+        for option in parser.params[1:]:
+            spellings = "|".join([*option.opts, *option.secondary_opts])
+            assert re.search(rf"[ `]({spellings})[ `]", manual), (name, spellings)
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,22 @@ from typing import Annotated, Any
 import typer
 
 import treadle
-from treadle.cli import profile, stage, tune
+from treadle.cli import check, profile, stage, tune
 from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims, save_arrays
-from treadle.cli.opening import locate, open_model
-from treadle.cli.options import Cache, Dims, Inputs, Json, Source, Target, Threads, examples
-from treadle.cli.reference import differences
-from treadle.cli.report import described, show, value_range
+from treadle.cli.opening import locate, open_model, require_source
+from treadle.cli.options import (
+    Cache,
+    Dims,
+    Inputs,
+    Json,
+    Seconds,
+    Source,
+    Target,
+    Threads,
+    Tolerance,
+    examples,
+)
+from treadle.cli.report import described, escaped, show, value_range
 from treadle.errors import Error
 
 app = typer.Typer(
@@ -40,10 +50,10 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Save the outputs as a .npz file.")
     ] = None,
-    check: Annotated[bool, typer.Option("--check", help="Compare with ONNX Runtime.")] = False,
-    tolerance: Annotated[
-        float, typer.Option(help="The most that --check allows, over the largest magnitude.")
-    ] = 1e-4,
+    compare: Annotated[
+        bool, typer.Option("--check", help="Compare with ONNX Runtime or PyTorch.")
+    ] = False,
+    tolerance: Tolerance = 1e-4,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
@@ -61,14 +71,12 @@ def run(
         "inputs": [described(name, array) for name, array in feed.items()],
         "outputs": [described(name, array) | value_range(array) for name, array in results.items()],
     }
-    gaps = differences(path, feed, results) if check else {}
-    wrong = [name for name, gap in gaps.items() if not gap <= tolerance]
-    if gaps:
-        worst = max(gaps.values())
-        report["check"] = {"difference": worst, "tolerance": tolerance, "passed": not wrong}
+    if compare:
+        comparison = check.open_check(require_source(path), dims, target, feed, tolerance)
+        report["check"] = check.verdict(comparison, gaps := comparison.differences(results))
     show(report, as_json)
-    if wrong:
-        raise Error(f"ONNX Runtime gives other values for {', '.join(wrong)}")
+    if compare and not report["check"]["passed"]:
+        raise Error(f"{check.complaint(comparison, gaps)}; `treadle check` finds the cause")
 
 
 @app.command(
@@ -119,7 +127,7 @@ def bench(
     source: Source,
     dim: Dims = None,
     inputs: Inputs = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
+    seconds: Seconds = 2.0,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
@@ -147,6 +155,7 @@ def bench(
 
 app.command(epilog=profile.EXAMPLES)(profile.profile)
 app.command(epilog=stage.EXAMPLES)(stage.show)
+app.command(epilog=check.EXAMPLES)(check.check)
 app.command(epilog=tune.EXAMPLES)(tune.tune)
 
 
@@ -157,5 +166,5 @@ def main(argv: list[str] | None = None) -> None:
     try:
         app(argv, prog_name="treadle")
     except Error as error:
-        print(f"error: {error}", file=sys.stderr)
+        print("error:", escaped(str(error)), file=sys.stderr)
         sys.exit(1)

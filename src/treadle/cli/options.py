@@ -8,7 +8,7 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="An ONNX file, hf://OWNER/REPO/FILE, a TVMScript .py file or a saved .treadle file.",
+        help="An ONNX, .pt2 or TVMScript .py file, hf://OWNER/REPO/FILE, or a saved .treadle file.",
     ),
 ]
 Dims = Annotated[
@@ -16,7 +16,7 @@ Dims = Annotated[
 ]
 Sizes = Annotated[
     list[str] | None,
-    typer.Option("--size", metavar="NAME=N", help="Measure at this size, but leave it symbolic."),
+    typer.Option("--size", metavar="NAME=N", help="Run at this size, but leave it symbolic."),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -26,6 +26,10 @@ Target = Annotated[str, typer.Option(help="The machine to compile for.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="How many threads run the model.")
 ]
+Tolerance = Annotated[
+    float, typer.Option(help="The most that an output may differ, over its largest magnitude.")
+]
+Seconds = Annotated[float, typer.Option(min=0, help="How long to measure for.")]
 Cache = Annotated[bool, typer.Option(help="Reuse an earlier compilation of the same model.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 

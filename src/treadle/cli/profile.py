@@ -1,19 +1,32 @@
 """`treadle profile`: a table of a model's kernels, and their calls in Chrome's trace format."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims
 from treadle.cli.opening import locate, open_kernels, progress_bar, require_sizes
-from treadle.cli.options import Dims, Inputs, Json, Sizes, Source, Target, Threads, examples
-from treadle.cli.report import Record, described, show, show_table
-from treadle.errors import BadValueError
+from treadle.cli.options import (
+    Dims,
+    Inputs,
+    Json,
+    Seconds,
+    Sizes,
+    Source,
+    Target,
+    Threads,
+    examples,
+)
+from treadle.cli.report import Record, described, save_text, show, show_table
+from treadle.inspection.tables import PROFILE_FIGURES, figures
 from treadle.ir.late import late
 
 if TYPE_CHECKING:
+    from treadle.driver.kernels import Kernels
+    from treadle.tuning.probes import Run
     from treadle.tuning.profile import KernelProfile, Profile
     from treadle.tuning.roofline import Roofline
 
@@ -32,7 +45,7 @@ def profile(
     dim: Dims = None,
     size: Sizes = None,
     inputs: Inputs = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
+    seconds: Seconds = 2.0,
     trace: Annotated[
         Path | None,
         typer.Option(metavar="FILE.json", help="Save a typical run, for Perfetto or Chrome."),
@@ -45,13 +58,24 @@ def profile(
     dims, sizes = parse_dims(dim or []), parse_dims(size or [], "--size")
     with progress_bar():
         kernels = open_kernels(locate(source), dims, target, threads)
-        probed = kernels.probed
-    require_sizes(probed.model, sizes)
-    feed = make_feed(probed.model.inputs, inputs or [], sizes)
-    with blaming_guesses(feed, inputs or []):
-        measured: Profile = _measure(probed, kernels.mod, feed, seconds)
+        kernels.probed  # noqa: B018 - compiled now, while the bar shows
+    report, typical = measure(kernels, sizes, inputs or [], seconds)
     if trace:
-        _save_trace(trace, measured)
+        save_text(trace, _trace(typical))
+    show(report if as_json else report | {"kernels": []}, as_json)
+    if not as_json:
+        header = *PROFILE_FIGURES, "bound", "kernel", "nodes"
+        show_table(header, list(map(_cells, report["kernels"])), numbers=len(PROFILE_FIGURES))
+
+
+def measure(
+    kernels: "Kernels", sizes: Mapping[str, int], inputs: Sequence[str], seconds: float
+) -> tuple[dict[str, Any], "Run"]:
+    """The command's report, and the run that took the median time."""
+    require_sizes(kernels.probed.model, sizes)
+    feed = make_feed(kernels.probed.model.inputs, inputs, sizes)
+    with blaming_guesses(feed, inputs):
+        measured: Profile = _measure(kernels.probed, kernels.mod, feed, seconds)
     machine: Roofline = _roofline(kernels.cpu)
     report = {
         "inputs": [described(*item) for item in feed.items()],
@@ -61,12 +85,9 @@ def profile(
             "in_kernels_ms": 1e3 * measured.seconds,
             "runs": measured.runs,
         },
+        "kernels": [_row(kernel, measured, machine) for kernel in measured.kernels],
     }
-    rows = [_row(kernel, measured, machine) for kernel in measured.kernels]
-    show(report | {"kernels": rows if as_json else []}, as_json)
-    if not as_json:
-        header = "ms", "share", "calls", "GFLOP/s", "GB/s", "roofline", "bound", "kernel", "nodes"
-        show_table(header, list(map(_cells, rows)), numbers=6)
+    return report, measured.typical
 
 
 def _row(kernel: "KernelProfile", whole: "Profile", machine: "Roofline") -> Record:
@@ -89,20 +110,16 @@ def _cells(row: Record) -> list[str]:
     """Exporters name a node by its path, of which the end says most."""
     first, *others = row["nodes"] or [""]
     shortened = first if len(first) <= _NAME_WIDTH else f"...{first[3 - _NAME_WIDTH :]}"
-    figures = "{ms:.3f} {share:.1%} {calls} {gflops:.1f} {gbs:.1f} {roofline:.0%}".format(**row)
     more = f" and {len(others)} more" * bool(others)
-    return [*figures.split(), row["bound"], row["name"], shortened + more]
+    return [*figures(row), row["bound"], row["name"], shortened + more]
 
 
-def _save_trace(path: Path, measured: "Profile") -> None:
-    spans = [("run", 0.0, measured.typical.seconds, list[str]())]
-    spans += [(e.site.name, e.start, e.seconds, e.nodes) for e in measured.typical.events]
+def _trace(run: "Run") -> str:
+    spans = [("run", 0.0, run.seconds, list[str]())]
+    spans += [(e.site.name, e.start, e.seconds, e.nodes) for e in run.events]
     events = [
         {"name": name, "ph": "X", "ts": 1e6 * start, "dur": 1e6 * seconds, "pid": 1, "tid": 1}
         | {"args": {"nodes": nodes}}
         for name, start, seconds, nodes in spans
     ]
-    try:
-        path.write_text(json.dumps({"traceEvents": events}))
-    except OSError as error:
-        raise BadValueError(f"cannot write {path}: {error.strerror}") from None
+    return json.dumps({"traceEvents": events})

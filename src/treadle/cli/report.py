@@ -3,9 +3,13 @@
 import json
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from treadle.errors import BadValueError
+from treadle.inspection.tables import printable
 
 Record = dict[str, Any]
 
@@ -36,27 +40,38 @@ def show(report: dict[str, Any], as_json: bool) -> None:
     for section, content in report.items():
         print(f"{section}:")
         for record in content if isinstance(content, list) else [content]:
-            print(" ", "  ".join(_field(key, value) for key, value in record.items()))
+            print(" ", line_of(record))
+
+
+def line_of(record: Record) -> str:
+    return "  ".join(_field(key, value) for key, value in record.items())
+
+
+def save_text(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise BadValueError(f"cannot write {path}: {error.strerror}") from None
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> None:
     """The first columns hold `numbers`, which are aligned on the right."""
-    lines = [[_printable(cell) for cell in row] for row in (header, *rows)]
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         aligns = ">" * numbers + "<" * (len(line) - numbers)
         print(" ", "  ".join(map("{:{}{}}".format, line, aligns, widths)).rstrip())
 
 
-def _printable(text: str) -> str:
-    """A model's names may hold anything, the terminal's control codes included."""
-    return text if text.isprintable() else repr(text)
+def escaped(text: str) -> str:
+    """Lines that may quote a model, with no control code left for the terminal to obey."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
 def _field(key: str, value: Any) -> str:
     if key == "shape":
-        return f"[{', '.join(_printable(str(extent)) for extent in value)}]"
-    text = f"{value:.4g}" if isinstance(value, float) else _printable(str(value))
+        return f"[{', '.join(printable(str(extent)) for extent in value)}]"
+    text = f"{value:.4g}" if isinstance(value, float) else printable(str(value))
     return text if key in ("name", "dtype") else f"{key}={text}"
 
 

@@ -1,55 +1,117 @@
 """`treadle show`: a model's program at one stage of its compilation."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from treadle.cli import report
+from treadle.cli import profile, report
 from treadle.cli.feeds import parse_dims
 from treadle.cli.opening import locate, progress_bar, require_source, set_threads
-from treadle.cli.options import Dims, Json, Source, Target, Threads, examples
+from treadle.cli.options import (
+    Dims,
+    Inputs,
+    Json,
+    Seconds,
+    Sizes,
+    Source,
+    Target,
+    Threads,
+    examples,
+)
+from treadle.errors import Error
 from treadle.ir.late import late
 
 if TYPE_CHECKING:
     from treadle.driver.stages import Stages
+    from treadle.inspection.page import Page
 
 EXAMPLES = examples(
     "show model.onnx --stage FuseOps --kernel main",
     "show model.onnx --stage trace",
     "show model.onnx --stage asm --kernel layer_norm",
+    "show model.onnx --html model.html --size sequence_length=128",
 )
 
 _stages = late("treadle.driver.stages:Stages")
+_page = late("treadle.inspection.page:Page")
 
 
 def show(
     source: Source,
     stage: Annotated[
-        str,
+        str | None,
         typer.Option(
-            help="imported, kernels, trace, scheduled, lowered, llvm, asm, or the name of a pass."
+            help="imported, kernels, trace, scheduled, lowered, llvm, asm, or the name of a pass.",
+            show_default="kernels",
         ),
-    ] = "kernels",
+    ] = None,
     kernel: Annotated[
         str | None, typer.Option(metavar="NAME", help="Show only this function.")
     ] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the stages, in order.")] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.html",
+            help="Write one page instead: the graph, its fusion, each pass's changes, a profile.",
+        ),
+    ] = None,
     dim: Dims = None,
+    size: Sizes = None,
+    inputs: Inputs = None,
+    seconds: Seconds = 2.0,
     target: Target = "cpu",
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Print a model's program after any pass, or its kernels' schedules, LLVM IR or assembly."""
+    if html and (stage or kernel or listing):
+        raise typer.BadParameter("--html shows it all, and takes no --stage, --kernel or --list")
+    if not html and (size or inputs):
+        raise typer.BadParameter("--size and --input are for the profile of --html")
     stages: Stages = _stages(target)
     if listing:
         report.show({"stages": [{"name": name} for name in stages.names]}, as_json)
         return
     set_threads(threads)
+    path, dims, stage = require_source(locate(source)), parse_dims(dim or []), stage or "kernels"
+    if html:
+        sizes = parse_dims(size or [], "--size")
+        with progress_bar():
+            page: Page = _page(path, target, dims)
+            notes, rows = _profile(page, sizes, inputs or [], seconds)
+            report.save_text(html, page.html(source, notes, rows))
+        summary = {"saved": str(html)} | ({} if rows else {"note": notes[0]})
+        report.show({"page": summary}, as_json)
+        return
     with progress_bar():
-        texts = stages.show(require_source(locate(source)), parse_dims(dim or []), stage, kernel)
+        texts = stages.show(path, dims, stage, kernel)
     if as_json:
         report.show({"stage": stage, "texts": texts}, as_json)
         return
     comment = ";" if stage == "llvm" else "#"
     for name, text in texts.items():
-        print(f"{comment} {name!r}\n{text}\n" if len(texts) > 1 else text)
+        print(report.escaped(f"{comment} {name!r}\n{text}\n" if len(texts) > 1 else text))
+
+
+def _profile(
+    page: "Page", sizes: Mapping[str, int], inputs: Sequence[str], seconds: float
+) -> tuple[list[str], list[report.Record]]:
+    """Notes and rows. A model that cannot run here, or on generated inputs, still has a page."""
+    try:
+        measured, _ = profile.measure(page.kernels, sizes, inputs, seconds)
+    except Error as error:
+        if sizes or inputs:
+            raise
+        return f"There is no profile: {error}".splitlines(), []
+    fed = ", ".join(map(report.line_of, measured["inputs"])) or "none"
+    notes = [
+        f"Inputs: {fed}",
+        "A run takes {median_ms:.4g} ms, the median of {runs}, and its kernels "
+        "{in_kernels_ms:.4g} ms.".format_map(measured["latency"]),
+        "This machine reaches {peak_gflops:.0f} GFLOP/s, and {memory_gbs:.0f} GB/s from "
+        "memory.".format_map(measured["machine"]),
+    ]
+    return notes, measured["kernels"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -45,10 +45,17 @@ def build(
     return link(mod, cpu, partial(report, "Generating code"))
 
 
-def optimised(mod: IRModule, target: Target, passes: Sequence[Pass]) -> IRModule:
+def optimised(
+    mod: IRModule,
+    target: Target,
+    passes: Sequence[Pass],
+    watch: Callable[[IRModule], None] = lambda mod: None,
+) -> IRModule:
+    """`watch` sees the module after each pass."""
     check_limits(mod)
     for done, step in enumerate(passes):
         report("Optimising", done, len(passes))
         with target:
             mod = Sequential([step])(mod)
+        watch(mod)
     return mod

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,12 +17,20 @@ from treadle.tuning.probes import Probed
 
 
 class Kernels:
-    def __init__(self, source: Any, target: Any = "cpu", dims: Mapping[str, int] | None = None):
+    def __init__(
+        self,
+        source: Any,
+        target: Any = "cpu",
+        dims: Mapping[str, int] | None = None,
+        watch: Callable[[IRModule], None] = lambda mod: None,
+    ) -> None:
+        """`watch` sees the module as imported, and after each graph pass."""
         self.target = Target(target)
         self.cpu = Cpu.of(self.target)
         report("Importing", 0, 1)
         imported = import_source(source, dims or {})
-        self.mod = optimised(imported, self.target, legalize_passes(self.target))
+        watch(imported)
+        self.mod = optimised(imported, self.target, legalize_passes(self.target), watch)
         """Calls of fused kernels, which no rule has scheduled yet."""
 
     @cached_property

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import autoschedule, passes
 from treadle.driver.tuned import ApplyTunedSchedules
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.module import IRModule
+from treadle.ir.names import NameSupply
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequential
 from treadle.passes.narrowing import NarrowToUses
 from treadle.passes.python_calls import KeepPythonCalls
@@ -68,6 +69,12 @@ def build_passes(cpu: Cpu, pipeline: Pass | str | None = "default") -> list[Pass
         passes.LegalizeOps(keep_views=True, name_extents=True),
         *_schedule_passes(cpu),
     ]
+
+
+def by_name(steps: Sequence[Pass]) -> dict[str, Pass]:
+    """A pass's second run is called `FoldConstant.1`."""
+    names = NameSupply([], ".")
+    return {names.fresh_name(step.info.name): step for step in steps}
 
 
 def register_pipeline(name: str) -> Callable[[_Factory], _Factory]:

@@ -9,12 +9,11 @@ from treadle.autoschedule.rules import default_schedule, is_unscheduled
 from treadle.codegen.llvm import emit_module, renderer
 from treadle.driver import tuned
 from treadle.driver.build import optimised
-from treadle.driver.pipeline import finalize_passes, legalize_passes
+from treadle.driver.pipeline import by_name, finalize_passes, legalize_passes
 from treadle.driver.sources import import_source
 from treadle.errors import BadKeyError
 from treadle.ir.instrument import PassInstrument
 from treadle.ir.module import IRModule
-from treadle.ir.names import NameSupply
 from treadle.ir.transform import Pass, PassContext, PassInfo
 from treadle.lowering import lower
 from treadle.lowering.calls import connect_kernels
@@ -36,9 +35,8 @@ class Stages:
         self._passes: dict[str, Sequence[Pass]] = {"imported": []}
         """Those that lead to each stage at which the program is still a module."""
         graph, scheduling = legalize_passes(self._target), finalize_passes(self._target)
-        names = NameSupply([], ".")
-        for count, step in enumerate(graph, 1):
-            self._passes[names.fresh_name(step.info.name)] = graph[:count]
+        for count, name in enumerate(by_name(graph), 1):
+            self._passes[name] = graph[:count]
         self._passes |= {"kernels": graph, "trace": graph, "scheduled": [*graph, *scheduling]}
         self.names = [*self._passes, *(step.info.name for step in STEPS), "lowered", *_CODE]
 
@@ -56,17 +54,10 @@ class Stages:
             functions = {var.name_hint: func for var, func in mod.functions_items()}
             return {name: func.script() for name, func in _chosen(functions, only).items()}
         if stage == "trace":
-            return {name: self._trace(f) for name, f in _chosen(kernels_of(mod), only).items()}
+            kernels = _chosen(kernels_of(mod), only)
+            return {name: schedule_trace(kernel, self._cpu) for name, kernel in kernels.items()}
         kernels = _chosen(connect_kernels(kernels_of(mod)), only)
         return {name: self._lowered(name, kernel, stage) for name, kernel in kernels.items()}
-
-    def _trace(self, kernel: PrimFunc) -> str:
-        record = tuned.database().best(kernel, self._cpu)
-        if record and replayed(record, kernel, self._cpu):
-            return f"# tuned: {dict(record.choices)}\n{record.schedule(self._cpu).trace}"
-        if not is_unscheduled(kernel):
-            return "# the rules leave this kernel as it was written"
-        return str(default_schedule(kernel, self._cpu).trace.simplified(remove_postproc=False))
 
     def _lowered(self, name: str, kernel: PrimFunc, stage: str) -> str:
         with PassContext(instruments=[watcher := _Watcher(stage, kernel)]):
@@ -75,6 +66,16 @@ class Stages:
             text = emit_module({name: lowered}, self._cpu)
             return renderer([text], self._cpu)(_CODE[stage]).decode()
         return str((lowered if stage == "lowered" else watcher.kernel).script())
+
+
+def schedule_trace(kernel: PrimFunc, cpu: Cpu) -> str:
+    """The steps by which a build schedules a kernel, as Python."""
+    record = tuned.database().best(kernel, cpu)
+    if record and replayed(record, kernel, cpu):
+        return f"# tuned: {dict(record.choices)}\n{record.schedule(cpu).trace}"
+    if not is_unscheduled(kernel):
+        return "# the rules leave this kernel as it was written"
+    return str(default_schedule(kernel, cpu).trace.simplified(remove_postproc=False))
 
 
 class _Watcher(PassInstrument):

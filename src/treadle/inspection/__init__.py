@@ -1,0 +1,1 @@
+"""Why a compiled model is wrong or slow: the search for a fault, and the page about a model."""
