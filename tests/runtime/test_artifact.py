@@ -212,3 +212,12 @@ def test_a_wrong_manifest_with_a_right_checksum_loads_or_raises_our_error(tmp_pa
         except treadle.Error:
             refused += 1
     assert len(texts) / 2 < refused < len(texts)
+
+
+def test_a_loaded_module_describes_itself_as_the_built_one_did(encoder, tmp_path):
+    built = tvm.compile(encoder.module())
+    built.export_library(tmp_path / "model.so")
+    loaded = tvm.runtime.load_module(tmp_path / "model.so")
+    assert (loaded["stats"](), loaded["as_text"]()) == (built.stats(), built.as_text())
+    assert "functions: 'main'" in built.stats()
+    assert "%2, %3 = run[0](%0, %1)" in built.as_text()

@@ -64,7 +64,7 @@ class Executable:
         if missing := [name for name in self.features if not host.features().get(name)]:
             raise UnsupportedError(
                 f"this was compiled for a processor with {', '.join(missing)}, which this one "
-                "lacks: compile it again here, or for a target such as 'llvm -mcpu=x86-64-v2'"
+                "lacks: compile it again here, or for an older processor, as in 'llvm -mcpu=x86-64'"
             )
         exports = [name for f in self.stretches for name in (f.plan, f.run) if name]
         imports = {PARALLEL_FOR: parallel_for_address(self.pool), CALL_PYTHON: CALL_PYTHON_ADDRESS}

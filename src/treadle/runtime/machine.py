@@ -13,12 +13,11 @@ from treadle.runtime.module import Module
 from treadle.runtime.primitives import check_function
 from treadle.runtime.tensor import Device
 
-_OWN_FUNCTIONS = "set_input", "invoke_stateful", "invoke_closure"
-"""The methods that also go by name, so that `time_evaluator` can time them."""
-
 
 class VirtualMachine(Module):
     """`vm["name"]` is a function of the executable, or one that `save_function` made."""
+
+    _BY_NAME = *Module._BY_NAME, "set_input", "invoke_stateful", "invoke_closure"
 
     def __init__(
         self,
@@ -44,11 +43,6 @@ class VirtualMachine(Module):
     @property
     def module(self) -> Module:
         return self
-
-    def get_function(self, name: str, query_imports: bool = False) -> Callable[..., Any]:
-        if name in _OWN_FUNCTIONS and name not in self.executable.functions:
-            return getattr(self, name)  # type: ignore[no-any-return]
-        return super().get_function(name)
 
     def _arguments(self, name: str, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         routine = self.executable.routine(name)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import BadKeyError, Error, UnsupportedError
-from treadle.runtime import artifact
+from treadle.runtime import artifact, listing
 from treadle.runtime.calling import on_tensors
 from treadle.runtime.executable import Executable
 from treadle.runtime.registry import get_global_func
@@ -22,6 +22,8 @@ class Module:
     kind = "llvm"
     imports: tuple[Module, ...] = ()
     """The modules of device code. Code for a CPU has none."""
+    _BY_NAME: tuple[str, ...] = "stats", "as_text"
+    """The methods that `module[name]` gives, unless a compiled function has that name."""
 
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
@@ -29,6 +31,8 @@ class Module:
 
     def get_function(self, name: str, query_imports: bool = False) -> Callable[..., Any]:
         if name not in self._functions:
+            if name in self._BY_NAME and name not in self.executable.functions:
+                return getattr(self, name)  # type: ignore[no-any-return]
             routine = self.executable.routine(name)
             self._functions[name] = on_tensors(self.executable.interpreter, name, routine)
         return self._functions[name]
@@ -68,6 +72,14 @@ class Module:
         prepare = get_global_func(f_preproc) if f_preproc else None
         pauses = cooldown_interval_ms, repeats_to_cooldown
         return Timer(self[func_name], number, repeat, min_repeat_ms, *pauses, prepare)
+
+    def stats(self) -> str:
+        """A summary of the functions, the code and the weights."""
+        return listing.stats(self.executable)
+
+    def as_text(self) -> str:
+        """The virtual machine's instructions."""
+        return listing.as_text(self.executable)
 
     def inspect_source(self, fmt: str = "") -> str:
         """The kernels as optimised LLVM IR ("ll", the default) or as assembly ("s" or "asm")."""
