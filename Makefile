@@ -1,13 +1,16 @@
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-install lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/embed.py
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2
+
+test-install:
+	.ci/install
 
 lint: $(READY)
 	$(BIN)/ruff check .

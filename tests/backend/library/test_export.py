@@ -1,6 +1,7 @@
 """Making a library: the command, the header, and what is refused."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tvm.script import tir as T
 import treadle
 from treadle.cli import main
 
+ROOT = Path(__file__).parents[3]
 NEGATION = "(float[n] x) => (float[n] y) { y = Neg(x) }"
 STRICT = "-Wall", "-Wextra", "-Wpedantic", "-Werror"
 
@@ -87,12 +89,19 @@ def test_what_needs_python_is_refused(export):
             export(function.with_attr("global_symbol", "main"))
 
 
+def test_the_manual_s_program_runs(parse, export):
+    folder = export(parse("(float[b, 4] x) => (float[b, 4] y) { y = Neg(x) }")).path.parent
+    [program] = re.findall(r"(?s)```c\n(.*?)```", (ROOT / "docs/deploy.md").read_text("utf-8"))
+    (folder / "main.c").write_text(program)
+    subprocess.run(["cc", *STRICT, "main.c", "./model.so"], cwd=folder, check=True)
+    assert subprocess.check_output("./a.out", cwd=folder) == b"-1\n"
+
+
 @pytest.mark.download
 def test_the_example_runs_minilm(tmp_path):
     source = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    example = Path(__file__).parents[3] / "examples/embed.c"
     compile_command(source, "-o", tmp_path / "minilm.so")
-    command = ["cc", *STRICT, "-I.", example, "./minilm.so", "-lm", "-o", "embed"]
+    command = ["cc", *STRICT, "-I.", ROOT / "examples/embed.c", "./minilm.so", "-lm", "-o", "embed"]
     subprocess.run(command, cwd=tmp_path, check=True)
     ids = np.array([[101, 7592, 2088, 102]])
     printed = subprocess.check_output(["./embed", *map(str, ids[0])], cwd=tmp_path, env={})
