@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -156,8 +157,8 @@ def test_every_command_has_json_and_examples_that_parse(command, name):
     assert "--json" in text
     assert f"treadle {name} model." in text
     assert "\x1b" not in text
-    for example in parser.epilog.split("\n\n")[1:]:
-        assert parser.make_context(name, example.split()[2:]).params["source"]
+    for example in re.findall(r"^ +treadle (.*)", text, re.MULTILINE):
+        assert parser.make_context(name, shlex.split(example)[1:]).params["source"]
 
 
 def test_the_manual_has_every_command_and_option():

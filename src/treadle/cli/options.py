@@ -35,4 +35,5 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
 def examples(*lines: str) -> str:
-    return "\n\n".join(["Examples:", *(f"treadle {line}" for line in lines)])
+    """An epilog for `--help`. The backspace keeps its lines from being wrapped."""
+    return "\n  treadle ".join(["\b\nExamples:", *lines])
