@@ -85,3 +85,11 @@ def test_an_epilogue_reads_other_inputs(case):
 def test_other_dtypes(case, dtype):
     product = case(op.matmul, ("m", 19), weights=[(19, 37)], dtype=dtype)
     product.matches(torch.matmul, *ROWS, tolerance=1e-12)
+
+
+@pytest.mark.parametrize("length", [128, 197])
+def test_a_wide_layer_over_a_symbolic_batch_of_fixed_sequences(case, length):
+    layer = case(
+        lambda x, w, b: op.matmul(x, w) + b, ("n", length, 768), weights=[(768, 768), (768,)]
+    )
+    layer.matches(lambda x, w, b: x @ w + b, {"n": 0}, {"n": 1}, {"n": 3})

@@ -155,7 +155,8 @@ def loops_found(site: BlockSite, variables: Container[Var], top: LoopSite) -> se
     """The variables of the loops from `top` inward that some of a block's variables determine."""
     indices = [value for var, value in site.bindings().items() if var in variables]
     domains = domains_of(site.loops[len(top.loops) :])
-    return set(AffineMap(indices, domains, site.stmt.predicate, site.facts()).solution)
+    # A binding may have been simplified knowing that the block's domain is not empty.
+    return set(AffineMap(indices, domains, site.stmt.predicate, site.inner_facts()).solution)
 
 
 def carrying_loops(chain: Sequence[LoopSite], buffer: Buffer) -> list[LoopSite]:
