@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable
 
 from treadle import tir
+from treadle.analysis import undefined_vars
 from treadle.arith import Facts
 from treadle.arith.facts import reads_state
 from treadle.ir.traversal import find
@@ -32,13 +33,14 @@ _INTO_L2, _AS_DATA = 2, 1
 
 def insert_prefetches(body: Stmt) -> Stmt:
     """`body` is flat, and not yet vectorised."""
+    has_early = any(map(_is_marked, walk_statements(body)))
 
     def over_tiles(node: Stmt) -> Stmt | None:
         if isinstance(node, For) and PREFETCH_AHEAD in node.annotations:
             inside = rewrite_statements(node.body, lambda part: _prefetching(part, node))
             others = {k: v for k, v in node.annotations.items() if k != PREFETCH_AHEAD}
             return node.replace(body=inside, annotations=others)
-        return _prefetching_early(node) if isinstance(node, tir.SeqStmt) else None
+        return _prefetching_early(node) if has_early and isinstance(node, tir.SeqStmt) else None
 
     return rewrite_statements(body, over_tiles)
 
@@ -53,6 +55,9 @@ def _prefetching_early(steps: tir.SeqStmt) -> Stmt | None:
     if len(loops + lanes) != sum(isinstance(x, For | tir.LetStmt) for x in nest):
         return None
     private = {x.buffer.data for x in find(tir.BufferStore, *steps.seq[:-1])}
+    # A fetch comes before all of `steps`, where what they define does not exist yet.
+    known = {*undefined_vars(steps), *(loop.loop_var for loop in loops + lanes)}
+    private |= {x.buffer_var for x in walk_statements(steps) if isinstance(x, tir.Allocate)}
     store = next(x for x in nest if isinstance(x, tir.BufferStore))
     moving = {loop.loop_var for loop in loops}
     accesses: list[tir.BufferStore | BufferLoad] = [store, *find(BufferLoad, store.value)]
@@ -60,7 +65,7 @@ def _prefetching_early(steps: tir.SeqStmt) -> Stmt | None:
         prefetch(x.buffer[_at_first(x.indices[0], lanes)], x is store)
         for x in accesses
         if x.buffer.data not in private
-        and moving <= set(tir.variables(*x.indices))
+        and moving <= set(tir.variables(*x.indices)) <= known
         and not reads_state(x.indices[0])
     ]
     early = tir.sequence(fetches)

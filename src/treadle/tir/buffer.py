@@ -166,6 +166,8 @@ def decl_buffer(
 ) -> Buffer:
     """Declare a buffer. With an `offset_factor`, its offset is a variable, a multiple of that."""
     extents = list(map(convert, shape)) if isinstance(shape, Sequence) else [convert(shape)]
+    if any(isinstance(extent, IntImm) and extent.value < 0 for extent in extents):
+        raise BadValueError(f"an extent cannot be negative, but the shape is {extents}")
     element = DataType(dtype or "float32")
     element.introduce()
     index_dtype = extents[0].dtype if extents else INT64

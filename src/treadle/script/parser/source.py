@@ -18,6 +18,8 @@ from treadle.ir.span import SourceName, Span
 Definition: TypeAlias = ast.FunctionDef | ast.ClassDef
 Located: TypeAlias = ast.stmt | ast.expr | ast.arg
 
+_TOO_DEEP = "nested too deep for Python"
+
 
 class Source:
     """A whole file, or a string that may be indented as a whole."""
@@ -36,7 +38,7 @@ class Source:
         except ValueError as error:
             raise self.error_at(Span(self.name, 1, 1, 1, 1), f"not Python text: {error}") from None
         except (RecursionError, MemoryError):
-            raise self.error_at(Span(self.name, 1, 1, 1, 1), "nested too deep for Python") from None
+            raise self.error_at(Span(self.name, 1, 1, 1, 1), _TOO_DEEP) from None
 
     def _parse(self) -> list[ast.stmt]:
         first = next((line for line in self.lines if line.strip()[:1] not in ("", "#")), "")
@@ -87,7 +89,8 @@ class Source:
         """The error to raise for a node. One that already points at a place stays as it is."""
         if isinstance(reason, DiagnosticError):
             return reason
-        error = self.error_at(self.span(node), str(reason) or type(reason).__name__)
+        message = _TOO_DEEP if isinstance(reason, RecursionError) else str(reason)
+        error = self.error_at(self.span(node), message or type(reason).__name__)
         error.__cause__ = reason if isinstance(reason, Exception) else None
         return error
 
