@@ -21,7 +21,7 @@ from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
 from treadle.relax.op.definition import operator_of
 from treadle.relax.op.nn.convolution import Conv, Convolving
-from treadle.relax.op.nn.scaled_attention import Attention
+from treadle.relax.op.nn.scaled_attention import Attention, SafeAttention
 from treadle.target import Cpu
 from treadle.te.topi.nn.scaled_attention import attention_shape
 from treadle.te.topi.nn.window import SPATIAL
@@ -148,5 +148,5 @@ class _Chooser:
         scale = depth**-0.5 if attention.scale is None else attention.scale
         tile = self.cpu.lanes(FLOAT32), tile_rows(self.cpu, 2)
         mask = attention.causal_mask, attention.window_size
-        tiled = TiledAttention(scale, *tile, *mask, isinstance(attention, GuardedAttention))
-        return tiled(query, key, value, *bias)
+        kind = isinstance(attention, GuardedAttention), isinstance(attention, SafeAttention)
+        return TiledAttention(scale, *tile, *mask, *kind)(query, key, value, *bias)

@@ -40,7 +40,7 @@ class TiledAttention(Operator):
     """`nn.attention` in float32, whose `bias` comes as (batch, head, key, query).
 
     A register tile is `rows` high and two vectors of `lanes` wide. See `GuardedAttention` for
-    `is_guarded`.
+    `is_guarded`, and `SafeAttention` for `is_safe`.
     """
 
     scale: float
@@ -49,6 +49,7 @@ class TiledAttention(Operator):
     causal_mask: str | None = None
     window_size: int | None = None
     is_guarded: bool = False
+    is_safe: bool = False
 
     def infer(
         self,
@@ -198,7 +199,8 @@ class _Task:
         code = self.code
         with self._loop(self.count) as row:
             # The total is at least one, the peak's own weight, unless no key has any.
-            total = code.let("total", tir.Select(self.keys == 0, _ZERO + 1, self.total[row]))
+            is_blind = self.total[row] == 0.0 if self.attention.is_safe else self.keys == 0
+            total = code.let("total", tir.Select(is_blind, _ZERO + 1, self.total[row]))
             share = code.let("share", 1.0 / total)
             query = self.batch, self.first + row, self.head
             with self._each_feature() as f, code.if_scope(f < self.features):

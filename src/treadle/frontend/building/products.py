@@ -8,11 +8,11 @@ from typing import Any
 from treadle.dtype import BOOL, DataType
 from treadle.errors import BadValueError
 from treadle.frontend.building.arithmetic import where
-from treadle.frontend.building.arrangement import transpose
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.sizes import plainest
 from treadle.frontend.building.values import Value
 from treadle.relax import op
+from treadle.relax.op.nn.scaled_attention import safe_attention
 from treadle.te.topi.shapes import shown
 
 
@@ -47,9 +47,5 @@ def attend(
     **options: Any,
 ) -> Value:
     """`nn.attention`, but a query that may see no key gives zeros, where a softmax gives NaN."""
-    result = b.call(op.nn.attention, query, key, value, bias, **options)
-    if bias is None or not may_be_blind:
-        return result
-    peak = transpose(b, b.call(op.max, bias, [3], True), HEADS_AND_POSITIONS)
-    is_blind = b.call(op.equal, peak, b.scalar(-inf, bias.dtype))
-    return where(b, is_blind, b.scalar(0, result.dtype), result)
+    build = safe_attention if bias is not None and may_be_blind else op.nn.attention
+    return b.call(build, query, key, value, bias, **options)

@@ -21,7 +21,7 @@ from treadle.passes.peephole import (
 from treadle.passes.rules.algebra import Product, either_order
 from treadle.passes.rules.identities import permutation, reshaped
 from treadle.relax import op
-from treadle.relax.expr import Call, Expr
+from treadle.relax.expr import Call, Constant, Expr
 from treadle.relax.op.definition import define
 from treadle.relax.op.nn.scaled_attention import Attention
 from treadle.te.topi.shapes import Index
@@ -179,8 +179,26 @@ def _unrepeated(graph: Graph, heads: Expr) -> tuple[Expr, list[tir.PrimExpr]] | 
     return None
 
 
+def _narrow_bias(graph: Graph, call: Call) -> Expr | None:
+    """A mask that was broadcast, as attention does itself. One that hides nothing goes."""
+    if len(call.args) < 4:
+        return None
+    *operands, bias = call.args
+    if scalar(bias) == 0:
+        return call.replace(args=operands)
+    choice = graph.producer(bias, "where")
+    wide = graph.producer(choice.args[0] if choice else bias, "broadcast_to")
+    if wide is None or (choice and any(map(extents, choice.args[1:]))):
+        return None
+    bias = wide.args[0]
+    if choice:
+        shows_all = isinstance(bias, Constant) and bias.data.array.all()
+        bias = choice.args[1] if shows_all else op.where(bias, *choice.args[1:])
+    return call.replace(args=[*operands, bias if scalar(bias) == 0 else _bias(graph, [bias], 4)])
+
+
+_KINDS = "nn.attention", "treadle.guarded_attention", "treadle.safe_attention"
 RULES: Rules = [
     ("matmul", _attention),
-    ("nn.attention", _shared_heads),
-    ("treadle.guarded_attention", _shared_heads),
+    *((kind, rule) for kind in _KINDS for rule in (_shared_heads, _narrow_bias)),
 ]

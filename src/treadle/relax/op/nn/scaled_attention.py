@@ -102,6 +102,16 @@ class Attention(Operator):
         return [1, None, None, *rows]
 
 
+@node("relax.treadle.safe_attention")
+class SafeAttention(Attention):
+    """Attention as PyTorch and ONNX define it: a query that may see no key gives zeros."""
+
+    def lower(
+        self, query: te.Tensor, key: te.Tensor, value: te.Tensor, bias: te.Tensor | None = None
+    ) -> te.Tensor:
+        return topi.nn.attention(query, key, value, bias, **dict(self.items()), is_safe=True)
+
+
 @node("relax.nn.attention_var_len")
 class AttentionVarLen(Operator):
     """`Attention` within each of several sequences that lie end to end in a batch of one.
@@ -139,6 +149,7 @@ class AttentionVarLen(Operator):
 
 
 attention = attention_bias = define(Attention)
+safe_attention = define(SafeAttention)
 _attention_var_len = define(AttentionVarLen)
 
 

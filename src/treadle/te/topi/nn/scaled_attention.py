@@ -90,8 +90,12 @@ def attention(
     scale: float | None = None,
     causal_mask: str | None = None,
     window_size: int | None = None,
+    is_safe: bool = False,
 ) -> Tensor:
-    """`softmax(query · key × scale + bias) · value`, over the keys that a `Mask` shows."""
+    """`softmax(query · key × scale + bias) · value`, over the keys that a `Mask` shows.
+
+    If it `is_safe`, a query whose scores are all minus infinity has weights of zero, not NaN.
+    """
     mask = Mask(causal_mask, window_size)
     shape, checks = attention_shape(query.shape, key.shape, value.shape, bias.shape if bias else ())
     (batch, queries, heads, depth), keys = query.shape, key.shape[1]
@@ -113,7 +117,7 @@ def attention(
             result += bias(*shapes.broadcast_index(bias.shape, grid, i)).astype(result.dtype)
         return mask.applied(result, i[2], i[3], queries, keys)
 
-    weights = softmax(tabulate(grid, score, "attention_score"))
+    weights = (_safe_softmax if is_safe else softmax)(tabulate(grid, score, "attention_score"))
 
     def mixed(i: Index) -> PrimExpr:
         b, row, h, feature = i
@@ -122,6 +126,20 @@ def attention(
 
     result = tabulate(shape, mixed, "attention")
     return converted(result, query.dtype)
+
+
+def _safe_softmax(scores: Tensor) -> Tensor:
+    k, rows = reduction.reduce_axis((0, scores.shape[-1]), "k"), scores.shape[:-1]
+    least = tir.const(float(scores.dtype.finfo.min), scores.dtype)
+    peak = tabulate(rows, lambda i: reduction.max(scores(*i, k), k), "peak")
+    weights = tabulate(
+        scores.shape,
+        lambda i: tir.math.exp(scores(*i) - op.maximum(peak(*i[:-1]), least)),
+        "weights",
+    )
+    total = tabulate(rows, lambda i: reduction.sum(weights(*i, k), k), "total")
+    # The total is at least one, the peak's own weight, unless no key has any.
+    return tabulate(scores.shape, lambda i: weights(*i) / op.maximum(total(*i[:-1]), 1), "shares")
 
 
 def ragged_attention_shape(

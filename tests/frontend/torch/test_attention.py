@@ -1,0 +1,37 @@
+"""`scaled_dot_product_attention` with a mask, which must stay one kernel."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+import treadle
+from treadle.frontend.torch import from_exported_program
+from treadle.passes import FoldConstant, RecognizeComposites
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_masked_row_is_zero_and_nan_is_kept(dtype, export, assert_same):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 2, 70, 8, dtype=dtype)
+    mask = torch.rand(2, 1, 70, 70) > 0.5
+    mask[0, 0, 3] = mask[1, 0, 5, :66] = False
+    q[1, 0, 9, 0] = torch.nan
+    result = treadle.compile(export(F.scaled_dot_product_attention, q, k, v, mask))(q, k, v, mask)
+    weights = (q @ k.mT / 8**0.5).masked_fill(~mask, -torch.inf).softmax(-1)
+    weights[0, :, 3] = 0
+    assert_same(result, weights @ v)
+
+
+@pytest.mark.parametrize("shown", [[True, True, True], [True, False, True]])
+def test_a_mask_is_not_broadcast(shown, export, assert_same):
+    def attend(x):
+        mask = torch.tensor(shown).expand(x.shape[0], 1, 3, 3)
+        return F.scaled_dot_product_attention(x, x, x, mask)
+
+    x = torch.randn(2, 2, 3, 4)
+    mod = from_exported_program(export(attend, x, varying=[{0: Dim("batch")}]))
+    text = RecognizeComposites()(FoldConstant()(mod)).script()
+    assert "broadcast_to" not in text
+    assert ("R.where" in text) != all(shown)
+    assert_same(treadle.compile(mod)(x), attend(x))
