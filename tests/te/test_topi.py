@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import treadle
+import tvm
 from treadle import relax
 from treadle.te import topi
 from treadle.te.topi.shapes import get_const_tuple
@@ -26,6 +27,14 @@ ROWS = {
     "depthwise-last": (
         lambda x: topi.nn.depthwise_conv2d_nhwc(x, topi.reshape(x, [1, 1, 4, 6]), 1, 0, 1),
         X.repeat(6, 3) * X.ravel(),
+    ),
+    "dilate": (
+        lambda x: tvm.topi.nn.dilate(x, [1, 1, 2, 1], 7),
+        np.insert(X, [1, 2], 7, axis=2),
+    ),
+    "pad_tuple": (
+        lambda x: topi.nn.pad(x, tvm.topi.nn.get_pad_tuple("SAME", (2, 4)), [0] * 4),
+        np.pad(X, [(1, 0), (2, 0), (0, 0), (1, 0)]),
     ),
     "dense": (lambda x: topi.nn.dense(x, x, topi.sum(x)), X @ X.mT + X.sum()),
     "transposed": (lambda x: topi.matmul(x, x, transp_a=True), X.mT @ X),

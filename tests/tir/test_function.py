@@ -76,3 +76,12 @@ def test_the_statement_builder():
         with ib.else_scope():
             values[i] = total[0]
     assert run(tir.PrimFunc([buffer], ib.get())) == [0, 1, 1, 3, 10, 5]
+
+
+def test_the_older_builder_takes_a_step():
+    ib, buffer = ir_builder.create(), tir.decl_buffer(7, "int32")
+    with ib.for_range(1, 7, step=2) as i:
+        ib.buffer_ptr(buffer)[i] = i
+    out = np.zeros(7, "int32")
+    VirtualMachine(driver.build(tir.PrimFunc([buffer], ib.get())))["main"](out)
+    assert out.tolist() == [0, 1, 0, 3, 0, 5, 0]

@@ -94,6 +94,7 @@ div(x * a, b) -> div(x, b // a) if a > 0 and b > 0 and b % a == 0
 (x % 2 + a) // 2 -> x % 2 + a // 2 if a % 2 == 1
 div(x + a, b) -> div(x, b) + a // b if b > 0 and a % b == 0 and ok(a) and ok(x)
 div(x * a + y, b) -> x * (a // b) + div(y, b) if b > 0 and a % b == 0 and ok(x * a) and ok(y)
+tdiv(x * a + c, b) -> x * (a // b) + c // b if b > 0 and a % b == 0 and c % b == 0
 (x * a + y) // b -> x * (a // b) if b > 0 and 0 <= x * (a % b) + y and x * (a % b) + y < b
 (x * a + y) // b -> x // (b // a) + y // b if a > 0 and b > 0 and b % a == 0 and y % b < a
 (x * a + y + z) // b -> x // (b // a) if a > 0 and b > 0 and b % a == 0 and 0 <= y + z < a
@@ -115,6 +116,7 @@ mod(x, y) -> x if 0 <= x and x < y
 tmod(x, a) -> tmod(x, 0 - a) if a < 0
 mod(x * y, y) -> 0
 mod(x * a, b) -> 0 if a % b == 0
+tmod(x * a + c, b) -> 0 if b > 0 and a % b == 0 and c % b == 0
 (x * a) % b -> (x * (a % b)) % b if b > 0 and a > b
 (x % a) % b -> x % b if a % b == 0
 (x + a) % b -> (x + a % b) % b if a % b != a

@@ -9,7 +9,7 @@ from treadle.ir.module import IRModule
 from treadle.runtime.registry import get_global_func, register_global_func, remove_global_func
 
 from ._modules import ALIASES, Finder, lazy
-from .runtime import cpu, cuda, device, metal, opencl, rocm, vulkan
+from .runtime import Object, cpu, cuda, device, metal, opencl, rocm, vulkan
 
 __version__ = "0.23.0"
 
@@ -17,6 +17,7 @@ sys.meta_path.insert(0, Finder())
 ALIASES.update(
     {
         "tvm.base": "tvm.error",
+        "tvm.container": "tvm.ir",
         "tvm.transform": "tvm.ir.transform",
         "tvm.instrument": "tvm.ir.instrument",
         # TVM 0.24 and 0.25 split `tir` in two.

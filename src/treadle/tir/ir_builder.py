@@ -84,12 +84,16 @@ class IRBuilder:
         name: str = "i",
         dtype: str | None = None,
         kind: str = "serial",
+        step: ExprLike | None = None,
     ) -> AbstractContextManager[Var]:
         if kind not in _KINDS:
             raise BadValueError(f"there is no kind of loop {kind!r}; there are {list(_KINDS)}")
         start, stop = op.promoted(begin, end)
         var = Var(name, dtype or start.dtype)
-        return self._scope(lambda body: st.For(var, start, stop - start, _KINDS[kind], body), var)
+        stride = None if step is None else op.cast(step, var.dtype)
+        return self._scope(
+            lambda body: st.For(var, start, stop - start, _KINDS[kind], body, step=stride), var
+        )
 
     def while_loop(self, condition: PrimExpr) -> AbstractContextManager[None]:
         return self._scope(lambda body: st.While(condition, body))
@@ -112,9 +116,14 @@ class IRBuilder:
         return var
 
     def allocate(
-        self, dtype: str, shape: Sequence[ExprLike] | ExprLike, name: str = "buf", scope: str = ""
+        self,
+        dtype: str,
+        shape: Sequence[ExprLike] | ExprLike,
+        name: str = "buf",
+        scope: str = "",
+        axis_separators: Sequence[int] | None = None,
     ) -> BufferVar:
-        made = decl_buffer(shape, dtype, name, scope=scope)
+        made = decl_buffer(shape, dtype, name, scope=scope, axis_separators=axis_separators)
         self.emit(lambda body: st.Allocate(made.data, made.dtype, made.shape, const(True), body))
         return BufferVar(self, made)
 

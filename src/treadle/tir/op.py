@@ -136,8 +136,8 @@ def _division(
 ) -> Callable[..., PrimExpr]:
     is_remainder = kind in (ex.Mod, ex.FloorMod)
 
-    def divide(lhs: ExprLike, rhs: ExprLike, span: Span | None = None) -> PrimExpr:
-        a, b = promoted(lhs, rhs)
+    def divide(a: ExprLike, b: ExprLike, span: Span | None = None) -> PrimExpr:
+        a, b = promoted(a, b)
         if isinstance(b, IntImm) and b.value == 0:
             raise BadValueError("division by zero")
         if isinstance(a, _CONSTANT) and isinstance(b, _CONSTANT):

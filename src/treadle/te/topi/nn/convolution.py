@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
@@ -16,7 +16,7 @@ from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import converted, precise
 from treadle.te.topi.layout import Layout
-from treadle.te.topi.nn.window import SPATIAL, Sizes, Window, padded, windows
+from treadle.te.topi.nn.window import SPATIAL, Sizes, Window, padded, per_side, windows
 from treadle.te.topi.options import require_option
 from treadle.te.topi.shapes import Checks, Index, Shape
 from treadle.te.topi.transform import reshape
@@ -124,6 +124,13 @@ def _named_padding(name: str, along: Iterable[Window]) -> Sizes:
     if (spans := shapes.constants([window.span for window in along])) is None:
         raise BadValueError("the padding 'SAME' needs a window of constant size")
     return [span // 2 for span in spans] + [(span - 1) // 2 for span in spans]
+
+
+def get_pad_tuple(padding: Padding, kernel: Sequence[int]) -> tuple[int, ...]:
+    """The widths before each axis of a window, and then those after each."""
+    if isinstance(padding, str):
+        padding = _named_padding(padding, windows(kernel, 1, 1, 0, ceil_mode=False).values())
+    return tuple(per_side(padding, len(kernel)))
 
 
 def conv1d(

@@ -66,6 +66,24 @@ def pad(
     return tabulate(padded_shape(data.shape, pad_before, after), element, name)
 
 
+def dilate(
+    data: Tensor, strides: Sequence[int], dilation_value: ExprLike = 0.0, name: str = "DilatedInput"
+) -> Tensor:
+    """Move the elements `strides` apart, and fill the gaps with a constant."""
+    if len(strides) != data.ndim or any(stride < 1 for stride in strides):
+        raise BadValueError(f"`strides` takes {data.ndim} positive sizes, not {strides}")
+
+    def element(i: Index) -> PrimExpr:
+        hits = op.all(*(at % stride == 0 for at, stride in zip(i, strides, strict=True)))
+        value = data(*map(op.floordiv, i, strides))
+        return op.if_then_else(hits, value, op.cast(dilation_value, data.dtype))
+
+    pairs = zip(data.shape, strides, strict=True)
+    return tabulate(
+        [shapes.simplified(op.maximum((n - 1) * s + 1, 0)) for n, s in pairs], element, name
+    )
+
+
 def edge_pad(
     data: Tensor, before: Sequence[ExprLike], after: Sequence[ExprLike], mode: str
 ) -> Tensor:
