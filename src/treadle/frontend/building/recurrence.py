@@ -7,16 +7,19 @@ direction then takes all the steps, with the sequences of a batch in parallel.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import reduce
 
 from treadle import te, tir
+from treadle.dtype import INT64
 from treadle.frontend.building.arithmetic import add
 from treadle.frontend.building.arrangement import transpose
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.products import matmul
 from treadle.frontend.building.values import Value, fixed
 from treadle.te.procedure import Procedure
+from treadle.te.topi import shapes
 from treadle.te.topi.shapes import Index
 from treadle.tir import PrimExpr
 from treadle.tir.builtin import checked_index
@@ -25,51 +28,63 @@ from treadle.tir.ir_builder import BufferVar
 _PANEL = 32
 """How many units' sums are kept in registers together."""
 _LANES = 8
+_TOGETHER = 4
+"""So many sequences of a large batch step together, and share each load of a weight."""
 Activation = Callable[[PrimExpr], PrimExpr]
+_Place = tuple[PrimExpr, PrimExpr]
+"""One of the sequences that step together, and a unit."""
 
 
 @dataclass(frozen=True)
 class _Step:
-    """One step of one sequence, in the terms that the three kinds of cell are written in."""
+    """One step of a few sequences, in the terms that the three kinds of cell are written in."""
 
     code: Procedure
+    rows: int
     hidden: int
     state: Sequence[BufferVar]
-    projected: Callable[[int, PrimExpr], PrimExpr]
-    """For a gate and a unit, the input times its weights, plus their bias."""
+    is_running: Callable[[PrimExpr], PrimExpr]
+    """Whether a sequence is long enough to take this step."""
+    projected: Callable[[int, _Place], PrimExpr]
+    """For a gate, the input times its weights, plus their bias."""
     panels: te.Tensor
     """The recurrent weights, with their bias as a last row."""
     peepholes: te.Tensor | None
 
     @contextmanager
-    def units(self) -> Iterator[PrimExpr]:
+    def units(self) -> Iterator[_Place]:
         code = self.code
         with (
+            code.grid([self.rows]) as [row],
+            code.if_scope(self.is_running(row)),
             code.grid([-(-self.hidden // _LANES)]) as [chunk],
             code.for_range(0, tir.index(_LANES), "lane", kind="vectorize") as lane,
         ):
             unit = chunk * _LANES + lane
             with code.if_scope(unit < self.hidden) if self.hidden % _LANES else nullcontext():
-                yield unit
+                yield row, unit
 
-    def vector(self, name: str) -> BufferVar:
-        return self.code.allocate(self.panels.dtype, [self.panels.shape[1] * _PANEL], name)
+    def recurrence(self, gate: int, vectors: BufferVar) -> BufferVar:
+        """Each sequence's vector times a gate's recurrent weights, plus their bias."""
+        code, rows, dtype = self.code, tir.index(self.rows), self.panels.dtype
+        result = code.allocate(dtype, [rows, self.panels.shape[1] * _PANEL], "recurrence")
 
-    def recurrence(self, gate: int, vector: BufferVar) -> BufferVar:
-        """A vector times a gate's recurrent weights, plus their bias."""
-        code, result = self.code, self.vector("recurrence")
-
-        def across() -> AbstractContextManager[tir.Var]:
-            return code.for_range(0, tir.index(_PANEL), "lane", kind="vectorize")
+        @contextmanager
+        def tile() -> Iterator[_Place]:
+            with (
+                code.for_range(0, rows, "row", kind="unroll") as row,
+                code.for_range(0, tir.index(_PANEL), "lane", kind="vectorize") as lane,
+            ):
+                yield row, lane
 
         with code.grid([self.panels.shape[1]]) as [panel]:
-            sums = code.allocate(self.panels.dtype, [tir.index(_PANEL)], "sums")
-            with across() as lane:
-                sums[lane] = self.panels(gate, panel, self.hidden, lane)
-            with code.grid([self.hidden]) as [k], across() as lane:
-                sums[lane] = sums[lane] + vector[k] * self.panels(gate, panel, k, lane)
-            with across() as lane:
-                result[panel * _PANEL + lane] = sums[lane]
+            sums = code.allocate(dtype, [rows, tir.index(_PANEL)], "sums")
+            with tile() as (row, lane):
+                sums[row, lane] = self.panels(gate, panel, self.hidden, lane)
+            with code.grid([self.hidden]) as [k], tile() as (row, lane):
+                sums[row, lane] += vectors[row, k] * self.panels(gate, panel, k, lane)
+            with tile() as (row, lane):
+                result[row, panel * _PANEL + lane] = sums[row, lane]
         return result
 
 
@@ -103,26 +118,46 @@ def _recurrence(
     [size], code = fixed([hidden], "the hidden size"), Procedure("recurrence")
     outputs = code.output([steps, batch, hidden], inputs.dtype)
     finals = [code.output([batch, hidden], inputs.dtype) for _ in initial]
-    with code.grid([batch], steps * width * hidden) as [row], code.new_scope():
-        length = code.let("length", checked_index(lengths(row), steps + 1, wrap=False))
-        state = [code.allocate(inputs.dtype, [hidden], "state") for _ in initial]
-        with code.grid([hidden]) as [unit]:
-            for vector, first in zip(state, initial, strict=True):
-                vector[unit] = first(row, unit)
-        with code.grid([length]) as [count], code.new_scope():
-            time = length - 1 - count if is_reversed else count
 
-            def projected(gate: int, unit: PrimExpr) -> PrimExpr:
-                return inputs(time, row, gate * size + unit)
+    def run_through(first: PrimExpr, rows: int) -> None:
+        length = code.allocate(INT64, [tir.index(rows)], "length")
+        state = [code.allocate(inputs.dtype, [tir.index(rows), hidden], "state") for _ in initial]
+        with code.grid([rows]) as [row]:
+            length[row] = checked_index(lengths(first + row), steps + 1, wrap=False)
+            with code.grid([hidden]) as [unit]:
+                for vectors, start in zip(state, initial, strict=True):
+                    vectors[row, unit] = start(first + row, unit)
+        longest = code.let("longest", reduce(tir.op.maximum, (length[n] for n in range(rows))))
+        with code.grid([longest]) as [count], code.new_scope():
 
-            take_step(step := _Step(code, size, state, projected, panels, peepholes))
-            with step.units() as unit:
-                outputs[time, row, unit] = state[0][unit]
-        with code.grid([steps - length, hidden]) as (extra, unit):
-            outputs[length + extra, row, unit] = tir.const(0, inputs.dtype)
-        with code.grid([hidden]) as [unit]:
-            for final, vector in zip(finals, state, strict=True):
-                final[row, unit] = vector[unit]
+            def time(row: PrimExpr) -> PrimExpr:
+                return length[row] - 1 - count if is_reversed else count
+
+            def is_running(row: PrimExpr) -> PrimExpr:
+                return count < length[row]
+
+            def projected(gate: int, at: _Place) -> PrimExpr:
+                return inputs(time(at[0]), first + at[0], gate * size + at[1])
+
+            step = _Step(code, rows, size, state, is_running, projected, panels, peepholes)
+            take_step(step)
+            with step.units() as (row, unit):
+                outputs[time(row), first + row, unit] = state[0][row, unit]
+        with code.grid([rows]) as [row]:
+            end = code.let("end", length[row])
+            with code.grid([steps - end, hidden]) as (extra, unit):
+                outputs[end + extra, first + row, unit] = tir.const(0, inputs.dtype)
+            with code.grid([hidden]) as [unit]:
+                for final, vectors in zip(finals, state, strict=True):
+                    final[first + row, unit] = vectors[row, unit]
+
+    # Groups come in pairs, so that a small batch still gives each of two threads its own work.
+    groups = shapes.simplified(batch // (2 * _TOGETHER) * 2)
+    grouped = groups * _TOGETHER
+    for start, count, rows in (0, groups, _TOGETHER), (grouped, batch - grouped, 1):
+        if not shapes.is_constant(count, 0):
+            with code.grid([count], steps * width * hidden) as [task], code.new_scope():
+                run_through(start + task * rows, rows)
     return code.tensors()
 
 
@@ -192,7 +227,7 @@ def lstm_step(
         def total(gate: int) -> PrimExpr:
             value = step.projected(gate, j) + sums[gate][j]
             if step.peepholes is not None and gate < 3:
-                value = value + step.peepholes(gate * step.hidden + j) * c[j]
+                value = value + step.peepholes(gate * step.hidden + j[1]) * c[j]
             return _clipped(value, clip)
 
         admitted = step.code.let("admitted", f(total(0)))
