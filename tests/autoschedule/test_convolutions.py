@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from torch.nn import functional
 
 from treadle.autoschedule import ChannelsLast, ChooseAlgorithms
@@ -95,6 +96,20 @@ def test_a_residual_network_changes_layout_only_at_its_ends(case, target):
     net.matches(
         network(functional.conv2d, functional.relu, functional.max_pool2d, lambda x, a: x.mean(a))
     )
+
+
+def test_a_row_of_patches_is_already_an_image_with_its_channels_last(case, target):
+    def network(permute, reshape, conv, relu):
+        def run(x, w):
+            image = conv(reshape(permute(x, [0, 2, 1]), [2, 5, 3, 4]), w)
+            return permute(relu(reshape(image, [2, 7, 6])), [0, 2, 1])
+
+        return run
+
+    ours = network(op.permute_dims, op.reshape, op.nn.conv2d, op.nn.relu)
+    net = case(ours, (2, 12, 5), weights=[(7, 5, 2, 2)])
+    assert "permute_dims" not in operators(net.mod, target)
+    net.matches(network(torch.permute, torch.reshape, functional.conv2d, functional.relu))
 
 
 def test_a_permutation_that_is_its_own_inverse_stops_sinking(case):

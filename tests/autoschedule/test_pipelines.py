@@ -55,6 +55,12 @@ def test_transposes(case, axes):
     moved.matches(lambda x: x.permute(axes), *SIZES, tolerance=0)
 
 
+@pytest.mark.parametrize("shape", [(37, 50), (3, 70), (70, 17), (64, 128)])
+def test_a_transpose_in_square_tiles(case, shape):
+    total = case(lambda x, y: op.permute_dims(x) + y, shape, shape[::-1])
+    total.matches(lambda x, y: x.T + y)
+
+
 def attention(q, k, v, bias=None):
     heads_first = (x.transpose(1, 2) for x in (q, k, v))
     mixed = functional.scaled_dot_product_attention(*heads_first, bias, enable_gqa=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from treadle.ir.node import NODE_TYPES
 from treadle.ir.transform import Pass
-from treadle.passes.peephole import Graph, extents, peephole_pass
+from treadle.passes.peephole import VIEW, Graph, dtype_of, extents, peephole_pass, same_extents
 from treadle.passes.rules import identities
 from treadle.relax import op
 from treadle.relax.expr import Call, Expr, ShapeExpr, Tuple
@@ -24,7 +24,7 @@ def ChannelsLast() -> Pass:
     followers = tuple(filter(_follows, NODE_TYPES.values()))
     rules = [(name, _convolution) for name in operator_names(Convolving)]
     rules += [(cls.type_key.removeprefix("relax."), _sink) for cls in followers]
-    return peephole_pass("ChannelsLast", identities.RULES, rules)
+    return peephole_pass("ChannelsLast", identities.RULES, rules, [(VIEW, _regrouped_pixels)])
 
 
 def operator_names(base: type | tuple[type, ...]) -> list[str]:
@@ -87,6 +87,19 @@ def _sink(graph: Graph, call: Call) -> Expr | None:
             if is_free or (may_lead and operator.fusion <= OpPatternKind.BROADCAST):
                 return _moved(graph, call, plan)
     return None
+
+
+def _regrouped_pixels(graph: Graph, call: Call) -> Expr | None:
+    """A view that keeps the batch and the channels, as between an image and its row of patches."""
+    source, shape = call.args[0], extents(call)
+    rank = len(extents(source))
+    if min(rank, len(shape)) < 3 or not same_extents(shape[:2], extents(source)[:2]):
+        return None
+    if dtype_of(source) != dtype_of(call) or not _is_stored(graph, source, _channels_last(rank)):
+        return None
+    image = op.permute_dims(source, _channels_last(rank).order)
+    regrouped = identities.reshaped(image, [shape[0], *shape[2:], shape[1]])
+    return op.permute_dims(regrouped, _inverse(_channels_last(len(shape))))
 
 
 def _moved(graph: Graph, call: Call, plan: Rearranged) -> Expr:
