@@ -127,7 +127,8 @@ def _recurrence(
             with code.grid([hidden]) as [unit]:
                 for vectors, start in zip(state, initial, strict=True):
                     vectors[row, unit] = start(first + row, unit)
-        longest = code.let("longest", reduce(tir.op.maximum, (length[n] for n in range(rows))))
+        each: list[PrimExpr] = [length[row] for row in range(rows)]
+        longest = code.let("longest", reduce(tir.op.maximum, each))
         with code.grid([longest]) as [count], code.new_scope():
 
             def time(row: PrimExpr) -> PrimExpr:
