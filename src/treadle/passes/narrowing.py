@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from operator import is_
 
 from treadle import tir
 from treadle.ir.module import IRModule
@@ -31,7 +32,8 @@ from treadle.relax.expr import (
 )
 from treadle.relax.functor import Mutator
 from treadle.relax.op.definition import operator_of
-from treadle.relax.struct_info import TensorStructInfo
+from treadle.relax.op.factors import operator_factors
+from treadle.relax.struct_info import ShapeStructInfo, TensorStructInfo
 from treadle.relax.usage import bindings, uses
 from treadle.te.topi import shapes
 
@@ -96,12 +98,17 @@ def _operand_cuts(call: Call, cut: _Cut) -> Sequence[_Cut | None] | None:
     tensors = [x for x in call.args if isinstance(x.struct_info, TensorStructInfo)]
     if operator is None or (operator.is_view and dtype_of(call) != dtype_of(tensors[0])):
         return None
-    axes = operator.independent(cut.axis, result, *map(extents, tensors))
-    if axes is None or all(axis is None for axis in axes):
+    if not all(map(is_, tensors, call.args)) or name_of(call) in ("take", "strided_slice"):
+        return None
+    if not operator.is_view and any(isinstance(x.struct_info, ShapeStructInfo) for x in call.args):
+        return None
+    factors = operator_factors(call, call.struct_info)
+    axes = next((x.operands for x in factors if list(x.results) == [cut.axis]), [])
+    if not axes or len(axes) != len(tensors):
         return None
     followed = [extents(x)[axis] for x, axis in zip(tensors, axes, strict=True) if axis is not None]
     if not same_extents(followed, [result[cut.axis]] * len(followed)):
-        return None  # they are checked, or broadcast, at run time
+        return None  # a position of one is several of the other
     return [None if axis is None else replace(cut, axis=axis) for axis in axes]
 
 

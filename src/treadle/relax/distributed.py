@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -13,7 +13,7 @@ from treadle.errors import BadValueError
 from treadle.ir.module import GlobalInfo
 from treadle.ir.node import node
 from treadle.ir.type import Structural
-from treadle.relax.struct_info import StructInfo, TensorStructInfo
+from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 
 
 @node("relax.distributed.DeviceMesh")
@@ -51,28 +51,34 @@ class PlacementKind(IntEnum):
 
 @node("relax.distributed.PlacementSpec")
 class PlacementSpec(Structural):
-    """What one axis of a mesh does with a tensor: split one of its axes, or copy it whole."""
+    """What one axis of a mesh does with a tensor: split one of its axes, or copy it whole.
+
+    A split axis is cut between any two positions, or only between its equal `blocks` if it has any.
+    """
 
     axis: int
     kind: PlacementKind
+    blocks: int = 0
 
     def _finish(self) -> None:
         if self.kind is PlacementKind.SHARDING and self.axis < 0:
             raise BadValueError(f"a sharded axis is counted from 0, so cannot be {self.axis}")
 
     @staticmethod
-    def sharding(axis: int) -> PlacementSpec:
-        return PlacementSpec(axis, PlacementKind.SHARDING)
+    def sharding(axis: int, blocks: int = 0) -> PlacementSpec:
+        return PlacementSpec(axis, PlacementKind.SHARDING, blocks)
 
     @staticmethod
     def replica() -> PlacementSpec:
         return PlacementSpec(-1, PlacementKind.REPLICA)
 
     def __repr__(self) -> str:
-        return f"S[{self.axis}]" if self.kind is PlacementKind.SHARDING else "R"
+        if self.kind is PlacementKind.REPLICA:
+            return "R"
+        return f"S[{self.axis}]/{self.blocks}" if self.blocks else f"S[{self.axis}]"
 
 
-_SPEC = re.compile(r"R|S\[(\d+)\]")
+_SPEC = re.compile(r"R|S\[(\d{1,9})\](?:/([1-9]\d{0,17}))?")
 
 
 @node("relax.distributed.Placement")
@@ -86,10 +92,32 @@ class Placement(Structural):
         compact = re.sub(r"\s", "", text)
         if _SPEC.sub("", compact).strip(","):
             raise BadValueError(f"a placement is a list of `R` and `S[axis]`, not {text!r}")
-        axes = _SPEC.findall(compact)
         return Placement(
-            [PlacementSpec.sharding(int(a)) if a else PlacementSpec.replica() for a in axes]
+            [
+                PlacementSpec.sharding(int(axis), int(blocks or 0))
+                if axis
+                else PlacementSpec.replica()
+                for axis, blocks in _SPEC.findall(compact)
+            ]
         )
+
+    @staticmethod
+    def replicated(mesh: DeviceMesh) -> Placement:
+        return Placement([PlacementSpec.replica()] * len(mesh.shape))
+
+    @property
+    def axes(self) -> list[int | None]:
+        """For each axis of the mesh, the axis of the tensor that it splits."""
+        return [x.axis if x.kind is PlacementKind.SHARDING else None for x in self.dim_specs]
+
+    def splitting(self, axis: int) -> list[int]:
+        """The axes of the mesh that split this axis of the tensor."""
+        return [n for n, split in enumerate(self.axes) if split == axis]
+
+    @property
+    def blocks(self) -> dict[int, int]:
+        """The axes that are split, with the blocks of each."""
+        return {x.axis: x.blocks for x in self.dim_specs if x.kind is PlacementKind.SHARDING}
 
     @classmethod
     def coerce(cls, value: Any) -> Any:
@@ -117,3 +145,45 @@ class DTensorStructInfo(StructInfo):
         for spec in specs:
             if spec.kind is PlacementKind.SHARDING and spec.axis >= ndim:
                 raise BadValueError(f"a tensor with ndim={ndim} has no axis {spec.axis} to shard")
+            if spec.kind is PlacementKind.SHARDING:
+                self._check_blocks(spec)
+
+    def _check_blocks(self, spec: PlacementSpec) -> None:
+        if spec.blocks != self.placement.blocks[spec.axis]:
+            raise BadValueError(f"`{self.placement}` gives axis {spec.axis} two kinds of blocks")
+        extent = (self.tensor_sinfo.extents or [None] * self.tensor_sinfo.ndim)[spec.axis]
+        if spec.blocks and isinstance(extent, tir.IntImm) and extent.value % spec.blocks:
+            raise BadValueError(f"an extent of {extent.value} has no {spec.blocks} equal blocks")
+
+
+def is_spread(info: StructInfo | None) -> bool:
+    """Whether a value is a `DTensor`, or a tuple with one somewhere inside."""
+    kind = type(info)
+    return kind is DTensorStructInfo or (
+        kind is TupleStructInfo and any(map(is_spread, info.fields))
+    )  # type: ignore[union-attr]
+
+
+def unspread(info: StructInfo) -> StructInfo:
+    """The struct info that a value has as a whole."""
+    if isinstance(info, TupleStructInfo):
+        return info.map_children(unspread)
+    return info.tensor_sinfo if isinstance(info, DTensorStructInfo) else info
+
+
+def tensors_of(*infos: StructInfo) -> list[TensorStructInfo | DTensorStructInfo]:
+    """The tensors of either kind, in order, with tuples flattened."""
+    found: list[TensorStructInfo | DTensorStructInfo] = []
+    for info in infos:
+        if isinstance(info, TupleStructInfo):
+            found += tensors_of(*info.fields)
+        elif isinstance(info, TensorStructInfo | DTensorStructInfo):
+            found.append(info)
+    return found
+
+
+def with_tensors(info: StructInfo, tensors: Iterator[StructInfo]) -> StructInfo:
+    """`info` with the next of `tensors` in place of each of its own."""
+    if isinstance(info, TupleStructInfo):
+        return TupleStructInfo([with_tensors(field, tensors) for field in info.fields])
+    return next(tensors) if isinstance(info, TensorStructInfo | DTensorStructInfo) else info

@@ -17,6 +17,7 @@ MAX_THREADS = 256
 
 _pool: Library | None = None
 _threads: int | None = None
+_default_limit = MAX_THREADS
 _lock = threading.RLock()
 
 
@@ -29,7 +30,7 @@ def num_threads() -> int:
             if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
                 raise BadValueError(f"{name} must be from 1 to {MAX_THREADS}, not {text!r}")
             return int(text)
-    return min(host.usable_cores(), MAX_THREADS)
+    return min(host.usable_cores(), _default_limit)
 
 
 def set_num_threads(n: int) -> None:
@@ -41,8 +42,20 @@ def set_num_threads(n: int) -> None:
         raise BadValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
     with _lock:
         _threads = operator.index(n)
-        if _pool is not None:
-            _pool.function(_RESIZE, None, ctypes.c_int64)(_threads)
+        _resize()
+
+
+def limit_default(n: int) -> None:
+    """Use at most `n` threads unless the user has given a number, since others share the cores."""
+    global _default_limit
+    with _lock:
+        _default_limit = min(n, MAX_THREADS)
+        _resize()
+
+
+def _resize() -> None:
+    if _pool is not None:
+        _pool.function(_RESIZE, None, ctypes.c_int64)(num_threads())
 
 
 def parallel_for_address(pool_object: bytes) -> int:
@@ -50,11 +63,11 @@ def parallel_for_address(pool_object: bytes) -> int:
     global _pool
     with _lock:
         if _pool is None:
-            threads = num_threads()
+            num_threads()  # which refuses a bad setting before there is a pool
             _pool = Library([pool_object], [PARALLEL_FOR, _RESET, _RESIZE], {})
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))
             _pool.function(_RESET, None)()
-            set_num_threads(threads)
+            _resize()
         return _pool.address(PARALLEL_FOR)
 
 

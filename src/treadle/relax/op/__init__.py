@@ -1,6 +1,6 @@
 """Relax's operators, each defined in one place. The classes are in the modules."""
 
-from treadle.relax.op import builtin, ccl, grad, image, inspect, memory, nn, vision, vm
+from treadle.relax.op import builtin, ccl, distributed, grad, image, inspect, memory, nn, vision, vm
 from treadle.relax.op.binary import (
     add,
     bitwise_and,
@@ -195,6 +195,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "dequantize",
+    "distributed",
     "divide",
     "dynamic_strided_slice",
     "einsum",

@@ -10,7 +10,7 @@ from treadle.relax.expr import Call, Expr
 from treadle.relax.op.arrangement import elementwise
 from treadle.relax.op.create import full_like
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define, variant
-from treadle.relax.op.independence import broadcasting
+from treadle.relax.op.factors import broadcasting
 from treadle.relax.op.inference import (
     Operand,
     broadcast,
@@ -33,7 +33,7 @@ class Binary(Operator):
     fusion = OpPatternKind.BROADCAST
     precision = Precision.FOLLOW
     rearranged = elementwise
-    independent = broadcasting
+    factors = broadcasting
 
     def result_dtype(self, x1: Operand, x2: Operand) -> DataType:
         return common_dtype(x1=x1, x2=x2)
@@ -154,7 +154,7 @@ class Where(Operator):
     fusion = OpPatternKind.BROADCAST
     precision = Precision.FOLLOW
     rearranged = elementwise
-    independent = broadcasting
+    factors = broadcasting
 
     def infer(
         self, condition: TensorStructInfo, x1: TensorStructInfo, x2: TensorStructInfo
@@ -175,6 +175,7 @@ class EwiseFma(Operator):
     """`x1 * x2 + x3`, for tensors of one shape."""
 
     fusion = OpPatternKind.ELEMWISE
+    factors = broadcasting
     precision = Precision.FOLLOW
 
     def infer(self, x1: TensorStructInfo, x2: TensorStructInfo, x3: TensorStructInfo) -> StructInfo:

@@ -86,7 +86,7 @@ def _extern(func: str | Expr) -> Expr:
 
 
 @node()
-class _Declared(Operator):
+class Declared(Operator):
     """A call whose result is described by its `sinfo_args`."""
 
     def infer_call(self, call: Call) -> StructInfo:
@@ -97,7 +97,7 @@ class _Declared(Operator):
 
 
 @node()
-class DestinationPassing(_Declared):
+class DestinationPassing(Declared):
     """Allocates the outputs, and passes them to the callee after the tuple of inputs."""
 
     def infer_call(self, call: Call) -> StructInfo:
@@ -192,14 +192,14 @@ def _check_signature(call: Call) -> None:
     assert isinstance(inputs, Tuple)
     outputs = result.fields if isinstance(result, TupleStructInfo) else [result]
     given = [*(field.struct_info for field in inputs.fields), *operator.allocated(outputs)]
+    if any(isinstance(info, DTensorStructInfo) for info in given):
+        return  # the kernel may be written for the whole tensors or for one device's parts
     for shape in call.args[2:]:
         if not isinstance(info := shape.struct_info, ShapeStructInfo) or info.values is None:
             return
         given += [PrimStructInfo(value=size) for size in info.values]
     if len(given) != len(callee.params):
         raise BadValueError(f"the kernel takes {len(callee.params)} arguments, not {len(given)}")
-    if any(isinstance(info, DTensorStructInfo) for info in given):
-        return  # the kernel may be written for the whole tensors or for one device's parts
     count = len(inputs.fields)
     sizes = matched_sizes(callee.params[:count], given[:count])
     for position, (param, info) in enumerate(zip(callee.params, given, strict=True)):
@@ -258,7 +258,7 @@ def call_py_func(func_name: str, args: Any, out_sinfo: _Infos) -> Call:
 
 
 @node("relax.call_pure_packed")
-class CallPurePacked(_Declared):
+class CallPurePacked(Declared):
     def infer_call(self, call: Call) -> StructInfo:
         callee = call.args[0].struct_info_ if call.args else None
         if not isinstance(callee, FuncStructInfo) or callee.params is not None:
@@ -290,7 +290,7 @@ def call_inplace_packed(
 
 
 @node("relax.call_builtin_with_ctx")
-class CallBuiltinWithCtx(_Declared):
+class CallBuiltinWithCtx(Declared):
     is_pure = False
 
     def infer_call(self, call: Call) -> StructInfo:
@@ -303,17 +303,17 @@ def call_builtin_with_ctx(func: str | Expr, args: Any, *, sinfo_args: _Infos | N
 
 
 @node("relax.make_closure")
-class MakeClosure(_Declared):
+class MakeClosure(Declared):
     pass
 
 
 @node("relax.invoke_closure")
-class InvokeClosure(_Declared):
+class InvokeClosure(Declared):
     is_pure = False
 
 
 @node("relax.invoke_pure_closure")
-class InvokePureClosure(_Declared):
+class InvokePureClosure(Declared):
     pass
 
 

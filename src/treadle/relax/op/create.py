@@ -12,6 +12,7 @@ from treadle.ir.node import node
 from treadle.relax.conversion import coerce_expr
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
+from treadle.relax.op.factors import broadcasting
 from treadle.relax.op.inference import (
     Operand,
     rank,
@@ -58,6 +59,7 @@ class FullLike(Operator):
     dtype: DataType = VOID
 
     fusion = OpPatternKind.BROADCAST
+    factors = broadcasting
 
     def infer(self, x: TensorStructInfo, fill_value: Operand) -> StructInfo:
         _require_scalar(fill_value)
@@ -101,6 +103,7 @@ class FilledLike(Operator):
     dtype: DataType = VOID
 
     fusion = OpPatternKind.ELEMWISE
+    factors = broadcasting
     gradient = staticmethod(no_gradient)
     value: ClassVar[int]
 

@@ -31,16 +31,18 @@ from treadle.ir.attrs import Attrs
 from treadle.ir.expr import Op
 from treadle.ir.late import late
 from treadle.ir.node import node
+from treadle.relax.distributed import is_spread
 from treadle.relax.expr import Call, Expr, PrimValue, ShapeExpr
 from treadle.relax.struct_info import StructInfo
 
 if TYPE_CHECKING:
     from treadle.relax.block_builder import BlockBuilder
     from treadle.relax.op.arrangement import Rearranged
-    from treadle.relax.op.independence import Sources
+    from treadle.relax.op.factors import Labels
     from treadle.relax.op.term import Partials
 
 Kind = TypeVar("Kind", bound="Operator")
+_infer_spread = late("treadle.relax.op.spreading:infer_spread")
 _INTEGERS = re.compile(r"[\w.]*Sequence\[int]")
 
 
@@ -82,6 +84,10 @@ class Operator(Attrs):
     precision: ClassVar[Precision] = Precision.FULL
     layout_attributes: ClassVar[Sequence[str]] = ()
     """Those that name the layouts of its first operands, and last that of its result."""
+    takes_dtensors: ClassVar[bool] = False
+    """Whether `infer` gets a `DTensor` as it is, and not the tensor as a whole."""
+    reduction: ClassVar[str | None] = "sum"
+    """How it combines the positions of an axis that its `factors` label with a name."""
     legalize = staticmethod(late("treadle.passes.legalize_ops:lower_call"))
     """The `FLegalize` of every operator that has a `lower`."""
 
@@ -90,7 +96,7 @@ class Operator(Attrs):
         lower: ClassVar[Callable[..., Any]]
         gradient: ClassVar[Callable[..., Partials]]
         rearranged: ClassVar[Callable[..., Rearranged | None]]
-        independent: ClassVar[Callable[..., Sources]]
+        factors: ClassVar[Callable[..., Labels]]
         expand: ClassVar[Callable[..., Expr]]
     else:
 
@@ -113,9 +119,9 @@ class Operator(Attrs):
             """Say how to do the same to data in the `Arrangement` `stored`, if that can be done."""
             return
 
-        def independent(self, axis, result, *operands):
-            """Say which axes of the operands an axis of the result follows; see `independence`."""
-            return
+        def factors(self, result, *operands):
+            """Label each axis of each tensor among the operands, as the module `factors` says."""
+            return []
 
         def expand(self, builder, *operands):
             """Give the result by other operators and kernels, from the operands themselves."""
@@ -135,6 +141,8 @@ class Operator(Attrs):
 
     def infer_call(self, call: Call) -> StructInfo:
         """Check the operands and apply `infer`. Override this where the rule needs `sinfo_args`."""
+        if not self.takes_dtensors and any(is_spread(arg.struct_info_) for arg in call.args):
+            return _infer_spread(self, call)  # type: ignore[no-any-return]
         operands = self.operands()
         required = sum(not optional for _, _, optional in operands)
         if not required <= len(call.args) <= len(operands):

@@ -11,6 +11,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr, PrimValue, Tuple
 from treadle.relax.op.arrangement import Arrangement, Rearranged
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
+from treadle.relax.op.factors import Label, Labels, all_but
 from treadle.relax.op.inference import (
     Operand,
     common_dtype,
@@ -70,6 +71,11 @@ class Take(Operator):
             g = g.where(call(self, x.ones_like(), indices).equal(1))
         take = self.replace(mode="clip") if self.mode == "nan" else self
         return g.routed_back(x, lambda data: call(take, data, indices))
+
+    def factors(self, result: shapes.Shape, x: shapes.Shape, indices: Any) -> Labels:
+        axis, picked = shapes.normalize_axis(self.axis or 0, len(x)), len(result) - len(x) + 1
+        own: list[Label] = [*range(axis), None, *range(axis + picked, len(result))]
+        return [own, range(axis, axis + picked)] if isinstance(indices, Sequence) else [own]
 
 
 def _integers(values: TupleStructInfo) -> list[tir.PrimExpr] | None:
@@ -143,6 +149,9 @@ class StridedSlice(Operator):
             [PrimValue(stored.position(n)) for n in _constants(_integers(axes.struct_info))]
         )
         return Rearranged(self, [stored], stored, {1: moved})
+
+    def factors(self, result: shapes.Shape, x: shapes.Shape, axes: Any, *bounds: Any) -> Labels:
+        return [all_but(len(x), _constants(axes))]
 
 
 @node("relax.slice_scatter")

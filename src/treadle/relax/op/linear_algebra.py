@@ -11,7 +11,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.binary import add
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
-from treadle.relax.op.independence import Sources, broadcasting
+from treadle.relax.op.factors import Labels, aligned
 from treadle.relax.op.inference import (
     common_dtype,
     extents,
@@ -62,14 +62,10 @@ class Matmul(Operator):
         for_b = a.swapped().matmul(g)
         return [for_a, for_b.squeeze(-1) if x2.ndim == 1 else for_b]
 
-    def independent(
-        self, axis: int, result: shapes.Shape, x1: shapes.Shape, x2: shapes.Shape
-    ) -> Sources:
-        if min(len(x1), len(x2)) < 2:
-            return None
-        if axis < len(result) - 2:
-            return broadcasting(self, axis, result, x1, x2)
-        return [len(x1) - 2, None] if axis == len(result) - 2 else [None, len(x2) - 1]
+    def factors(self, result: shapes.Shape, x1: shapes.Shape, x2: shapes.Shape) -> Labels:
+        batch = range(len(result) - (len(x1) > 1) - (len(x2) > 1))
+        rows, columns = [len(batch)] * (len(x1) > 1), [len(result) - 1] * (len(x2) > 1)
+        return [[*aligned(x1[:-2], batch), *rows, "k"], [*aligned(x2[:-2], batch), "k", *columns]]
 
 
 def _factor_gradient(x: Term, labels: list[str], others: list[tuple[Term, list[str]]]) -> Term:
@@ -131,6 +127,12 @@ class Einsum(Operator):
             ]
         )
 
+    def factors(self, result: shapes.Shape, operands: Sequence[shapes.Shape]) -> Labels:
+        equation = Equation(self.subscripts, list(map(len, operands)))
+        kept = {label: axis for axis, label in enumerate(equation.output)}
+        pairs = zip(operands, equation.inputs, strict=True)
+        return [aligned(shape, [kept.get(x, x) for x in labels]) for shape, labels in pairs]
+
 
 @node("relax.outer")
 class Outer(Operator):
@@ -149,6 +151,9 @@ class Outer(Operator):
 
     def gradient(self, g: Term, y: Term, x1: Term, x2: Term) -> Partials:
         return [g.matmul(x2), x1.matmul(g)]
+
+    def factors(self, result: shapes.Shape, x1: shapes.Shape, x2: shapes.Shape) -> Labels:
+        return [[0], [1]]
 
 
 matmul = define(Matmul)

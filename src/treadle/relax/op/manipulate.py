@@ -14,7 +14,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr, ShapeExpr
 from treadle.relax.op.arrangement import Arrangement, Rearranged, along_axis
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define, shape_operand
-from treadle.relax.op.independence import Sources, in_view
+from treadle.relax.op.factors import Labels, all_but, broadcasting, in_view, outside_axes
 from treadle.relax.op.inference import (
     along,
     common_dtype,
@@ -38,7 +38,7 @@ class View(Operator):
 
     fusion = OpPatternKind.INJECTIVE
     is_view = True
-    independent = in_view
+    factors = in_view
     precision = Precision.FOLLOW
 
     def gradient(self, g: Term, y: Term, x: Term, *shape: Term) -> Partials:
@@ -186,8 +186,8 @@ class PermuteDims(Operator):
         axes = list(map(stored.position, transform.permutation(self.axes, stored.rank)))
         return None if stored.blocks else Rearranged(self.replace(axes=axes), [stored], None)
 
-    def independent(self, axis: int, result: shapes.Shape, x: shapes.Shape) -> Sources:
-        return [transform.permutation(self.axes, len(x))[axis]]
+    def factors(self, result: shapes.Shape, x: shapes.Shape) -> Labels:
+        return [list(map(transform.permutation(self.axes, len(x)).index, range(len(x))))]
 
 
 @node("relax.layout_transform")
@@ -243,6 +243,7 @@ def layout_transform(
 @node("relax.broadcast_to")
 class BroadcastTo(Operator):
     fusion = OpPatternKind.BROADCAST
+    factors = broadcasting
     precision = Precision.FOLLOW
 
     def infer(self, x: TensorStructInfo, shape: Expr) -> StructInfo:
@@ -267,6 +268,7 @@ class Flip(Operator):
     axis: int
 
     fusion = OpPatternKind.INJECTIVE
+    factors = outside_axes
     precision = Precision.FOLLOW
     rearranged = along_axis
 
@@ -320,6 +322,9 @@ class Concat(Operator):
     def rearranged(self, stored: Arrangement, tensors: Expr) -> Rearranged | None:
         return Rearranged(self.replace(axis=stored.position(self.axis or 0)), [stored], stored)
 
+    def factors(self, result: shapes.Shape, tensors: Sequence[shapes.Shape]) -> Labels:
+        return [all_but(len(result), self.axis or 0)] * len(tensors)
+
 
 @node("relax.split")
 class Split(Operator):
@@ -329,6 +334,7 @@ class Split(Operator):
     axis: int = 0
 
     fusion = OpPatternKind.INJECTIVE
+    factors = outside_axes
     precision = Precision.FOLLOW
 
     def _finish(self) -> None:

@@ -11,6 +11,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Expr
 from treadle.relax.op.arrangement import Arrangement, Rearranged, along_axis
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
+from treadle.relax.op.factors import Label, Labels, Leading
 from treadle.relax.op.inference import (
     along,
     common_dtype,
@@ -56,6 +57,10 @@ class Repeat(Operator):
         axis = (self.axis or 0) % len(shape) + 1
         copies = g.reshape([*shape[:axis], self.repeats, *shape[axis:]])
         return copies.sum(axis).reshape(data.shape)
+
+    def factors(self, result: shapes.Shape, data: shapes.Shape) -> Labels:
+        labels: list[Label] = [Leading(axis) for axis in range(len(data))]
+        return [] if self.axis is None else [labels]
 
 
 @node("relax.tile")
@@ -114,6 +119,10 @@ class Stack(Operator):
 
     def gradient(self, g: Term, y: Term, tensors: Term) -> Partials:
         return Term.tuple([g.take(n, self.axis) for n in range(len(tensors.fields))])
+
+    def factors(self, result: shapes.Shape, tensors: Sequence[shapes.Shape]) -> Labels:
+        new = shapes.normalize_axis(self.axis, len(result))
+        return [shapes.without(range(len(result)), [new])] * len(tensors)
 
 
 @node("relax.meshgrid")

@@ -11,6 +11,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Expr
 from treadle.relax.op.arrangement import Arrangement, Rearranged
 from treadle.relax.op.definition import Operator, OpPatternKind, define
+from treadle.relax.op.factors import Label, Labels, all_but
 from treadle.relax.op.inference import along, extents, require_axes, tensor
 from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import UNKNOWN_NDIM, StructInfo, TensorStructInfo, TupleStructInfo
@@ -32,6 +33,13 @@ def _reduced(x: TensorStructInfo, axes: Sequence[int] | None, keepdims: bool) ->
     return tensor(x.ndim - (0 if keepdims else len(axes)), x.dtype, x)
 
 
+def _reducing(rank: int, axes: shapes.Axes, keepdims: bool) -> Labels:
+    reduced = shapes.normalize_axes(axes, rank)
+    kept = range(rank) if keepdims else shapes.without(range(rank), reduced)
+    labels: list[Label] = [str(n) if n in reduced else kept.index(n) for n in range(rank)]
+    return [labels]
+
+
 @node()
 class Reduction(Operator):
     """Without `axis`, all axes are reduced. With `keepdims`, they stay, with an extent of 1."""
@@ -40,6 +48,7 @@ class Reduction(Operator):
     keepdims: bool = False
 
     fusion = OpPatternKind.COMM_REDUCE
+    reduction: ClassVar[str | None] = None
     function: ClassVar[Callable[..., te.Tensor]]
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
@@ -55,6 +64,9 @@ class Reduction(Operator):
         moved = [n for n, (axis, _) in enumerate(stored.places) if axis in axes]
         result = stored if self.keepdims else stored.without(axes)
         return Rearranged(self.replace(axis=moved), [stored], result)
+
+    def factors(self, result: shapes.Shape, x: shapes.Shape) -> Labels:
+        return _reducing(len(x), self.axis, self.keepdims)
 
     def kept(self, result: Term) -> Term:
         """What has the shape of the result, in one that broadcasts against the operand."""
@@ -76,6 +88,7 @@ class Reduction(Operator):
 @node("relax.sum")
 class Sum(Reduction):
     function = topi.sum
+    reduction = "sum"
 
     def gradient(self, g: Term, y: Term, x: Term) -> Partials:
         return self.kept(g).broadcast_to(x.shape)
@@ -84,6 +97,7 @@ class Sum(Reduction):
 @node("relax.prod")
 class Prod(Reduction):
     function = topi.prod
+    reduction = "prod"
 
     def gradient(self, g: Term, y: Term, x: Term) -> Partials:
         is_zero = x.equal(0)
@@ -95,12 +109,14 @@ class Prod(Reduction):
 @node("relax.max")
 class Max(Reduction):
     function = topi.max
+    reduction = "max"
     gradient = Reduction.shared
 
 
 @node("relax.min")
 class Min(Reduction):
     function = topi.min
+    reduction = "min"
     gradient = Reduction.shared
 
 
@@ -179,6 +195,9 @@ class Scan(Operator):
         axis = self.axis or 0
         return g.flip(axis).cumsum(axis, exclusive=self.exclusive).flip(axis)
 
+    def factors(self, result: shapes.Shape, data: shapes.Shape) -> Labels:
+        return [all_but(len(data), self.axis)]
+
 
 @node("relax.cumsum")
 class Cumsum(Scan):
@@ -209,6 +228,7 @@ class Search(Operator):
     keepdims: bool = False
 
     fusion = OpPatternKind.COMM_REDUCE
+    reduction = None
     function: ClassVar[Callable[..., te.Tensor]]
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
@@ -217,6 +237,9 @@ class Search(Operator):
 
     def lower(self, x: te.Tensor) -> te.Tensor:
         return type(self).function(x, self.axis, self.keepdims)
+
+    def factors(self, result: shapes.Shape, x: shapes.Shape) -> Labels:
+        return _reducing(len(x), self.axis, self.keepdims)
 
 
 @node("relax.argmax")

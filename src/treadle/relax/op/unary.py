@@ -10,7 +10,7 @@ from treadle.errors import BadTypeError
 from treadle.ir.node import node
 from treadle.relax.op.arrangement import elementwise
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define, variant
-from treadle.relax.op.independence import broadcasting
+from treadle.relax.op.factors import broadcasting
 from treadle.relax.op.inference import require_float
 from treadle.relax.op.term import Partials, Term, no_gradient
 from treadle.relax.struct_info import PrimStructInfo, StructInfo, TensorStructInfo
@@ -24,7 +24,7 @@ class Unary(Operator):
     fusion = OpPatternKind.ELEMWISE
     precision = Precision.FOLLOW
     rearranged = elementwise
-    independent = broadcasting
+    factors = broadcasting
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
         return x
@@ -124,6 +124,7 @@ class WrapParam(Operator):
     dtype: DataType = FLOAT32
 
     fusion = OpPatternKind.ELEMWISE
+    factors = broadcasting
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         return data.replace(dtype=self.dtype)
@@ -142,7 +143,7 @@ class Clip(Operator):
     fusion = OpPatternKind.ELEMWISE
     precision = Precision.FOLLOW
     rearranged = elementwise
-    independent = broadcasting
+    factors = broadcasting
 
     def infer(self, x: TensorStructInfo, min: PrimStructInfo, max: PrimStructInfo) -> StructInfo:
         return x

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +17,7 @@ from treadle.relax.distributed import DeviceMesh, DTensorStructInfo
 from treadle.relax.expr import Call, Constant, Expr, ExternFunc, ShapeExpr, Tuple
 from treadle.relax.struct_info import StructInfo
 from treadle.script.builder.annotations import DTensor
-from treadle.script.builder.modules import named_vdevice
+from treadle.script.builder.modules import named_global_info, named_vdevice
 
 
 def shape(value: Sequence[Any]) -> ShapeExpr:
@@ -71,10 +74,23 @@ class _Distributed:
     DTensor = DTensor
 
     def __getattr__(self, name: str) -> Any:
-        operators = getattr(op, "distributed", None)
-        if not hasattr(operators, name):
+        function = getattr(op.distributed, name, None)
+        if not inspect.isfunction(function):
             raise AttributeError(f"there is no R.dist.{name}")
-        return getattr(operators, name)
+
+        @functools.wraps(function)
+        def with_named_meshes(*args: Any, **kwargs: Any) -> Any:
+            return function(
+                *map(_mesh_if_named, args), **{k: _mesh_if_named(v) for k, v in kwargs.items()}
+            )
+
+        return with_named_meshes
+
+
+def _mesh_if_named(value: Any) -> Any:
+    """One of the module's meshes, for a name such as "mesh[0]" that is not a placement."""
+    is_name = isinstance(value, str) and re.fullmatch(r"(?!S\[)\w+\[\d+\]", value)
+    return named_global_info(value) if is_name else value
 
 
 dist = _Distributed()

@@ -10,7 +10,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.arrangement import Arrangement, Rearranged, elementwise
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define, variant
-from treadle.relax.op.independence import broadcasting
+from treadle.relax.op.factors import broadcasting
 from treadle.relax.op.inference import common_dtype, require_axes, require_float, require_rank
 from treadle.relax.op.term import Partials, Term
 from treadle.relax.op.unary import clip
@@ -27,7 +27,7 @@ class Activation(Operator):
     fusion = OpPatternKind.ELEMWISE
     precision = Precision.FOLLOW
     rearranged = elementwise
-    independent = broadcasting
+    factors = broadcasting
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         require_float(data, "data")

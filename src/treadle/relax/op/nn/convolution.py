@@ -13,6 +13,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Expr
 from treadle.relax.op.arrangement import Arrangement, Rearranged, by_layout
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
+from treadle.relax.op.factors import Label, Labels
 from treadle.relax.op.inference import common_dtype, extents, require_rank, tensor
 from treadle.relax.op.nn.correlation import cropped, exchanged, weight_gradient
 from treadle.relax.op.nn.sizes import sizes
@@ -75,6 +76,15 @@ class Convolving(Operator):
         shared = {name: self[name] for name in ("strides", "padding", "dilation", "groups")}
         layouts = self["out_layout"], exchanged(self["kernel_layout"]), self["data_layout"]
         return shared | dict(zip(self.layout_attributes, layouts, strict=True))
+
+    def factors(self, result: shapes.Shape, data: shapes.Shape, weight: shapes.Shape) -> Labels:
+        """The batch, and the channels unless they come in groups."""
+        source, taps, target = layouts = self.convolution().layouts
+        of_data: dict[str, Label] = {"N": target.axes.index("N")}
+        of_weight: dict[str, Label] = {}
+        if self["groups"] == 1 and not any(layout.blocks for layout in layouts):
+            of_data["C"], of_weight = "k", {"I": "k", "O": target.axes.index("C")}
+        return [list(map(of_data.get, source.axes)), list(map(of_weight.get, taps.axes))]
 
 
 @node()

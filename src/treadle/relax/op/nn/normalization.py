@@ -10,7 +10,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Expr
 from treadle.relax.op.arrangement import Arrangement, Rearranged, along_axis
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
-from treadle.relax.op.independence import outside_axes
+from treadle.relax.op.factors import outside_axes
 from treadle.relax.op.inference import (
     extents,
     require_axes,
@@ -32,7 +32,7 @@ class AlongAxis(Operator):
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
     rearranged = along_axis
-    independent = outside_axes
+    factors = outside_axes
 
     def infer(self, data: TensorStructInfo) -> StructInfo:
         require_float(data, "data")
@@ -92,7 +92,7 @@ class LayerNorm(Operator):
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
     precision = Precision.FOLLOW
-    independent = outside_axes
+    factors = outside_axes
     rearranged = over_axes
 
     def infer(
@@ -121,7 +121,7 @@ class RmsNorm(Operator):
 
     fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
     precision = Precision.FOLLOW
-    independent = outside_axes
+    factors = outside_axes
     rearranged = over_axes
 
     def infer(self, data: TensorStructInfo, weight: TensorStructInfo) -> StructInfo:

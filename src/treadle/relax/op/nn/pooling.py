@@ -9,6 +9,7 @@ from treadle import te
 from treadle.ir.node import node
 from treadle.relax.op.arrangement import by_layout
 from treadle.relax.op.definition import Operator, OpPatternKind, Precision, define
+from treadle.relax.op.factors import Labels
 from treadle.relax.op.inference import extents, require_rank, tensor
 from treadle.relax.op.nn.sizes import sizes
 from treadle.relax.op.term import Partials, Term
@@ -16,6 +17,7 @@ from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te.topi.layout import Layout
 from treadle.te.topi.nn.pooling import AdaptivePooling, Pooling, SlidingPooling
 from treadle.te.topi.nn.window import SPATIAL, per_axis, per_side, windows
+from treadle.te.topi.shapes import Shape
 
 
 @node()
@@ -51,6 +53,10 @@ class Pool(Operator):
 
     def gradient(self, g: Term, y: Term, data: Term) -> Partials:
         return g.pool_backward(data, self)
+
+    def factors(self, result: Shape, data: Shape) -> Labels:
+        source, target = self.layouts()
+        return [[target.axes.index(name) if name in "NC" else None for name in source.axes]]
 
 
 @node()

@@ -8,7 +8,7 @@ from treadle import te, tir
 from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import Operator, Precision, define
-from treadle.relax.op.independence import Sources
+from treadle.relax.op.factors import Labels, Leading, aligned
 from treadle.relax.op.inference import (
     common_dtype,
     require_float,
@@ -91,15 +91,15 @@ class Attention(Operator):
             for_scores.reshape(scores.shape),
         ]
 
-    def independent(self, axis: int, result: shapes.Shape, *operands: shapes.Shape) -> Sources:
-        """The queries, unless their positions matter."""
-        if axis != 1 or self.causal_mask is not None:
-            return None
-        rows = [
-            len(bias) - 2 if len(bias) > 1 and not shapes.is_constant(bias[-2], 1) else None
-            for bias in operands[3:]
+    def factors(self, result: shapes.Shape, *operands: shapes.Shape) -> Labels:
+        """The batch; heads, in groups that share keys; queries, unless their positions matter."""
+        _, key, value, *bias = operands
+        heads, queries = Leading(2), 1 if self.causal_mask is None else None
+        return [
+            [0, queries, heads, None],
+            *(aligned(shape, [0, None, heads, None]) for shape in (key, value)),
+            *(aligned(shape, [0, heads, queries, None]) for shape in bias),
         ]
-        return [1, None, None, *rows]
 
 
 @node("relax.treadle.safe_attention")

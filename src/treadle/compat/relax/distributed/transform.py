@@ -1,0 +1,3 @@
+"""`tvm.relax.distributed.transform`."""
+
+from treadle.distributed import *

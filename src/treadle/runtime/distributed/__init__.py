@@ -1,0 +1,1 @@
+"""Running on several workers: who holds what, the collectives, and the ways to start workers."""
