@@ -1,7 +1,7 @@
 """The factors of a kernel, from its accesses; and the kernel for one device's part of them.
 
-A loop and an axis are in one class if equal blocks of the loop touch only the matching blocks of the
-axis. A class is a factor if nothing else tells its blocks apart: then the same code on shorter
+A loop and an axis are in one class if equal blocks of the loop touch only the matching blocks of
+the axis. A class is a factor if nothing else tells its blocks apart: then the same code on shorter
 loops and smaller buffers computes any run of blocks.
 """
 
@@ -25,7 +25,7 @@ from treadle.te.topi.shapes import Shape
 from treadle.tir import Buffer, BufferLoad, BufferStore, PrimExpr, Var
 from treadle.tir.specialization import renew_defs
 
-_REDUCTIONS = {tir.Add: "sum", tir.Mul: "prod", tir.Min: "min", tir.Max: "max"}
+_REDUCTIONS: dict[type, str] = {tir.Add: "sum", tir.Mul: "prod", tir.Min: "min", tir.Max: "max"}
 _UNDERSTOOD = tir.SeqStmt, tir.IfThenElse, tir.AssertStmt, tir.LetStmt, tir.Evaluate
 
 
@@ -49,7 +49,7 @@ class KernelFactor(Factor):
 
 
 class KernelAnalysis:
-    """For a kernel whose first `inputs` parameters are read, and whose other buffers are written."""
+    """For a kernel that reads its first `inputs` parameters, and writes its other buffers."""
 
     def __init__(self, kernel: tir.PrimFunc, inputs: int) -> None:
         self.kernel, self._inputs = kernel, inputs

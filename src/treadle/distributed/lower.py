@@ -158,21 +158,21 @@ class Lowerer(Placer):
         is_call = isinstance(call, Call) and not isinstance(binding, MatchCast)
         if is_call and any(is_spread(x.struct_info) for x in (call, *getattr(call, "args", ()))):
             assert isinstance(call, Call)
-            self.rebind(binding, self._call(call, list(map(self.visit_expr, call.args))))
+            self.rebind(binding, self.local_call(call, list(map(self.visit_expr, call.args))))
         else:
             super().visit_binding(binding)
 
-    def _call(self, call: Call, args: list[Expr]) -> Expr:
+    def local_call(self, call: Call, args: list[Expr]) -> Expr:
         operator, made = operator_of(call), call.struct_info
         source, local = call.args[0].struct_info if args else made, self.visit_struct_info(made)
         match operator:
             case dist.Slice() | dist.ReplicaToShard() | dist.ToTensor():
                 return self.cut(args[0], source, made)
             case dist.Redistribute():
-                return self._exchange(collectives.REDISTRIBUTE, call, args[0])
+                return self.exchange(collectives.REDISTRIBUTE, call, args[0])
             case dist.AllReduce():
                 how = StringImm(operator.op_type), ShapeExpr(operator.mesh_axes)
-                return self._exchange(collectives.REDUCE, call, args[0], *how)
+                return self.exchange(collectives.REDUCE, call, args[0], *how)
             case dist.CallTIRLocalView():
                 return Call(op.core.CallTIR.op, args, None, [local])
             case dist.CallLocalView():
@@ -197,7 +197,7 @@ class Lowerer(Placer):
             args = [shape if name == "shape" else x for name, x in zip(names, args, strict=False)]
         return Call(call.op, args, call.attrs)
 
-    def _exchange(self, name: str, call: Call, value: Expr, *details: Any) -> Expr:
+    def exchange(self, name: str, call: Call, value: Expr, *details: Any) -> Expr:
         source, target = call.args[0].struct_info, call.struct_info
         sides = (StringImm(partition_of(info, self.mesh).text()) for info in (source, target))
         args = [value, ShapeExpr(_extents(target)), *sides, *details]

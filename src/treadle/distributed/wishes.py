@@ -115,7 +115,7 @@ class Wishes:
                 self._settle(tensor, mesh_axis, axis)
 
     def _keep_contested_parameters_whole(self) -> None:
-        """A slice is free and a gather is not, so a parameter is split only if all its users agree."""
+        """A slice is free and a gather is not, so all users must agree to split a parameter."""
         for tensor in self._graph.parameters:
             if any(step.annotation for step in tensor.users):
                 continue
@@ -123,5 +123,5 @@ class Wishes:
                 axis = self._axes.get((tensor, mesh_axis))
                 for step in tensor.users:
                     factor = self._chosen.get((step, mesh_axis))
-                    if factor is None or (tensor, axis) not in step.axes(factor):
+                    if factor is None or axis is None or (tensor, axis) not in step.axes(factor):
                         self._axes[tensor, mesh_axis] = None

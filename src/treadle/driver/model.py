@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,26 +10,57 @@ from treadle.driver import tuned
 from treadle.driver.build import build
 from treadle.driver.cache import cached
 from treadle.driver.progress import report
+from treadle.driver.sharding import Sharding
 from treadle.driver.sources import import_source
 from treadle.errors import BadTypeError
-from treadle.runtime.model import Model
+from treadle.ir.module import IRModule
+from treadle.runtime.distributed.collectives import require_workers
+from treadle.runtime.distributed.mpi import world
+from treadle.runtime.executable import Executable
+from treadle.runtime.model import Model, ShardedModel
 from treadle.target import Cpu, Target
 
 
 def compile(
-    source: Any, *, target: Any = "cpu", dims: Mapping[str, int] | None = None, cache: bool = True
+    source: Any,
+    *,
+    target: Any = "cpu",
+    dims: Mapping[str, int] | None = None,
+    cache: bool = True,
+    mesh: int | Sequence[int] | None = None,
+    shard: str | Mapping[str, str] | None = None,
 ) -> Model:
     """Compile a model to native code.
 
     `source` is the path of an ONNX, `.pt2` or TVMScript file, `hf://owner/repo/file`, an
     `onnx.ModelProto`, a `torch.export.ExportedProgram` or an `IRModule`. `dims` pins named sizes;
     the others stay symbolic, and the one compilation serves every value of them.
+
+    With `mesh`, each rank of an MPI job compiles its own part. `shard` is "auto", or maps patterns
+    of weights' names to placements. A module with annotations of its own needs neither.
     """
     if not isinstance(dims, Mapping | None):
         raise BadTypeError(f"`dims` is a dict from a size's name to its value, not {dims!r}")
     cpu = Cpu.of(Target(target))
     report("Importing", 0, 1)
     mod = import_source(source, dims or {})
-    make = partial(build, mod, target)
+    if (sharding := Sharding.of(mod, mesh, shard)) is not None:
+        return _compile_part(sharding, target, cache)
+    return Model(_executable(mod, partial(build, mod, target), cpu, cache))
+
+
+def _compile_part(sharding: Sharding, target: Any, cache: bool) -> Model:
+    rank = require_workers(sharding.mesh.shape).rank  # which settles the threads that a rank has
+
+    def make() -> Executable:
+        return build(sharding.for_rank(rank, Target(target)), target)
+
+    key = sharding.mod.with_attr("rank", rank)
+    with world().together():
+        executable = _executable(key, make, Cpu.of(Target(target)), cache)
+    return ShardedModel(executable, sharding.mesh.shape)
+
+
+def _executable(mod: IRModule, make: Callable[[], Executable], cpu: Cpu, cache: bool) -> Executable:
     with tuned.database() as records:  # read once, so that the key and the build see the same
-        return Model(cached(mod, cpu, records.fingerprint(cpu), make) if cache else make())
+        return cached(mod, cpu, records.fingerprint(cpu), make) if cache else make()

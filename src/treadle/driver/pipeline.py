@@ -27,8 +27,8 @@ def default_passes(cpu: Cpu) -> list[Pass]:
     return [*_graph_passes(cpu), *_schedule_passes(cpu)]
 
 
-def _graph_passes(cpu: Cpu | None) -> list[Pass]:
-    """From operators to fused kernels. Without a processor, nothing is chosen for one."""
+def simplifying_passes() -> list[Pass]:
+    """From operators as they were written to the fewest. Sharding comes after these."""
     return [
         ExposeEntryPoints(),
         KeepPythonCalls(),
@@ -40,6 +40,13 @@ def _graph_passes(cpu: Cpu | None) -> list[Pass]:
         passes.FoldConstant(),
         passes.RecognizeComposites(),
         NarrowToUses(),
+    ]
+
+
+def _graph_passes(cpu: Cpu | None) -> list[Pass]:
+    """From operators to fused kernels. Without a processor, nothing is chosen for one."""
+    return [
+        *simplifying_passes(),
         *([autoschedule.ChannelsLast(), autoschedule.ChooseAlgorithms(cpu)] if cpu else []),
         passes.EliminateCommonSubexpr(),
         passes.FoldConstant(),

@@ -151,17 +151,17 @@ class DTensorStructInfo(StructInfo):
     def _check_blocks(self, spec: PlacementSpec) -> None:
         if spec.blocks != self.placement.blocks[spec.axis]:
             raise BadValueError(f"`{self.placement}` gives axis {spec.axis} two kinds of blocks")
-        extent = (self.tensor_sinfo.extents or [None] * self.tensor_sinfo.ndim)[spec.axis]
+        extents = self.tensor_sinfo.extents
+        extent = extents[spec.axis] if extents else None
         if spec.blocks and isinstance(extent, tir.IntImm) and extent.value % spec.blocks:
             raise BadValueError(f"an extent of {extent.value} has no {spec.blocks} equal blocks")
 
 
 def is_spread(info: StructInfo | None) -> bool:
     """Whether a value is a `DTensor`, or a tuple with one somewhere inside."""
-    kind = type(info)
-    return kind is DTensorStructInfo or (
-        kind is TupleStructInfo and any(map(is_spread, info.fields))
-    )  # type: ignore[union-attr]
+    if type(info) is TupleStructInfo:
+        return any(map(is_spread, info.fields))
+    return type(info) is DTensorStructInfo
 
 
 def unspread(info: StructInfo) -> StructInfo:

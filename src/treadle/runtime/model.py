@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from treadle.errors import BadTypeError, BadValueError
 from treadle.runtime import artifact
 from treadle.runtime.calling import ArrayFunction
+from treadle.runtime.distributed import mpi, shards
 from treadle.runtime.executable import Executable
 from treadle.runtime.program import ValueSpec
 
@@ -75,7 +76,7 @@ class Model:
         """Write the code and the weights as one file, for `treadle.load`."""
         artifact.save(self._executable, path)
 
-    def __reduce__(self) -> tuple[type[Model], tuple[Executable]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._executable,)
 
     def __repr__(self) -> str:
@@ -86,8 +87,34 @@ class Model:
         return f"<treadle.Model ({inputs}) -> ({outputs})>"
 
 
+class ShardedModel(Model):
+    """One rank's part. All ranks make the same calls, in one order, and each gets whole outputs."""
+
+    def __init__(self, executable: Executable, mesh: Sequence[int]) -> None:
+        super().__init__(executable)
+        self.mesh = tuple(mesh)
+
+    @cached_property
+    def _function(self) -> ArrayFunction:
+        return mpi.world().guarded(self._executable.function(ENTRY))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder with a file for each rank. Every rank must call this."""
+        shards.save(self._executable, self.mesh, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardedModel, (self._executable, self.mesh)
+
+
+def open_saved(path: str | os.PathLike[str]) -> Model:
+    """A saved model, whose code is not yet loaded. That of a sharded one is this rank's part."""
+    if (mesh := shards.saved_mesh(path)) is None:
+        return Model(artifact.read(path))
+    return ShardedModel(shards.read(path, mesh), mesh)
+
+
 def load(path: str | os.PathLike[str]) -> Model:
     """Open a saved model. The file holds native code: trust it as you would a shared library."""
-    model = Model(artifact.read(path))
+    model = open_saved(path)
     model._function  # noqa: B018 - so that a processor that cannot run it is reported now
     return model

@@ -19,6 +19,7 @@ from treadle import relax, tir
 from treadle.dtype import BOOL, INT32, INT64, DataType
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir import limits
+from treadle.ir.span import SourceName, Span
 from treadle.ir.traversal import walk
 from treadle.runtime.tensor import Tensor
 from treadle.te.topi.shapes import Shape, normalize_axis, shown
@@ -58,10 +59,13 @@ class Value:
         return cls([tir.index(n) for n in array.shape], dtype, elements=array)
 
     @classmethod
-    def constant(cls, array: NDArray[Any]) -> Value:
+    def constant(cls, array: NDArray[Any], name: str | None = None) -> Value:
+        """A weight keeps its name as its span."""
         dtype = DataType(array.dtype)
         if not is_trackable(array.shape, dtype):
-            return cls.of(relax.Constant(Tensor(array)))
+            return cls.of(
+                relax.Constant(Tensor(array), span=Span(SourceName(name)) if name else None)
+            )
         elements = [IntImm(dtype, number) for number in array.ravel().tolist()]
         return cls.tracked(np.array(elements, object).reshape(array.shape), dtype)
 

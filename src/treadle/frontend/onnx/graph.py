@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,7 +50,9 @@ def from_onnx(
     context = Context(opsets, {function_key(function): function for function in model.functions})
     refuse_unsupported(graph, context)
 
-    values = {name: Value.constant(array) for name, array in read_initializers(graph).items()}
+    known_as = _exported_linears(graph)
+    weights = read_initializers(graph).items()
+    values = {name: Value.constant(array, known_as.get(name, name)) for name, array in weights}
     signature = Signature(dims or {}, sanitize_input_names)
     fed = [info for info in graph.input if info.name not in values]
     params = signature.inputs(fed, shape_dict or {}, dtype_dict or "float32")
@@ -73,6 +76,16 @@ def from_onnx(
             result = blocks.emit_output(fields[0] if len(fields) == 1 else relax.Tuple(fields))
         blocks.emit_func_output(result)
     return blocks.get()
+
+
+def _exported_linears(graph: onnx.GraphProto) -> dict[str, str]:
+    """PyTorch stores a `Linear`'s weight transposed and nameless, but names its node."""
+    return {
+        weight: ".".join([*node.name.split("/")[1:-1], "weight.T"])
+        for node in graph.node
+        for weight in node.input[1:]
+        if weight.startswith("onnx::MatMul_") and re.fullmatch("/.+/MatMul", node.name)
+    }
 
 
 def _output(b: Builder, name: str, item: Item) -> relax.Expr:

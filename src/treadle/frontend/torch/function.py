@@ -28,6 +28,7 @@ def as_module(
     weights: Mapping[fx.Node, torch.Tensor],
     outputs: Mapping[int, str],
     *,
+    names: Mapping[fx.Node, str] | None = None,
     kept: Collection[fx.Node] = (),
     returned: Returned = "tuple",
     check: Callable[[Builder], None] = lambda b: None,
@@ -42,11 +43,12 @@ def as_module(
     for node, weight in weights.items():
         if (place := _place(weight)) not in tied and (node.users or node in kept):
             array = as_array(weight).copy()  # the model must not follow what PyTorch does later
+            name = (names or {}).get(node)
             if node in kept:
                 info = relax.TensorStructInfo(array.shape, read_dtype(weight.dtype))
                 params.append(relax.Var(node.name, info))
                 arrays.append(Tensor(array))
-            tied[place] = Value.of(params[-1]) if node in kept else Value.constant(array)
+            tied[place] = Value.of(params[-1]) if node in kept else Value.constant(array, name)
         values[node] = tied.get(place)
     if kept:
         attrs["params"] = arrays

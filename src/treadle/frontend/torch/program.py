@@ -80,6 +80,7 @@ def from_exported_program(
         signature,
         weights,
         _outputs(program),
+        names={node: str(specs[node].target) for node in weights},
         kept=parameters if keep_params_as_input else (),
         returned="unbound tuple" if no_bind_return_tuple else returned,
         check=lambda b: require_conditions(b, program, inputs, signature),

@@ -86,7 +86,7 @@ class Operator(Attrs):
     """Those that name the layouts of its first operands, and last that of its result."""
     takes_dtensors: ClassVar[bool] = False
     """Whether `infer` gets a `DTensor` as it is, and not the tensor as a whole."""
-    reduction: ClassVar[str | None] = "sum"
+    combiner: ClassVar[str | None] = "sum"
     """How it combines the positions of an axis that its `factors` label with a name."""
     legalize = staticmethod(late("treadle.passes.legalize_ops:lower_call"))
     """The `FLegalize` of every operator that has a `lower`."""

@@ -5,10 +5,10 @@ value of a primitive. It labels each axis of each tensor among the operands, as 
 
     2            position `i` of this axis alone makes position `i` of the result's axis 2
     Leading(2)   so too for equal blocks of the two axes, whose extents may differ
-    "k"          the axes with this name are combined away, by the operator's `reduction`
+    "k"          the axes with this name are combined away, by the operator's `combiner`
     None         the whole axis is needed
 
-So a product of matrices is `[[0, "k"], ["k", 1]]`. An operator with no rule needs all of everything.
+So a product of matrices is `[[0, "k"], ["k", 1]]`. With no rule, all of every operand is needed.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def operator_factors(call: Call, result: StructInfo) -> list[Factor]:
         return []
     operands, results = known[: len(given)], known[len(given) :]
     labels = operator.factors(results[0], *map(_described, infos))
-    factors = _labelled(labels, operands, results, operator.reduction) if labels else ()
+    factors = _labelled(labels, operands, results, operator.combiner) if labels else ()
     return [factor for factor in factors if not (factor.reduction and made[0].dtype.is_bool)]
 
 

@@ -184,7 +184,7 @@ def _share(mesh: DeviceMesh, placement: Placement) -> float:
 
 
 def whole_bytes(whole: TensorStructInfo) -> int:
-    extents = [n.value if isinstance(n, tir.IntImm) else _LONG for n in whole.extents or [None]]
+    extents = [n.value if isinstance(n, tir.IntImm) else _LONG for n in whole.extents or ()]
     return math.prod(extents) * (whole.dtype.itemsize if whole.dtype else 1)
 
 

@@ -48,7 +48,7 @@ class Reduction(Operator):
     keepdims: bool = False
 
     fusion = OpPatternKind.COMM_REDUCE
-    reduction: ClassVar[str | None] = None
+    combiner: ClassVar[str | None] = None
     function: ClassVar[Callable[..., te.Tensor]]
 
     def infer(self, x: TensorStructInfo) -> StructInfo:
@@ -88,7 +88,7 @@ class Reduction(Operator):
 @node("relax.sum")
 class Sum(Reduction):
     function = topi.sum
-    reduction = "sum"
+    combiner = "sum"
 
     def gradient(self, g: Term, y: Term, x: Term) -> Partials:
         return self.kept(g).broadcast_to(x.shape)
@@ -97,7 +97,7 @@ class Sum(Reduction):
 @node("relax.prod")
 class Prod(Reduction):
     function = topi.prod
-    reduction = "prod"
+    combiner = "prod"
 
     def gradient(self, g: Term, y: Term, x: Term) -> Partials:
         is_zero = x.equal(0)
@@ -109,14 +109,14 @@ class Prod(Reduction):
 @node("relax.max")
 class Max(Reduction):
     function = topi.max
-    reduction = "max"
+    combiner = "max"
     gradient = Reduction.shared
 
 
 @node("relax.min")
 class Min(Reduction):
     function = topi.min
-    reduction = "min"
+    combiner = "min"
     gradient = Reduction.shared
 
 
@@ -228,7 +228,7 @@ class Search(Operator):
     keepdims: bool = False
 
     fusion = OpPatternKind.COMM_REDUCE
-    reduction = None
+    combiner = None
     function: ClassVar[Callable[..., te.Tensor]]
 
     def infer(self, x: TensorStructInfo) -> StructInfo:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import zlib
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ WORKER_ID, ALLREDUCE, ALLGATHER, BROADCAST, SCATTER = (
         "scatter_from_worker0",
     )
 )
-REDISTRIBUTE, REDUCE, REQUIRE_WORKERS = (
-    f"treadle.{name}.v1" for name in ("redistribute", "reduce", "require_workers")
+REDISTRIBUTE, REDUCE, REQUIRE_WORKERS, ENTER = (
+    f"treadle.{name}.v1" for name in ("redistribute", "reduce", "require_workers", "enter")
 )
 
 _COMBINE: dict[str, np.ufunc] = {
@@ -67,7 +68,7 @@ def _dense(value: Any) -> _Array:
 # Tensors that are spread over a mesh
 
 
-@lru_cache(1024)
+@functools.lru_cache(1024)
 def _boxes(text: str, extents: tuple[int, ...]) -> tuple[Partition, list[Box]]:
     partition = Partition.from_text(text)
     for axis, blocks in zip(partition.axes, partition.blocks, strict=True):
@@ -119,7 +120,7 @@ def reduce(
     return Tensor(result)
 
 
-_along = lru_cache(256)(Partition.along)
+_along = functools.lru_cache(256)(Partition.along)
 
 
 def _reduce_scatter(group: Group, pieces: dict[int, _Array], result: _Array, how: str) -> None:
@@ -154,11 +155,32 @@ def _all_gather(group: Group, own: _Array, others: dict[int, _Array]) -> None:
     group.exchange(dict.fromkeys(others, own), others)
 
 
-def all_gathered(group: Group, own: _Array) -> _Array:
-    """Every rank's array, stacked."""
-    stack = np.repeat(own[None], group.size, axis=0)
-    _all_gather(group, own, {r: stack[r, ...] for r in range(group.size) if r != group.rank})
-    return stack
+def _enter(program: str, mesh: Sequence[int], rank: int, *inputs: Any) -> None:
+    """Begin the part that was compiled for `rank`, once all ranks are seen to run the same call."""
+    group = require_workers(mesh)
+    seen = np.tile([zlib.crc32(program.encode()), _checksum(inputs), rank], (group.size, 1))
+    _all_gather(group, seen[group.rank], {r: seen[r] for r in range(group.size) if r != group.rank})
+    first = seen[0].tolist()
+    for other, (code, data, part) in enumerate(seen.tolist()):
+        if part != other:
+            raise BadValueError(f"rank {other} runs the part that was compiled for rank {part}")
+        if code != first[0]:
+            raise BadValueError(f"rank {other} runs a part of another model than rank 0")
+        if data != first[1]:
+            raise BadValueError(
+                f"all ranks take the same inputs, but rank {other}'s differ from 0's"
+            )
+
+
+def _checksum(value: Any, start: int = 0) -> int:
+    if isinstance(value, tuple | list):
+        return functools.reduce(lambda total, field: _checksum(field, total), value, start)
+    if not isinstance(value, Tensor | int | float):
+        return start
+    array = _dense(value) if isinstance(value, Tensor) else np.array(float(value))
+    return zlib.crc32(
+        array.reshape(-1).view(np.uint8).data, zlib.crc32(repr(array.shape).encode(), start)
+    )
 
 
 # TVM's collectives, which write into their last argument
@@ -229,6 +251,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "runtime.disco.gather_to_worker0": _gather_to_first,
     REDISTRIBUTE: redistribute,
     REDUCE: reduce,
+    ENTER: _enter,
     REQUIRE_WORKERS: _checked_worker_id,
 }
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,9 @@ from numpy.typing import NDArray
 from treadle.errors import UnsupportedError
 from treadle.runtime import host, threads
 from treadle.runtime.distributed.group import Group, Parcels
+
+A = TypeVar("A")
+R = TypeVar("R")
 
 _SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.001
 _GRACE_SECONDS = 5.0
@@ -48,6 +52,7 @@ class World(Group):
         self._teams = {tuple(range(self.size)): self._data}
         self._collectives = 0
         self._notices: dict[int, _Notice] = {}
+        self._lock = threading.RLock()
         self._share_cores()
         atexit.register(self._leave)
 
@@ -75,7 +80,7 @@ class World(Group):
         if part.dtype not in _NATIVE:
             return False
         if (team := self._teams.get(key := tuple(ranks))) is None:
-            self._wait([self._data.Ibarrier()])  # so that all are there for the call that blocks
+            self.barrier()  # so that all are there for the call that blocks
             team = self._teams[key] = self._data.Split(ranks[0], self.rank)
         pairs = zip(_pieces(part.reshape(-1)), _pieces(total.reshape(-1)), strict=True)
         self._wait([team.Iallreduce(given, result) for given, result in pairs])
@@ -106,6 +111,18 @@ class World(Group):
         except Exception as error:
             self._fail(error)
             raise
+
+    def guarded(self, function: Callable[[A], R]) -> Callable[[A], R]:
+        """A function that all ranks run `together`, and the threads of each in turn."""
+
+        def call(argument: A) -> R:
+            with self._lock, self.together():
+                return function(argument)
+
+        return call
+
+    def barrier(self) -> None:
+        self._wait([self._data.Ibarrier()])
 
     def _fail(self, error: BaseException) -> None:
         failure = f"{type(error).__name__}: {error}"

@@ -24,7 +24,7 @@ class Partition:
     axes: tuple[int | None, ...]
     """For each axis of the mesh, the axis of the tensor that it splits."""
     blocks: tuple[int, ...]
-    """For each axis of the mesh, the equal blocks between which it cuts. With 0, it cuts anywhere."""
+    """For each axis of the mesh, the equal blocks between which it cuts; 0 for anywhere."""
 
     @classmethod
     def from_text(cls, text: str) -> Partition:
