@@ -44,9 +44,8 @@ def describe(path: Path, ranks: int) -> None:
     layers = [weight for weight in account["weights"] if "embed" not in weight["name"]]
     whole = sum(np.prod(w["shape"]) * np.dtype(w["dtype"]).itemsize for w in layers)
     print("collectives:", dict(Counter(record["kind"] for record in account["collectives"])))
-    print(
-        f"largest share of the layers' weights: {sum(w['bytes_per_rank'] for w in layers) / whole:.1%}"
-    )
+    share = sum(weight["bytes_per_rank"] for weight in layers) / whole
+    print(f"largest share of the layers' weights: {share:.1%}")
 
 
 def seconds(model: treadle.Model, feed: dict[str, np.ndarray]) -> float:
@@ -71,10 +70,8 @@ def compare(path: Path, feed: dict[str, np.ndarray], ranks: int, rounds: int) ->
     difference = np.abs(result - expected).max() / np.abs(expected).max()
     print(f"largest difference, over the largest magnitude: {difference:.1e}")
     if rounds:
-        one, several = statistics.median(alone), statistics.median(together)
-        print(
-            f"1 rank: {one * 1e3:.1f} ms; {ranks} ranks: {several * 1e3:.1f} ms; {one / several:.2f}×"
-        )
+        one, several = (1e3 * statistics.median(times) for times in (alone, together))
+        print(f"1 rank: {one:.1f} ms; {ranks} ranks: {several:.1f} ms; {one / several:.2f}×")
     if not difference <= TOLERANCE:
         sys.exit("the sharded model gives other values")
 

@@ -62,7 +62,6 @@ LEFT_OUT = (
     "tvm.relax.frontend.stablehlo",
     "tvm.relax.testing.transform",
     "tvm.rpc",
-    "tvm.runtime.disco",
     "tvm.tir.tensor_intrin.cuda",
     "tvm.tir.tensor_intrin.metal",
     "tvm.tir.tensor_intrin.riscv_cpu",

@@ -72,7 +72,7 @@ def account(func: Function) -> dict[str, list[Record]]:
 
 def _elements(partition: Partition, extents: Sequence[int]) -> NDArray[np.int64]:
     ranks = np.array(partition.ranks)
-    return math.prod(lengths(partition.box(ranks, extents)), start=np.ones_like(ranks))
+    return np.ones_like(ranks) * math.prod(lengths(partition.box(ranks, extents)))
 
 
 def _last_uses(func: Function) -> dict[Var, list[Var]]:

@@ -1,7 +1,7 @@
 """Finds the tensor-parallel split of a model from its structure.
 
-A *region* starts at the columns of a product with a weight, and takes in every axis that factors tie
-to those. If each path through it ends in the rows of another product with a weight, it runs on
+A *region* starts at the columns of a product with a weight, and takes in every axis that factors
+tie to those. If each path through it ends in the rows of another product with a weight, it runs on
 parts with no communication but the all-reduce at that end. An MLP is such a region, and so are the
 heads of attention. The residual stream is not, since a normalisation needs all of it.
 """

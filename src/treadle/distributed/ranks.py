@@ -1,4 +1,4 @@
-"""One rank's own program: its parts have fixed shapes, and it holds only its part of each weight."""
+"""One rank's own program: its parts have fixed shapes, and it holds its part of each weight."""
 
 from __future__ import annotations
 

@@ -29,6 +29,7 @@ WORKER_ID, ALLREDUCE, ALLGATHER, BROADCAST, SCATTER = (
         "scatter_from_worker0",
     )
 )
+GATHER = "runtime.disco.gather_to_worker0"
 REDISTRIBUTE, REDUCE, REQUIRE_WORKERS, ENTER = (
     f"treadle.{name}.v1" for name in ("redistribute", "reduce", "require_workers", "enter")
 )
@@ -248,7 +249,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     ALLGATHER: _allgather,
     BROADCAST: lambda *args: _from_first("broadcast", *args),
     SCATTER: lambda *args: _from_first("scatter", *args),
-    "runtime.disco.gather_to_worker0": _gather_to_first,
+    GATHER: _gather_to_first,
     REDISTRIBUTE: redistribute,
     REDUCE: reduce,
     ENTER: _enter,
