@@ -20,11 +20,9 @@ import numpy as np
 from models import WORKLOADS, Workload, tokens
 
 import treadle
-from treadle.driver.sharding import Sharding
-from treadle.driver.sources import import_source
+from treadle.driver.sharding import account_of
 from treadle.runtime.distributed import launch
 from treadle.runtime.distributed.mpi import world
-from treadle.target import Target
 
 MODELS = {
     "distilbert": WORKLOADS["distilbert"],
@@ -40,7 +38,7 @@ TOLERANCE = 1e-4
 
 def describe(path: Path, ranks: int) -> None:
     """The layers' weights are all but the embedding tables."""
-    account = Sharding.of(import_source(path, {}), ranks, "auto").account(Target("cpu"))
+    account = account_of(path, {}, "cpu", ranks, "auto")
     layers = [weight for weight in account["weights"] if "embed" not in weight["name"]]
     whole = sum(np.prod(w["shape"]) * np.dtype(w["dtype"]).itemsize for w in layers)
     print("collectives:", dict(Counter(record["kind"] for record in account["collectives"])))

@@ -19,13 +19,16 @@ from treadle.cli.options import (
     Dims,
     Inputs,
     Json,
+    Mesh,
     Seconds,
+    Shard,
     Source,
     Target,
     Threads,
     Tolerance,
     examples,
 )
+from treadle.cli.ranks import on_ranks, parse_sharding
 from treadle.cli.report import described, escaped, show, value_range
 from treadle.errors import Error
 
@@ -43,9 +46,11 @@ app = typer.Typer(
     epilog=examples(
         "run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --check",
         "run model.treadle --input pixel_values=cat.npy -o outputs.npz",
+        "run model.onnx --mesh 2 --shard auto",
     )
 )
 def run(
+    context: typer.Context,
     source: Source,
     dim: Dims = None,
     inputs: Inputs = None,
@@ -56,6 +61,8 @@ def run(
         bool, typer.Option("--check", help="Compare with ONNX Runtime or PyTorch.")
     ] = False,
     tolerance: Tolerance = 1e-4,
+    mesh: Mesh = None,
+    shard: Shard = None,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
@@ -63,10 +70,14 @@ def run(
 ) -> None:
     """Run a model once, and describe its outputs."""
     dims, path = parse_dims(dim or []), locate(source)
-    model = open_model(path, dims, target, threads, cache)
-    feed = make_feed(model.inputs, inputs or [], dims)
-    with blaming_guesses(feed, inputs or []):
-        results = model.run(feed)
+    sharding = parse_sharding(mesh, shard)
+    with on_ranks(context, path, sharding["mesh"]) as reports:
+        model = open_model(path, dims, target, threads, cache, **sharding)
+        feed = make_feed(model.inputs, inputs or [], dims)
+        with blaming_guesses(feed, inputs or []):
+            results = model.run(feed)
+    if not reports:
+        return
     if output:
         save_arrays(output, results)
     report: dict[str, Any] = {
@@ -90,12 +101,15 @@ def run(
     ),
 )
 def compile_model(
+    context: typer.Context,
     source: Source,
     dim: Dims = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Save as a .treadle file, or a .so with a C header."),
     ] = None,
+    mesh: Mesh = None,
+    shard: Shard = None,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
@@ -103,14 +117,17 @@ def compile_model(
 ) -> None:
     """Compile a model into the cache, or to a file that runs without the compiler or Python."""
     dims, path = parse_dims(dim or []), locate(source)
-    start = time.perf_counter()
-    model = open_model(path, dims, target, threads, cache)
-    summary: dict[str, Any] = {"seconds": time.perf_counter() - start}
-    if output and output.suffix == ".so":
-        summary |= {"saved": str(output), "header": str(treadle.export_library(model, output))}
-    elif output:
-        model.save(output)
-        summary["saved"] = str(output)
+    sharding, start = parse_sharding(mesh, shard), time.perf_counter()
+    with on_ranks(context, path, sharding["mesh"]) as reports:
+        model = open_model(path, dims, target, threads, cache, **sharding)
+        summary: dict[str, Any] = {"seconds": time.perf_counter() - start}
+        if output and output.suffix == ".so":
+            summary |= {"saved": str(output), "header": str(treadle.export_library(model, output))}
+        elif output:
+            model.save(output)
+            summary["saved"] = str(output)
+    if not reports:
+        return
     report = {
         "inputs": [described(spec.name, spec) for spec in model.inputs],
         "outputs": [described(spec.name, spec) for spec in model.outputs],
@@ -166,7 +183,7 @@ def main(argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may be in any alphabet
     try:
-        app(argv, prog_name="treadle")
+        app(argv, prog_name="treadle", obj=sys.argv[1:] if argv is None else argv)
     except Error as error:
         print("error:", escaped(str(error)), file=sys.stderr)
         sys.exit(1)

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import treadle
 from treadle.errors import BadKeyError, BadValueError
 from treadle.ir.late import late
-from treadle.runtime.artifact import is_artifact, read
+from treadle.runtime.artifact import is_artifact
+from treadle.runtime.distributed.shards import saved_mesh
+from treadle.runtime.model import open_saved
 
 if TYPE_CHECKING:
     from treadle.driver.kernels import Kernels
@@ -27,14 +29,21 @@ def locate(source: str) -> Path:
 
 
 def open_model(
-    path: Path, dims: Mapping[str, int], target: str, threads: int | None, cache: bool
+    path: Path,
+    dims: Mapping[str, int],
+    target: str,
+    threads: int | None,
+    cache: bool,
+    **sharding: Any,
 ) -> treadle.Model:
     """Load a saved model, or compile any other. A saved model's sizes stay as they were saved."""
     set_threads(threads)
-    if not (is_artifact(path) or path.suffix == ".treadle"):
+    if not (is_artifact(path) or saved_mesh(path) or path.suffix == ".treadle"):
         with progress_bar():
-            return treadle.compile(path, target=target, dims=dims, cache=cache)
-    model = treadle.Model(read(path))  # not loaded yet: it may be for another machine
+            return treadle.compile(path, target=target, dims=dims, cache=cache, **sharding)
+    if sharding.get("shard") or (sharding.get("mesh") and not saved_mesh(path)):
+        raise BadValueError(f"{path} is already compiled: shard the model that it came from")
+    model = open_saved(path)  # not loaded yet: it may be for another machine
     require_sizes(model, dims)
     return model
 
@@ -51,7 +60,7 @@ def set_threads(threads: int | None) -> None:
 
 
 def require_source(path: Path) -> Path:
-    if is_artifact(path):
+    if is_artifact(path) or saved_mesh(path):
         raise BadValueError(f"{path} is only code and weights: give the model that it came from")
     return path
 

@@ -22,6 +22,13 @@ Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="NAME=FILE.npy", help="Give an input. The rest are generated."),
 ]
+Mesh = Annotated[
+    str | None, typer.Option(metavar="N[xN]", help="Spread the model over this many MPI ranks.")
+]
+Shard = Annotated[
+    list[str] | None,
+    typer.Option(metavar="auto|PATTERN=PLACEMENT", help="Which weights to split over the mesh."),
+]
 Target = Annotated[str, typer.Option(help="The machine to compile for.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="How many threads run the model.")

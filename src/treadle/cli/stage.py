@@ -13,13 +13,16 @@ from treadle.cli.options import (
     Dims,
     Inputs,
     Json,
+    Mesh,
     Seconds,
+    Shard,
     Sizes,
     Source,
     Target,
     Threads,
     examples,
 )
+from treadle.cli.ranks import parse_sharding
 from treadle.errors import Error
 from treadle.ir.late import late
 
@@ -31,10 +34,12 @@ EXAMPLES = examples(
     "show model.onnx --stage FuseOps --kernel main",
     "show model.onnx --stage trace",
     "show model.onnx --stage asm --kernel layer_norm",
+    "show model.onnx --stage sharding --mesh 8 --shard auto",
     "show model.onnx --html model.html --size sequence_length=128",
 )
 
 _stages = late("treadle.driver.stages:Stages")
+_account = late("treadle.driver.sharding:account_of")
 _page = late("treadle.inspection.page:Page")
 
 
@@ -43,7 +48,7 @@ def show(
     stage: Annotated[
         str | None,
         typer.Option(
-            help="imported, kernels, trace, scheduled, lowered, llvm, asm, or the name of a pass.",
+            help="imported, sharding, kernels, trace, scheduled, lowered, llvm, asm, or a pass.",
             show_default="kernels",
         ),
     ] = None,
@@ -62,6 +67,8 @@ def show(
     size: Sizes = None,
     inputs: Inputs = None,
     seconds: Seconds = 2.0,
+    mesh: Mesh = None,
+    shard: Shard = None,
     target: Target = "cpu",
     threads: Threads = None,
     as_json: Json = False,
@@ -71,6 +78,8 @@ def show(
         raise typer.BadParameter("--html shows it all, and takes no --stage, --kernel or --list")
     if not html and (size or inputs):
         raise typer.BadParameter("--size and --input are for the profile of --html")
+    if (mesh or shard) and stage != "sharding":
+        raise typer.BadParameter("--mesh and --shard are for --stage sharding")
     stages: Stages = _stages(target)
     if listing:
         report.show({"stages": [{"name": name} for name in stages.names]}, as_json)
@@ -85,6 +94,11 @@ def show(
             report.save_text(html, page.html(source, notes, rows))
         summary = {"saved": str(html)} | ({} if rows else {"note": notes[0]})
         report.show({"page": summary}, as_json)
+        return
+    if stage == "sharding":
+        with progress_bar():
+            account = _account(path, dims, target, **parse_sharding(mesh, shard))
+        report.show(account, as_json)
         return
     with progress_bar():
         texts = stages.show(path, dims, stage, kernel)

@@ -17,6 +17,7 @@ from treadle.distributed.ranks import LowerForRank, WholeAtTheEdges
 from treadle.distributed.weights import annotated_by_name
 from treadle.driver.build import optimised
 from treadle.driver.pipeline import simplifying_passes
+from treadle.driver.sources import import_source
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.module import IRModule
 from treadle.ir.serialization import digest
@@ -69,12 +70,9 @@ class Sharding:
 
     def for_rank(self, rank: int, target: Target) -> IRModule:
         identity = f"{treadle.__version__} {digest(self.mod)}"
-        return optimised(self._spread(target), target, [LowerForRank(rank, identity)])
+        return optimised(self.spread(target), target, [LowerForRank(rank, identity)])
 
-    def account(self, target: Target) -> dict[str, list[Record]]:
-        return account(self._spread(target)[ENTRY])
-
-    def _spread(self, target: Target) -> IRModule:
+    def spread(self, target: Target) -> IRModule:
         """The module with every placement and collective, which is the same for all ranks."""
         mod = self.mod.without_attr(_AUTO)
         if not is_dist_ir_func(mod[ENTRY]):
@@ -93,6 +91,15 @@ class Sharding:
             passes.DeadCodeElimination([ENTRY]),
         ]
         return optimised(mod, target, steps)
+
+
+def account_of(
+    source: Any, dims: Mapping[str, int], target: Any, mesh: Any, shard: Any
+) -> dict[str, list[Record]]:
+    """Each weight's placement, each collective's bytes and each rank's memory. It needs no MPI."""
+    if (sharding := Sharding.of(import_source(source, dims), mesh, shard)) is None:
+        raise BadValueError("the model has no mesh of its own: give --mesh and --shard")
+    return account(sharding.spread(Target(target))[ENTRY])
 
 
 def _own_mesh(mod: IRModule) -> DeviceMesh | None:

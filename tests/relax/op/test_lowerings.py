@@ -74,9 +74,11 @@ def calls_of(row, mode):
 
 
 def needs_rows(name):
-    """Calls, storage, devices and internal algorithms are tested with what runs them."""
+    """Calls, storage, collectives and internal algorithms are tested with what runs them."""
     cls = Op.get(name).get_attr("definition")
     if not name.startswith("relax.") or not cls or not cls.__module__.startswith(op.__name__):
+        return False
+    if inspect.getmodule(cls) in (op.ccl, op.distributed):
         return False
     return bool(cls.op.get_attr("FLegalize")) or inspect.getmodule(cls) not in NOT_COMPUTED
 

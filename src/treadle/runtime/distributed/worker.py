@@ -77,13 +77,18 @@ class Worker(Group):
         for peer, [length] in lengths.items():
             if length != incoming[peer].nbytes:
                 self.close()
-                raise BadValueError(f"worker {peer} sends {length} bytes, not {incoming[peer].nbytes}")
+                raise BadValueError(
+                    f"worker {peer} sends {length} bytes, not {incoming[peer].nbytes}"
+                )
         self._transfer(outgoing, incoming)
 
     def _transfer(self, outgoing: Parcels, incoming: Parcels) -> None:
         left = {
             (peer, event): array.reshape(-1).view(np.uint8).data
-            for event, parcels in [(selectors.EVENT_WRITE, outgoing), (selectors.EVENT_READ, incoming)]
+            for event, parcels in [
+                (selectors.EVENT_WRITE, outgoing),
+                (selectors.EVENT_READ, incoming),
+            ]
             for peer, array in parcels.items()
             if array.size
         }
