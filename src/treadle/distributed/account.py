@@ -72,7 +72,7 @@ def account(func: Function) -> dict[str, list[Record]]:
 
 def _elements(partition: Partition, extents: Sequence[int]) -> NDArray[np.int64]:
     ranks = np.array(partition.ranks)
-    return np.ones_like(ranks) * math.prod(lengths(partition.box(ranks, extents)))
+    return np.broadcast_to(math.prod(lengths(partition.box(ranks, extents))), ranks.shape)
 
 
 def _last_uses(func: Function) -> dict[Var, list[Var]]:

@@ -247,8 +247,9 @@ class ProcessSession(Session):
         )
         for step in ours.close, process.wait, process.kill:
             self._cleanup.callback(step)
-        for end in theirs, *links.values():
-            end.close()
+        theirs.close()
+        for link in links.values():
+            link.close()
         ours.send((rank, descriptors, self._team_size, sys.path, self._entrypoint))
 
         def obey(command: Command) -> Reply:
