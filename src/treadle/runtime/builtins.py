@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +37,7 @@ def _invoke_debug_func(effect: Any, name: str, *args: Any) -> Any:
 
 
 def _random_key(purpose: str) -> Tensor:
-    return Tensor(np.array(secrets.randbits(64), np.uint64))
+    return Tensor(np.array(int.from_bytes(os.urandom(8)), np.uint64))
 
 
 def _debug_print(line_info: str, value: Any) -> None:
