@@ -1,5 +1,7 @@
 """Within each limit a program compiles. Beyond it the refusal comes before the work."""
 
+import sys
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -90,19 +92,31 @@ def doubling_calls(levels):
     return "(float[2] x) => (float y) { y = f.f0(x) }" + "".join(bodies) + last
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (doubling_calls(30), "the model has 3,221,225,471 nodes"),
-        (f"(float[{','.join('1' * 1000)}] x) => (float y) {{ y = Neg(x) }}", "1,000 axes"),
-        ("(int64[100000000] s) => (float y) { y = ConstantOfShape(s) }", "100,000,000 entries"),
-        ("(float[100000000] x) => (float y) { y = SplitToSequence(x) }", "100,000,000 entries"),
-    ],
-    ids=["functions", "rank", "sizes", "sequence"],
-)
-def test_a_small_file_that_stands_for_a_vast_model_is_refused(text, message):
-    with pytest.raises(treadle.Error, match=message):
-        treadle.compile(from_text(text))
+VAST = {
+    "the model has 3,221,225,471 nodes": doubling_calls(30),
+    "1,000 axes": f"(float[{','.join('1' * 1000)}] x) => (float y) {{ y = Neg(x) }}",
+    "100,000,000 entries": "(int64[100000000] s) => (float y) { y = ConstantOfShape(s) }",
+    "200,000,000 entries": "(float[200000000] x) => (float y) { y = SplitToSequence(x) }",
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the size of the process in /proc")
+def test_a_small_file_that_stands_for_a_vast_model_is_refused_in_little_memory(python, tmp_path):
+    script = """
+import resource, sys, treadle, treadle.driver.model, treadle.frontend.onnx
+cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (256 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for path in sys.argv[1:]:
+    try:
+        treadle.compile(path)
+    except treadle.Error as error:
+        print(error)
+"""
+    paths = [tmp_path / f"{number}.onnx" for number in range(len(VAST))]
+    for text, path in zip(VAST.values(), paths, strict=True):
+        onnx.save(from_text(text), path)
+    for expected, message in zip(VAST, python(script, *paths).splitlines(), strict=True):
+        assert expected in message
 
 
 @pytest.mark.parametrize(
