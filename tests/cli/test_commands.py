@@ -151,6 +151,14 @@ def test_a_name_is_printed_as_text_in_any_locale(folder):
     assert rb"'gr\xf6\xdfe\x1b[2J\n'  float32" in done.stdout
 
 
+def test_an_error_that_names_a_node_has_no_control_codes(command):
+    model = onnx.load("model.onnx")
+    model.graph.node[0].name = "look%s\x1b[2Jup"
+    onnx.save(model, "model.onnx")
+    np.save("ids.npy", IDS + 40)
+    assert r"look%s\x1b[2Jup" in command("run model.onnx --input ids=ids.npy", status=1)
+
+
 @pytest.mark.parametrize("name", get_command(app).commands)
 def test_every_command_has_json_and_examples_that_parse(command, name):
     text, parser = command(f"{name} --help"), get_command(app).commands[name]

@@ -92,6 +92,17 @@ def test_a_model_that_cannot_run_here_has_all_but_the_profile(model, command):
     assert "takes no --stage" in command("show a.py --html a.html --stage asm", 2)
 
 
+def test_a_pass_that_drops_a_weight_is_not_shown_to_change_the_later_ones(model, command):
+    text = """<ir_version: 9, opset_import: ["": 18]>
+    main (float[2] x) => (float[2] y) <float[2] v = {1, 2}, float[2] w = {3, 4}>
+    { unused = Sub(x, v)  y = Mul(x, w) }"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    command("show model.onnx --html a.html --seconds 0")
+    lines = Page("a.html").text["passes"]
+    assert [line[0] for line in lines if "R.subtract" in line] == ["-"]
+    assert not [line for line in lines if "R.multiply" in line and line[0] == "+"]
+
+
 def test_no_step_stands_on_the_lane_of_a_live_value():
     choose = random.Random(0)
     operands = [choose.sample(range(row), min(row, choose.randrange(3))) for row in range(200)]

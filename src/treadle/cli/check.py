@@ -49,7 +49,7 @@ def check(
     cache: Cache = True,
     as_json: Json = False,
 ) -> None:
-    """Compare with ONNX Runtime or PyTorch, and name the first node and pass that differ."""
+    """Compare with ONNX Runtime or PyTorch. Names the first node and pass that differ."""
     dims, sizes = parse_dims(dim or []), parse_dims(size or [], "--size")
     model = open_model(path := require_source(locate(source)), dims, target, threads, cache)
     require_sizes(model, sizes)

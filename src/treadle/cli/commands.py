@@ -115,7 +115,7 @@ def compile_model(
     cache: Cache = True,
     as_json: Json = False,
 ) -> None:
-    """Compile a model into the cache, or to a file that runs without the compiler or Python."""
+    """Compile a model into the cache, or to a file. That runs without the compiler, or Python."""
     dims, path = parse_dims(dim or []), locate(source)
     sharding, start = parse_sharding(mesh, shard), time.perf_counter()
     with on_ranks(context, path, sharding["mesh"]) as reports:

@@ -54,7 +54,7 @@ def profile(
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Time each kernel of a model, and compare it with what this machine can do."""
+    """Time each kernel, against what this machine can do."""
     dims, sizes = parse_dims(dim or []), parse_dims(size or [], "--size")
     with progress_bar():
         kernels = open_kernels(locate(source), dims, target, threads)

@@ -73,7 +73,7 @@ def show(
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Print a model's program after any pass, or its kernels' schedules, LLVM IR or assembly."""
+    """Print a model at any stage, from its graph to its assembly."""
     if html and (stage or kernel or listing):
         raise typer.BadParameter("--html shows it all, and takes no --stage, --kernel or --list")
     if not html and (size or inputs):
@@ -91,7 +91,7 @@ def show(
         with progress_bar():
             page: Page = _page(path, target, dims)
             notes, rows = _profile(page, sizes, inputs or [], seconds)
-            report.save_text(html, page.html(source, notes, rows))
+            report.save_text(html, page.html(path.name, notes, rows))
         summary = {"saved": str(html)} | ({} if rows else {"note": notes[0]})
         report.show({"page": summary}, as_json)
         return

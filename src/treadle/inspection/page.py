@@ -23,7 +23,7 @@ from treadle.relax.expr import Function
 from treadle.tuning.records import kernels_of
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_WEIGHT = re.compile(r'metadata\["relax\.expr\.Constant"\]\[\d+\]')
+_WEIGHT = re.compile(r'metadata\["relax\.Constant"\]\[\d+\]')
 """As the printer refers to one. Any pass that drops one would renumber all the rest."""
 _CHANGES = {"+": "ins", "-": "del", "@": "span.place", " ": "span"}
 
