@@ -63,3 +63,16 @@ def test_the_back_end():
     for inputs in X, [X], {"x": X}:
         outputs = prepared.run(inputs)
         assert (outputs[0].tolist(), outputs["shape"].tolist()) == ([[[0, 2]]], [1, 1, 2])
+
+
+def test_the_output_after_a_sequence_keeps_its_name():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
+        main (float[1, 1, 2] x) => (seq(float[1, 1, 2]) pair, float[1, 1, 2] y) {
+            pair = SequenceConstruct(x, x)
+            y = Relu(x)
+        }""")
+    results = treadle.compile(model, cache=False).run({"x": X})
+    assert list(results) == ["pair[0]", "pair[1]", "y"]
+    assert results["y"].tolist() == [[[0, 2]]]
+    with pytest.raises(treadle.Error, match="'pair' must be a tensor"):
+        treadle.InferenceSession(model, cache=False)

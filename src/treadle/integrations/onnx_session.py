@@ -62,10 +62,11 @@ class InferenceSession:
         if _PROVIDER not in names:
             raise UnsupportedError(f"a session runs on the {_PROVIDER}, which is not in {names}")
         graph = (proto := _model(path_or_bytes)).graph
-        for info in graph.output:
-            if info.type.WhichOneof("value") not in (None, "tensor_type"):
-                raise UnsupportedError(f"the output {info.name!r} must be a tensor")
         self._model = compile(proto, dims=dims, cache=cache)
+        tensors = {spec.name for spec in self._model.outputs}
+        for info in graph.output:
+            if info.name not in tensors or info.type.HasField("optional_type"):
+                raise UnsupportedError(f"the output {info.name!r} must be a tensor")
         declared = {info.name: info for info in graph.input}
         self._inputs = [NodeArg.of(declared[spec.name], spec) for spec in self._model.inputs]
         self._outputs = list(map(NodeArg.of, graph.output, self._model.outputs))

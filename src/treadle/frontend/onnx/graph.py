@@ -57,7 +57,7 @@ def from_onnx(
     fed = [info for info in graph.input if info.name not in values]
     params = signature.inputs(fed, shape_dict or {}, dtype_dict or "float32")
     outputs = [info.name for info in graph.output]
-    attrs: dict[str, Any] = {"output_names": outputs}
+    attrs: dict[str, Any] = {}
     if keep_params_in_input:
         attrs |= {"num_input": len(params), "params": []}
         for name, value in values.items():
@@ -75,7 +75,17 @@ def from_onnx(
             fields = [_output(b, name, item) for name, item in zip(outputs, items, strict=True)]
             result = blocks.emit_output(fields[0] if len(fields) == 1 else relax.Tuple(fields))
         blocks.emit_func_output(result)
-    return blocks.get()
+    mod = blocks.get()
+    names = [each for pair in zip(outputs, items, strict=True) for each in _tensor_names(*pair)]
+    mod["main"] = mod["main"].with_attr("output_names", names)
+    return mod
+
+
+def _tensor_names(name: str, item: Item) -> list[str]:
+    """A compiled model returns a sequence as its tensors."""
+    return (
+        [f"{name}[{i}]" for i in range(len(item.values))] if isinstance(item, Tensors) else [name]
+    )
 
 
 def _exported_linears(graph: onnx.GraphProto) -> dict[str, str]:
