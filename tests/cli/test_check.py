@@ -129,7 +129,8 @@ def test_a_wrong_converter_is_no_fault_of_a_pass(monkeypatch, failure):
 def test_a_fault_of_the_cached_build_alone_is_said_to_be_that(spoil, failure, monkeypatch, command):
     run = Pass.__call__
     spoil("FuseTIR")
-    command("compile model.onnx")
+    assert "for 'y'; `treadle check` finds" in command("run model.onnx --check", 1)
+    command("run model.onnx --check --tolerance 0.5")
     monkeypatch.setattr(Pass, "__call__", run)
     assert "a fresh build agrees" in failure("model.onnx")[1]
     command("check model.onnx --no-cache")
@@ -168,6 +169,11 @@ def test_an_exported_program_is_compared_with_pytorch(spoil, failure, command):
     spoil("FuseTIR", "fused")
     report, _ = failure("model.pt2")
     assert (report["first_node"]["name"], report["first_pass"]["name"]) == ("tanh", "FuseTIR")
+
+
+def test_a_short_float_has_a_looser_tolerance(command):
+    onnx.save(onnx.parser.parse_model(MODEL.replace("float[", "float16[")), "model.onnx")
+    assert "tolerance=0.01  passed=True" in command("check model.onnx")
 
 
 def test_a_saved_model_is_refused(command):

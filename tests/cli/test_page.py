@@ -51,7 +51,7 @@ def model(tmp_path, monkeypatch):
 
 def test_the_page_has_the_graph_the_groups_the_passes_and_the_profile(model, command):
     report = json.loads(command("show model.onnx --html a.html --size n=40 --seconds 0 --json"))
-    assert report == {"page": {"saved": "a.html"}}
+    assert report == {"page": {"saved": "a.html", "has_profile": True}}
     page = Page("a.html")
     assert {node.name for node in model.graph.node} <= set(page.text["graph"])
     for section in "fusion", "profile":
@@ -85,7 +85,8 @@ def test_a_model_that_cannot_run_here_has_all_but_the_profile(model, command):
         "from tvm.script import relax as R\n@R.function\n"
         "def main(x: R.Tensor(['n'], 'int8'), y: R.Tensor(['n * 2'], 'int8')): return y + y"
     )
-    assert "There is no profile" in command("show a.py --html a.html")
+    assert "has_profile=False" in command("show a.py --html a.html")
+    assert "There is no profile: " in "".join(Page("a.html").text["profile"])
     assert "add" in Page("a.html").text["kernels"]
     assert "no size named 'm'" in command("show a.py --html a.html --size m=1", 1)
     assert "cannot write" in command("show a.py --html no/a.html", 1)

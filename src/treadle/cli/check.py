@@ -43,7 +43,7 @@ def check(
     dim: Dims = None,
     size: Sizes = None,
     inputs: Inputs = None,
-    tolerance: Tolerance = 1e-4,
+    tolerance: Tolerance = None,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,

@@ -60,7 +60,7 @@ def run(
     compare: Annotated[
         bool, typer.Option("--check", help="Compare with ONNX Runtime or PyTorch.")
     ] = False,
-    tolerance: Tolerance = 1e-4,
+    tolerance: Tolerance = None,
     mesh: Mesh = None,
     shard: Shard = None,
     target: Target = "cpu",

@@ -34,7 +34,11 @@ Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="How many threads run the model.")
 ]
 Tolerance = Annotated[
-    float, typer.Option(help="The most that an output may differ, over its largest magnitude.")
+    float | None,
+    typer.Option(
+        help="The most that an output may differ, over its largest magnitude.",
+        show_default="1e-4 for float32",
+    ),
 ]
 Seconds = Annotated[float, typer.Option(min=0, help="How long to measure for.")]
 Cache = Annotated[bool, typer.Option(help="Reuse an earlier compilation of the same model.")]

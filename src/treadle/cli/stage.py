@@ -92,8 +92,7 @@ def show(
             page: Page = _page(path, target, dims)
             notes, rows = _profile(page, sizes, inputs or [], seconds)
             report.save_text(html, page.html(path.name, notes, rows))
-        summary = {"saved": str(html)} | ({} if rows else {"note": notes[0]})
-        report.show({"page": summary}, as_json)
+        report.show({"page": {"saved": str(html), "has_profile": bool(rows)}}, as_json)
         return
     if stage == "sharding":
         with progress_bar():

@@ -19,7 +19,7 @@ import numpy as np
 from treadle.driver.build import build, optimised
 from treadle.driver.pipeline import by_name, finalize_passes, legalize_passes
 from treadle.driver.sources import import_source
-from treadle.errors import Error
+from treadle.errors import BadValueError, Error
 from treadle.inspection.reference import Node, Reference
 from treadle.ir.late import late
 from treadle.ir.module import IRModule
@@ -31,6 +31,8 @@ from treadle.tuning.comparison import difference
 from treadle.tuning.probes import Feed
 
 IMPORTED = "imported"
+_TOLERANCE, _LOOSER = 1e-4, {"float16": 1e-2, "bfloat16": 1e-1}
+"""A short float may be out by about ten units in its last place."""
 _onnx_reference = late("treadle.inspection.onnx_reference:OnnxReference")
 _torch_reference = late("treadle.inspection.torch_reference:TorchReference")
 
@@ -54,10 +56,12 @@ class Check:
     """Of one model's file on one set of inputs. A script's reference is its unoptimised build."""
 
     def __init__(
-        self, path: Path, dims: Mapping[str, int], target: Any, feed: Feed, tolerance: float
+        self, path: Path, dims: Mapping[str, int], target: Any, feed: Feed, tolerance: float | None
     ) -> None:
+        if tolerance is not None and not tolerance >= 0:
+            raise BadValueError(f"the tolerance is a number that is not negative, not {tolerance}")
         self._path, self._dims, self._target = path, dims, Target(target)
-        self._feed, self.tolerance = feed, tolerance
+        self._feed = feed
         self._graph_passes = by_name(legalize_passes(self._target))
         self._stages = [
             IMPORTED,
@@ -72,6 +76,8 @@ class Check:
         else:
             self.title = "the unoptimised build"
             self._expected = self._run_to(IMPORTED, import_source(path, dims))
+        usual = _usual_tolerance([*feed.values(), *self._expected])
+        self.tolerance = usual if tolerance is None else tolerance
 
     def differences(self, results: Mapping[str, Any]) -> dict[str, float]:
         if len(results) != len(self._expected):
@@ -134,6 +140,11 @@ class Check:
         with PassContext(disabled_pass=self._stages[max(end, len(self._graph_passes)) + 1 :]):
             model = Model(build(mod, self._target, pipeline=None))
         return list(model.run(self._feed).values())
+
+
+def _usual_tolerance(values: Iterable[Any]) -> float:
+    dtypes = (np.asarray(value).dtype.name for value in values)
+    return max((_LOOSER.get(dtype, _TOLERANCE) for dtype in dtypes), default=_TOLERANCE)
 
 
 def _differences(actual: Iterable[Any], expected: Iterable[Any]) -> list[float]:
