@@ -24,6 +24,8 @@ def operators(mod, target):
         ((3, 5, 11, 6), (7, 5, 3, 2), 1, 2, 2, 1),
         ((1, 3, 32, 32), (24, 3, 16, 16), 16, 0, 1, 1),
         ((1, 8, 3, 3), (1, 8, 3, 3), 1, 0, 1, 1),
+        ((2, 16, 9, 14), (2, 16, 5, 5), 1, 2, 1, 1),
+        ((1, 9, 8, 15), (1, 9, 2, 3), (2, 1), (0, 3), 2, 1),
         ((1, 48, 10, 13), (48, 1, 3, 3), 1, 1, 1, 48),
         ((2, 21, 12, 9), (21, 1, 5, 5), 2, 2, 1, 21),
         ((1, 6, 7, 7), (12, 1, 3, 3), 1, 1, 1, 6),
@@ -66,6 +68,14 @@ def test_symbolic_images(case, kernel):
     layer.matches(
         lambda x, w: functional.conv2d(x, w, padding=1, groups=groups),
         *(dict(zip("nhw", s, strict=True)) for s in sizes),
+    )
+
+
+def test_few_outputs_share_a_vector_with_the_taps(case, target):
+    layer = case(lambda x, w: op.nn.conv1d(x, w, 1, 3), ("n", 16, "t"), weights=[(1, 16, 7)])
+    assert operators(layer.mod, target).count("strided_slice") == 7
+    layer.matches(
+        lambda x, w: functional.conv1d(x, w, None, 1, 3), *({"n": 2, "t": t} for t in (1, 40))
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 from treadle.autoschedule import winograd
 from treadle.autoschedule.attention import TiledAttention
@@ -29,6 +30,8 @@ from treadle.te.topi.nn.window import SPATIAL
 # What moving one element costs, in the time of one FMA of a whole vector.
 _WEIGHT_COST = 1.5  # from main memory
 _PATCH_COST = 1.5  # transforming it, and its way through the last-level cache
+_MOST_SPREAD = 16
+"""Each tap that is spread over the outputs is a term of one unrolled sum."""
 
 
 def ChooseAlgorithms(cpu: Cpu) -> Pass:
@@ -78,6 +81,8 @@ class _Chooser:
         if not isinstance(conv, Conv):  # each tap of a transposed one is a product of its own
             panels = pack_panels(weight, axes, width, conv.rank)
             return packed_conv(data, panels, plain, columns, conv.rank)
+        if spread := self._spread(graph, call, plain, axes, columns):
+            return spread
         if isinstance(weight, Constant) and (tile := self._winograd_tile(call, conv, axes)):
             return self._winograd(call, conv, axes, tile, width)
         return packed_conv(data, pack_panels(weight, axes, width), plain, columns)
@@ -96,6 +101,33 @@ class _Chooser:
         panels = pack_panels(groups, order, panel_width(self.cpu, dtype_of(call), columns), 1)
         apart = ShapeExpr([*extents(call)[:-1], plain.groups, columns])
         return op.reshape(grouped_conv(data, panels, apart, plain), ShapeExpr(extents(call)))
+
+    def _spread(
+        self, graph: Graph, call: Call, plain: Convolving, axes: list[int], columns: int
+    ) -> Expr | None:
+        """Where there are too few outputs to fill a vector, the taps along a line fill it too.
+
+        Each such tap gets outputs of its own, which are then shifted into place and added.
+        """
+        (data, weight), lanes = call.args, self.cpu.lanes(FLOAT32)
+        *others, across, inputs, _ = (extents(weight)[axis] for axis in axes)
+        taps, length, line = known(across) or 0, extents(call)[-2], plain.rank
+        if not (1 < taps <= _MOST_SPREAD and 2 * columns <= lanes <= 2 * (known(inputs) or 0)):
+            return None
+        if plain["strides"][-1] != 1 or not _is_float32(call) or (known(length) or taps) < taps:
+            return None
+        if plain.convolution().shape(extents(data), [extents(weight)[axis] for axis in axes])[1]:
+            return None  # it has extents to check
+        ordered = op.permute_dims(weight, [*axes[:-3], axes[-2], axes[-3], axes[-1]])
+        kernel = op.reshape(ordered, ShapeExpr([*others, 1, inputs, taps * columns]))
+        parts = graph.bound(plain(data, kernel))
+
+        def part(tap: int) -> Expr:
+            begin = [tap * plain["dilation"][-1], tap * columns]
+            end = [begin[0] + length, begin[1] + columns]
+            return op.strided_slice(parts, [line, line + 1], begin, end, assume_inbound=True)
+
+        return reduce(op.add, map(part, range(taps)))
 
     def _winograd_tile(self, call: Call, conv: Conv, axes: list[int]) -> int | None:
         """The side of the tile that makes a convolution cheapest, or None if the direct way is."""
