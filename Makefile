@@ -19,7 +19,9 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 # For example: make bench ARGS="minilm --tokens 1x16 8x128"
+# OpenVINO's only other dependency is its telemetry, which it runs without.
 bench: $(READY)
+	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 $(READY): pyproject.toml requirements-dev.txt
