@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from tvm.relax.frontend.torch.dynamo import dynamo_capture_subgraphs, relax_dynamo
 
+import tvm
 from treadle.integrations.torch_backend import backend
 
 
@@ -61,3 +63,27 @@ def test_gradients_are_right():
 def test_an_unknown_option_is_named():
     with pytest.raises(RuntimeError, match="no option 'frieze'"):
         torch.compile(lambda x: x + 1, backend=backend, options={"frieze": True})(torch.ones(2))
+
+
+@torch.no_grad()
+def test_relax_dynamo_applies_a_pipeline():
+    seen, x = [], torch.randn(3)
+
+    @tvm.transform.module_pass(opt_level=0)
+    def look(mod, context):
+        seen.append(mod.script())
+        return mod
+
+    assert_close(torch.compile(lambda x: x.sin(), backend=relax_dynamo(look))(x), x.sin())
+    assert "R.sin" in seen[0]
+
+
+def test_each_subgraph_is_captured():
+    def broken(x):
+        y = x.sin()
+        return y * 2 if y.sum() > 0 else y - 1
+
+    mod, x = dynamo_capture_subgraphs(broken, torch.ones(3)), torch.randn(3)
+    assert sorted(var.name_hint for var in mod.functions) == ["subgraph_0", "subgraph_1"]
+    machine = tvm.relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())
+    assert_close(torch.from_dlpack(machine["subgraph_1"](x)), x * 2)

@@ -25,10 +25,13 @@ from treadle.frontend.torch.function import as_module
 from treadle.frontend.torch.signature import SYMBOLIC_NUMBERS, Signature, symbolic_axes
 from treadle.frontend.torch.survey import decompositions, refuse_unsupported
 from treadle.frontend.torch.tensors import as_array, as_tensor
+from treadle.frontend.torch.traced import from_fx
 from treadle.frontend.torch.walk import Graph
-from treadle.runtime.model import Model
+from treadle.ir.module import IRModule
+from treadle.ir.transform import Pass
+from treadle.runtime.model import ENTRY, Model
 
-_DEFAULTS = {"freeze": False, "target": "cpu", "cache": True}
+_DEFAULTS: dict[str, Any] = {"freeze": False, "target": "cpu", "cache": True}
 
 
 def backend(
@@ -37,8 +40,42 @@ def backend(
     """Gradients, if they are asked for, are PyTorch's own. It computes the graph again for them."""
     if unknown := (options or {}).keys() - _DEFAULTS.keys():
         raise BadKeyError(f"there is no option {min(unknown)!r}; there are {list(_DEFAULTS)}")
+    return _traced(module, examples, _DEFAULTS | dict(options or {}))
+
+
+def relax_dynamo(pipeline: Pass | None = None) -> Callable[..., Any]:
+    """TVM's way to ask for the back end. `pipeline` is applied to each graph before its build."""
+    return lambda module, examples: _traced(module, examples, _DEFAULTS | {"pipeline": pipeline})
+
+
+def dynamo_capture_subgraphs(model: Callable[..., Any], *params: Any, **kwargs: Any) -> IRModule:
+    """Call a model, and give each graph that PyTorch finds in it as a function `subgraph_N`.
+
+    Weights are among the parameters, whatever `keep_params_as_input` says.
+    """
+    kwargs.pop("keep_params_as_input", None)
+    captured = []
+
+    def capture(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        captured.append((module, [(x.shape, x.dtype) for x in examples]))
+        return module.forward
+
+    torch.compiler.reset()  # or a graph that was compiled before would be missed
+    with torch.no_grad():
+        torch.compile(model, backend=capture, dynamic=False)(*params, **kwargs)
+    whole = IRModule()
+    for number, graph in enumerate(captured):
+        mod = from_fx(*graph, unwrap_unit_return_tuple=True)
+        names = {var.name_hint: f"{var.name_hint}_{number}" for var in mod.functions}
+        whole.update(mod.replace_global_vars(names | {ENTRY: f"subgraph_{number}"}))
+    return whole
+
+
+def _traced(
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
+) -> Callable[..., Any]:
     trace = aot_autograd(
-        fw_compiler=lambda graph, _: _Compiled(graph, **{**_DEFAULTS, **(options or {})}),
+        fw_compiler=lambda graph, _: _Compiled(graph, **options),
         bw_compiler=lambda graph, _: torch._functorch.aot_autograd.make_boxed_func(graph.forward),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
@@ -87,7 +124,7 @@ class _Compiled:
             else:
                 frozen = self._variant.unchanged(args)
             if self._variant is None or len(frozen) < len(self._variant.frozen):
-                self._variant = _Variant(self._graph, args, frozen, self._options)
+                self._variant = _Variant(self._graph, args, frozen, **self._options)
             return self._variant
 
 
@@ -95,7 +132,12 @@ class _Variant:
     """A graph compiled with the arguments at the positions `frozen` as constants."""
 
     def __init__(
-        self, graph: Graph, args: Sequence[Any], frozen: Sequence[int], options: Mapping[str, Any]
+        self,
+        graph: Graph,
+        args: Sequence[Any],
+        frozen: Sequence[int],
+        pipeline: Pass | None = None,
+        **options: Any,
     ) -> None:
         for tensor in args:
             if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
@@ -117,7 +159,8 @@ class _Variant:
         signature = Signature([nodes[n] for n in self._fed], {}, {})
         count = len(graph.module.graph.output_node().args[0])
         weights, outputs = {nodes[n]: args[n] for n in fixed}, dict.fromkeys(range(count), "output")
-        self._model: Model = compile(as_module(graph, signature, weights, outputs), **options)
+        mod = as_module(graph, signature, weights, outputs)
+        self._model: Model = compile(mod if pipeline is None else pipeline(mod), **options)
 
     def unchanged(self, args: Sequence[Any]) -> list[int]:
         return [n for n, (stamp, _) in self.frozen.items() if _stamp(args[n]) == stamp]
