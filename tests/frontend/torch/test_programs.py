@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from tvm.relax.frontend.torch import from_exported_program, from_fx
 
@@ -130,6 +132,39 @@ def test_writes_show_through_views(export, assert_same):
     assert_same(treadle.compile(export(write, x))(x), write(x))
 
 
+def test_writes_that_nothing_sees_need_no_second_trace(export, assert_same):
+    def write(x):
+        y = F.linear(x, x).relu_()
+        y += x.sum(1)
+        mask = y > 1
+        mask &= y < 3
+        return y.T.masked_fill_(mask, 7).unsqueeze_(0)
+
+    x = torch.randn(3, 4)
+    mod = from_exported_program(export(write, x), run_ep_decomposition=False)
+    assert_same(treadle.compile(mod)(x), write(x))
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda y: F.dropout(y, 0.5, False)[:],
+        lambda y: torch.einsum("ij->ji", y),
+        lambda y: y.unbind()[1],
+        lambda y: y.flatten().float(),
+    ],
+)
+def test_a_write_that_another_tensor_sees_is_told_apart(share, export):
+    def write(x):
+        y = x * 2
+        other = share(y)
+        y.relu_()
+        return other
+
+    with pytest.raises(UnsupportedError, match="relu_"):
+        from_exported_program(export(write, torch.ones(2, 2)), run_ep_decomposition=False)
+
+
 def test_a_write_to_an_input_is_reported(export):
     with pytest.warns(UserWarning, match="writes to its input"):
         model = treadle.compile(export(lambda x: x.add_(1) * 2, torch.ones(2)))
@@ -146,6 +181,17 @@ def test_branches_and_loops(export, assert_same):
     model = treadle.compile(export(grow, torch.ones(3), varying=[{0: Dim("n")}]))
     assert_same(model(torch.ones(2)), (torch.tensor(4), torch.full([2], 32.0)))
     assert_same(model(torch.tensor([-60.0])), (torch.tensor(0), torch.tensor([61.0])))
+
+
+def test_scan_and_map(export, assert_same):
+    def running(x):
+        last, products = scan(lambda total, row: (total + row, total * row), x[0].clone(), x)
+        return last, map_rows(lambda row, other: row - other, products, last)
+
+    model = treadle.compile(export(running, torch.ones(3, 2), varying=[{0: Dim("n")}]))
+    x = torch.tensor([[1.0, 2], [3, 4], [5, 6], [7, 8]])
+    totals = x.cumsum(0) + x[0]
+    assert_same(model(x), (totals[-1], (totals - x) * x - totals[-1]))
 
 
 def test_one_error_lists_all_that_is_unsupported(export):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import textwrap
 import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,8 @@ from treadle.ir.module import IRModule
 from treadle.tir import PrimExpr
 
 _WEIGHTS = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
+_CAUSE_SHOWN = 200
+"""PyTorch's message may hold the whole graph."""
 
 
 def read_program(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -97,7 +100,8 @@ def _decomposed(program: ExportedProgram, graph: Graph) -> ExportedProgram:
         try:
             refuse_unsupported(graph)
         except UnsupportedError as listed:
-            raise UnsupportedError(f"{listed}\nPyTorch could not decompose it: {error}") from error
+            cause = textwrap.shorten(str(error), _CAUSE_SHOWN)
+            raise UnsupportedError(f"{listed}\nPyTorch could not decompose it: {cause}") from error
         raise
 
 

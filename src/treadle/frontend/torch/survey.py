@@ -50,7 +50,7 @@ def _missing(graph: Graph) -> dict[str, list[str]]:
     for node in [*graph.module.graph.find_nodes(op="placeholder"), *calls(graph.module)]:
         problems = _of_tensors(node)
         if node.op == "call_function" and node.target.__name__ not in graph.custom:
-            problems |= _of_call(node)
+            problems |= _of_call(node, graph.name(node))
         for problem in problems:
             missing[problem].append(node.name)
     return missing
@@ -66,8 +66,7 @@ def _of_tensors(node: fx.Node) -> set[str]:
     }
 
 
-def _of_call(node: fx.Node) -> set[str]:
-    name = name_of(node.target)
+def _of_call(node: fx.Node, name: str) -> set[str]:
     if name == "higher_order::wrap_with_autocast" and node.args[2]:
         return {"autocast"}  # its casts are in no graph until PyTorch has traced that again
     if name not in CONVERTERS:

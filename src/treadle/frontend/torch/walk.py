@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
@@ -16,6 +17,7 @@ from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.values import Value
 from treadle.frontend.torch.registry import CONVERTERS, name_of
 from treadle.frontend.torch.tensors import as_array, read_dtype
+from treadle.frontend.torch.writes import unseen_writes
 from treadle.ir.span import SourceName, Span
 from treadle.te.topi.shapes import shown
 
@@ -35,19 +37,31 @@ Custom: TypeAlias = Mapping[str, Callable[[fx.Node, Importer], relax.Expr]]
 """A user's converters, by names such as "add.Tensor" and "relu.default"."""
 
 
+def _graphs(module: fx.GraphModule) -> list[fx.Graph]:
+    return [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+
+
 def calls(module: fx.GraphModule) -> Iterator[fx.Node]:
     """Those of a graph and of all its subgraphs."""
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            yield from (node for node in part.graph.nodes if node.op == "call_function")
+    return (n for graph in _graphs(module) for n in graph.nodes if n.op == "call_function")
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A graph of ATen operators, none of which writes to an operand."""
+    """A graph of ATen operators."""
 
     module: fx.GraphModule
     custom: Custom = field(default_factory=dict)
+
+    @cached_property
+    def _stand_ins(self) -> dict[fx.Node, str]:
+        """A user's converters are for the operators that PyTorch's own tracing leaves."""
+        graphs = () if self.custom else _graphs(self.module)
+        return {node: name for graph in graphs for node, name in unseen_writes(graph)}
+
+    def name(self, node: fx.Node) -> str:
+        """That of the operator which a call is converted as."""
+        return self._stand_ins.get(node) or name_of(node.target)
 
     def __call__(self, b: Builder, inputs: Sequence[Any]) -> list[Any]:
         """From a value for each placeholder to one for each output."""
@@ -76,7 +90,7 @@ class Graph:
 
     def _call(self, b: Builder, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         if (convert := self.custom.get(node.target.__name__)) is None:
-            return CONVERTERS[name_of(node.target)](b, node, values)
+            return CONVERTERS[self.name(node)](b, node, values)
         operands = {operand: values[operand] for operand in node.all_input_nodes}
         env = {n: b.expr(x) if isinstance(x, Value) else x for n, x in operands.items()}
         expr = convert(node, Importer(env, b.blocks))

@@ -9,6 +9,7 @@ from treadle.frontend.torch.operators import (  # noqa: F401
     images,
     indexing,
     normalizations,
+    ordering,
     products,
     recurrent,
     reductions,

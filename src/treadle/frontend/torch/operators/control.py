@@ -10,6 +10,7 @@ from treadle import tir
 from treadle.dtype import BOOL
 from treadle.errors import UnsupportedError
 from treadle.frontend.building.builder import Builder
+from treadle.frontend.building.gathering import gather
 from treadle.frontend.building.integers import BEYOND
 from treadle.frontend.building.routines import Body, Loop, Values, branch
 from treadle.frontend.building.values import Value
@@ -113,3 +114,23 @@ def while_loop(
     starts = _truth(b, goes_on(b, [*state, *given])[0])
     results = Loop(b, state, given, step).run(tir.index(BEYOND), starts)
     return _numbers_restored(b, results, node.meta["val"])
+
+
+@converts("higher_order::scan")
+def scan(
+    b: Builder, body: Graph, state: Values, scanned: Values, shared: Sequence[Operand]
+) -> list[Value]:
+    """The last state, then the stacked outputs. The body sees one row of each scanned tensor."""
+    advance, count = _body(body, [*state, *scanned, *shared]), scanned[0].shape[0]
+
+    def step(inner: Builder, at: Value, old: Values, rest: Values) -> tuple[Value, Values, Values]:
+        rows = (gather(inner, x, at) for x in rest[: len(scanned)])
+        results = advance(inner, [*old, *rows, *rest[len(scanned) :]])
+        return inner.scalar(True, BOOL), results[: len(old)], results[len(old) :]
+
+    given = [*(b.conform(x, [count, *x.shape[1:]]) for x in scanned), *shared]
+    loop = Loop(b, state, [as_tensor(b, x) for x in given], step)
+    return list(loop.run(count, b.scalar(True, BOOL)))
+
+
+converts("higher_order::map_impl")(lambda b, body, *operands: scan(b, body, [], *operands))

@@ -147,7 +147,7 @@ def power(b: Builder, base: Operand, exponent: Operand, *, dtype: DataType) -> V
     return apply(b, op.power, _working(dtype, base, exponent), base, exponent)
 
 
-def _promoted(x: Operand, y: Operand) -> DataType:
+def promoted(x: Operand, y: Operand) -> DataType:
     """PyTorch's rule, in which numbers count for less than tensors, and scalars than arrays."""
 
     def specimen(operand: Operand) -> object:
@@ -160,7 +160,7 @@ def _promoted(x: Operand, y: Operand) -> DataType:
 
 
 def _comparison(name: str, build: _Build) -> None:
-    converts(_both(name))(lambda b, x, y: apply(b, build, _promoted(x, y), x, y))
+    converts(_both(name))(lambda b, x, y: apply(b, build, promoted(x, y), x, y))
 
 
 _comparison("eq", op.equal)

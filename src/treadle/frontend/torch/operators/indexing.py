@@ -11,12 +11,12 @@ from treadle.dtype import BOOL, INT64
 from treadle.frontend.building.arithmetic import add, multiply, subtract, where
 from treadle.frontend.building.arrangement import part, positions, transpose
 from treadle.frontend.building.builder import Builder
-from treadle.frontend.building.gathering import gather, nonzero, top_k
+from treadle.frontend.building.gathering import gather, nonzero
 from treadle.frontend.building.values import Value
 from treadle.frontend.torch.numbers import as_tensor
 from treadle.frontend.torch.operators.shapes import axis_of, copy, flatten, permute, with_rank
 from treadle.frontend.torch.operators.slicing import narrow, select
-from treadle.frontend.torch.registry import Operand, Size, converts
+from treadle.frontend.torch.registry import Operand, converts
 from treadle.relax import op
 from treadle.te.reduction import highest, lowest
 from treadle.te.topi.shapes import ONE, ZERO, Index, is_constant, size, without
@@ -172,23 +172,6 @@ def masked_scatter(b: Builder, x: Value, mask: Value, source: Value) -> Value:
     return b.reshape(
         b.kernel(masked_scatter, old, chosen, before, flatten(b, source, 0, -1)), shape
     )
-
-
-@converts("argsort argsort.stable")
-def argsort(b: Builder, x: Value, dim: int, descending: bool) -> Value:
-    return b.reshape(b.call(op.argsort, with_rank(b, x, 1), dim, descending, INT64), x.shape)
-
-
-@converts("sort sort.stable")
-def sort(b: Builder, x: Value, dim: int, descending: bool) -> list[Value]:
-    order = argsort(b, x, dim, descending)
-    return [gather_elements(b, x, dim, order), order]
-
-
-@converts("topk")
-def extremes(b: Builder, x: Value, k: Size, dim: int, largest: bool, sorted: bool) -> list[Value]:
-    both = top_k(b, with_rank(b, x, 1), Value.tracked(tir.index(k)), dim, largest)
-    return both if x.rank else [b.single(value, "the result") for value in both]
 
 
 @converts("_embedding_bag _embedding_bag_forward_only embedding_bag embedding_bag.padding_idx")

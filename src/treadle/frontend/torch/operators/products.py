@@ -13,7 +13,7 @@ from treadle.frontend.building.values import Value
 from treadle.frontend.torch.numbers import as_tensor
 from treadle.frontend.torch.operators.activations import dropout
 from treadle.frontend.torch.operators.elementwise import scaled
-from treadle.frontend.torch.operators.shapes import unsqueeze, with_rank
+from treadle.frontend.torch.operators.shapes import flatten, unsqueeze, with_rank
 from treadle.frontend.torch.registry import Operand, converts
 from treadle.relax import op
 from treadle.te.topi.shapes import ONE, Shape, is_constant, size
@@ -42,6 +42,14 @@ def add_product(
 @converts("einsum")
 def einsum(b: Builder, equation: str, operands: Sequence[Value], *, dtype: DataType) -> Value:
     return b.call(op.einsum, [b.cast(x, dtype) for x in operands], equation.replace(" ", ""))
+
+
+@converts("bilinear")
+def bilinear(b: Builder, x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
+    halves = linear(b, y, flatten(b, weight, 0, 1), None)
+    halves = b.reshape(halves, [*y.shape[:-1], *weight.shape[:2]])
+    product = flatten(b, matmul(b, halves, unsqueeze(b, x, -1)), -2, -1)
+    return product if bias is None else add(b, product, bias)
 
 
 @converts("scaled_dot_product_attention")

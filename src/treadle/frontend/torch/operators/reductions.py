@@ -15,6 +15,7 @@ from treadle.frontend.building.values import Value
 from treadle.frontend.torch.numbers import computed, plain
 from treadle.frontend.torch.operators.elementwise import apply, power, scaled
 from treadle.frontend.torch.operators.shapes import axis_of, flatten, unsqueeze, with_rank
+from treadle.frontend.torch.operators.slicing import cat, slice_
 from treadle.frontend.torch.registry import Ints, converts
 from treadle.relax import op
 from treadle.te.topi import sets
@@ -93,6 +94,25 @@ def _running(name: str) -> None:
 
 _running("cumsum")
 _running("cumprod")
+
+
+@converts("diff")
+def differences(
+    b: Builder,
+    x: Value,
+    times: int,
+    dim: int,
+    front: Value | None,
+    back: Value | None,
+    *,
+    dtype: DataType,
+) -> Value:
+    """Transformers looks for packed sequences with this, so a decoder often has it."""
+    x = cat(b, [part for part in (front, x, back) if part], dim, dtype=dtype) if times else x
+    for _ in range(times):
+        later, earlier = slice_(b, x, dim, 1, None, 1), slice_(b, x, dim, None, -1, 1)
+        x = b.elementwise(op.not_equal if dtype == BOOL else op.subtract, None, later, earlier)
+    return x
 
 
 def _variance(b: Builder, x: Value, dims: _Dims, correction: float | None, keep: bool) -> Value:

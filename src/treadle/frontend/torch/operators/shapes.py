@@ -1,6 +1,7 @@
 """Operators that give the same elements in another shape or order.
 
-No operator writes to a tensor by the time it is converted, so a view is as good as a copy.
+No write to a tensor can be seen through another by the time it is converted, so a view is as good
+as a copy.
 """
 
 from __future__ import annotations
