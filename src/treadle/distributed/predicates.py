@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from treadle.errors import BadTypeError
+from treadle.errors import BadTypeError, BadValueError
+from treadle.ir.module import IRModule
 from treadle.relax.distributed import is_spread, tensors_of
 from treadle.relax.expr import Call, Function
 from treadle.relax.op.distributed import AnnotateSharding
@@ -53,3 +54,13 @@ def is_sharding_annotated_func(func: Function) -> bool:
 def has_dtensors(func: Function) -> bool:
     """Whether the function takes a `DTensor`, or makes one from none, as of a constant."""
     return is_dist_ir_func(func) or any(is_spread(b.var.struct_info_) for b in func.body.bindings)
+
+
+def require_lowered(mod: IRModule) -> None:
+    """A build makes one program, which only `LowerDistIR` can make of a sharded function."""
+    for var, func in mod.functions_items():
+        if isinstance(func, Function) and (has_dtensors(func) or is_sharding_annotated_func(func)):
+            raise BadValueError(
+                f"{var.name_hint} is sharded: apply PropagateSharding and LowerDistIR before a "
+                "build, or give the module to treadle.compile under mpiexec"
+            )

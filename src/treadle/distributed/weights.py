@@ -7,13 +7,16 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from treadle.errors import BadKeyError, BadValueError
-from treadle.ir.span import source_names
+from treadle.ir.span import SourceName, Span, source_names
 from treadle.relax.distributed import DeviceMesh, DTensorStructInfo, Placement
-from treadle.relax.expr import BindingBlock, Constant, Expr, Function, SeqExpr, Var
-from treadle.relax.functor import Mutator
+from treadle.relax.expr import BindingBlock, Call, Constant, Expr, Function, SeqExpr, Var
+from treadle.relax.functor import Mutator, rewrite_bindings
 from treadle.relax.op.distributed import annotate_sharding
+from treadle.relax.op.manipulate import PermuteDims
 from treadle.relax.struct_info import TensorStructInfo
 from treadle.relax.usage import parts
+from treadle.runtime.tensor import Tensor
+from treadle.te.topi.transform import permutation
 
 _TRANSPOSED = ".T"
 """A weight whose name ends so also goes by the rest of it, with its axes the other way round."""
@@ -38,6 +41,23 @@ def annotated_by_name(
         near = get_close_matches(pattern, list(names.values()), 5, 0)
         raise BadKeyError(f"the pattern {pattern!r} matches no weight; the nearest are {near}")
     return _Annotator(mesh, placements).visit_function(func)
+
+
+def with_transposed_weights(func: Function) -> Function:
+    """Transpose named matrices ahead of the folding of constants, which would lose their names."""
+
+    def transposed(value: Expr, mutator: Mutator) -> Expr:
+        if not (isinstance(value, Call) and isinstance(value.attrs, PermuteDims)):
+            return value
+        [weight], names = value.args, source_names(value.args[0].span)
+        if not (isinstance(weight, Constant) and names):
+            return value
+        if permutation(value.attrs.axes, weight.data.array.ndim) != [1, 0]:
+            return value
+        span = Span(SourceName(names[0] + _TRANSPOSED))
+        return Constant(Tensor(weight.data.array.T.copy()), span=span)
+
+    return rewrite_bindings(func, transposed)
 
 
 def _matches(name: str, pattern: str) -> bool:

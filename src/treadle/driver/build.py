@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from treadle.backend import link
+from treadle.distributed.predicates import require_lowered
 from treadle.driver.admission import check_limits
 from treadle.driver.pipeline import build_passes
 from treadle.driver.progress import report
@@ -38,6 +39,8 @@ def build(
     `kernel_passes` see the kernels once those are scheduled, and before they are lowered.
     """
     mod = as_module(program)
+    if pipeline == "default":
+        require_lowered(mod)
     declared = (f.attrs["target"] for f in mod.functions.values() if "target" in f.attrs)
     chosen = Target(target or Target.current() or next(declared, "cpu"))
     cpu = Cpu.of(chosen)

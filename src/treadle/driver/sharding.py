@@ -14,7 +14,7 @@ from treadle.distributed.auto import annotated_automatically
 from treadle.distributed.lower import sole_mesh
 from treadle.distributed.predicates import is_dist_ir_func, is_sharding_annotated_func
 from treadle.distributed.ranks import LowerForRank, WholeAtTheEdges
-from treadle.distributed.weights import annotated_by_name
+from treadle.distributed.weights import annotated_by_name, with_transposed_weights
 from treadle.driver.build import optimised
 from treadle.driver.pipeline import simplifying_passes
 from treadle.driver.sources import import_source
@@ -74,8 +74,9 @@ class Sharding:
 
     def spread(self, target: Target) -> IRModule:
         """The module with every placement and collective, which is the same for all ranks."""
-        mod = self.mod.without_attr(_AUTO)
+        mod = self.mod.without_attr(_AUTO).clone()
         if not is_dist_ir_func(mod[ENTRY]):
+            mod[ENTRY] = with_transposed_weights(mod[ENTRY])
             tidying = passes.EliminateCommonSubexpr(), passes.DeadCodeElimination()
             mod = optimised(mod, target, [*simplifying_passes(), *tidying])
         if self.mod.get_attr(_AUTO):

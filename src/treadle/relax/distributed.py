@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import Any
 
 from treadle import tir
+from treadle.arith import Facts
 from treadle.errors import BadValueError
 from treadle.ir.module import GlobalInfo
 from treadle.ir.node import node
@@ -152,9 +153,11 @@ class DTensorStructInfo(StructInfo):
         if spec.blocks != self.placement.blocks[spec.axis]:
             raise BadValueError(f"`{self.placement}` gives axis {spec.axis} two kinds of blocks")
         extents = self.tensor_sinfo.extents
-        extent = extents[spec.axis] if extents else None
-        if spec.blocks and isinstance(extent, tir.IntImm) and extent.value % spec.blocks:
-            raise BadValueError(f"an extent of {extent.value} has no {spec.blocks} equal blocks")
+        if spec.blocks and not (extents and Facts().equal(extents[spec.axis] % spec.blocks, 0)):
+            raise BadValueError(
+                f"axis {spec.axis} of {self.tensor_sinfo} is not known to have {spec.blocks} "
+                "equal blocks"
+            )
 
 
 def is_spread(info: StructInfo | None) -> bool:

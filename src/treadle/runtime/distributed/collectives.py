@@ -72,9 +72,6 @@ def _dense(value: Any) -> _Array:
 @functools.lru_cache(1024)
 def _boxes(text: str, extents: tuple[int, ...]) -> tuple[Partition, list[Box]]:
     partition = Partition.from_text(text)
-    for axis, blocks in zip(partition.axes, partition.blocks, strict=True):
-        if axis is not None and blocks and extents[axis] % blocks:
-            raise BadValueError(f"an extent of {extents[axis]} has no {blocks} equal blocks")
     return partition, [partition.box(rank, extents) for rank in partition.ranks]
 
 

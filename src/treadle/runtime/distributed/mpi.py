@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -42,6 +43,27 @@ class _Notice(NamedTuple):
     """None if the rank is leaving in good order."""
 
 
+class _Witness:
+    """A shell that prints a message if this process dies, since MPICH's launcher names no rank.
+
+    It holds the launcher's connection open, so the job is torn down only once it has spoken.
+    """
+
+    def __init__(self, message: str) -> None:
+        script = 'read -r _ || { echo "$0" >&2; sleep 0.2; }'
+        self._shell = None
+        if connection := os.environ.get("PMI_FD"):
+            command = ["/bin/sh", "-c", script, message]
+            self._shell = subprocess.Popen(
+                command, stdin=subprocess.PIPE, pass_fds=[int(connection)]
+            )
+
+    def dismiss(self) -> None:
+        if self._shell is not None:
+            self._shell.communicate(b"\n")
+            self._shell = None
+
+
 class World(Group):
     def __init__(self, mpi: Any) -> None:
         self._mpi = mpi
@@ -54,6 +76,7 @@ class World(Group):
         self._notices: dict[int, _Notice] = {}
         self._lock = threading.RLock()
         self._share_cores()
+        self._witness = _Witness(self._obituary(self.rank, "it was killed, or crashed"))
         atexit.register(self._leave)
 
     def _share_cores(self) -> None:
@@ -136,6 +159,7 @@ class World(Group):
             if (uncaught := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
                 self._fail(uncaught)
             self._confer(None, float("inf"))
+        self._witness.dismiss()
 
     def _confer(self, failure: str | None, deadline: float) -> list[_Notice]:
         """Tell every other rank, and give what they have told this one by the deadline."""
@@ -157,9 +181,13 @@ class World(Group):
             if rank not in self._notices and (message := self._control.improbe(rank)):
                 self._notices[rank] = _Notice(*message.recv())
 
+    def _obituary(self, rank: int, reason: str) -> str:
+        return f"error: rank {rank} of {self.size} failed: {reason}"
+
     def _abort(self, rank: int, reason: str) -> NoReturn:
         sys.stdout.flush()
-        print(f"error: rank {rank} of {self.size} failed: {reason}", file=sys.stderr, flush=True)
+        print(self._obituary(rank, reason), file=sys.stderr, flush=True)
+        self._witness.dismiss()
         time.sleep(0.1)  # for the launcher to pass that on
         self._mpi.COMM_WORLD.Abort(1)
         raise SystemExit(1)
