@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tvm
+from tvm import te, tir
 
 NAMES = "A", "B", "C", "D", "S", "U"
 
@@ -79,15 +80,69 @@ def check(seed):
     extent, dtype = rng.choice([7, 16, 33, 70]), rng.choice(["float32"] * 3 + ["float64", "int32"])
     text = program(rng, rng.choice([str(extent)] * 3 + ["n"]), dtype)
     func = tvm.script.from_source(text)
-    expected = np.random.default_rng(seed).integers(-1, 2, (4, extent, extent)).astype(dtype)
-    actual = expected.copy()
+    compare(func, [(extent, extent)] * 4, dtype, seed)
+
+
+def compare(func, shapes, dtype, seed):
+    numbers = np.random.default_rng(seed)
+    expected = [numbers.integers(-1, 2, shape).astype(dtype) for shape in shapes]
+    actual = [array.copy() for array in expected]
     with tvm.transform.PassContext(0):
         tvm.compile(func)(*expected)
     with tvm.transform.PassContext(config={"tir.instrument_bound_checkers": seed % 2 == 1}):
         tvm.compile(func)(*actual)
-    np.testing.assert_allclose(actual, expected, atol=1e-5 * abs(expected).max(), err_msg=text)
+    for ours, plain in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-5 * abs(plain).max(), err_msg=str(func))
+
+
+def derived(rng, tensors, sizes):
+    """A tensor over some of the named axes, which reads others through windows and sums the rest."""
+    sources = [tensors[-1], *rng.sample(tensors, rng.randint(0, 1))]
+    names = list(dict.fromkeys(name for _, axes in sources for name in axes))
+    summed = rng.sample(names, min(rng.choice([0, 0, 1, 1, 2]), len(names) - 1))
+    kept = [name for name in names if name not in summed]
+    if rng.random() < 0.2:
+        rng.shuffle(kept)
+    over = {name: te.reduce_axis((0, sizes[name]), f"r{name}") for name in summed}
+    slides = rng.choice(kept) if rng.random() < 0.3 else None
+    taps = [te.reduce_axis((0, rng.randint(2, 3)), "tap")] * bool(slides and rng.random() < 0.6)
+    combine = rng.choice([tir.multiply, tir.multiply, tir.subtract, te.max])
+    reducer, stride = rng.choice([te.sum, te.sum, te.max]), rng.choice([1, 1, 2])
+
+    def load(tensor, axes, at):
+        if slides not in axes or tensor is not sources[0][0]:
+            return tensor(*(at[name] for name in axes))
+        moved = at[slides] * stride + sum(taps) - 1
+        value = tensor(*(moved if name == slides else at[name] for name in axes))
+        return tir.if_then_else(tir.all(moved >= 0, moved < sizes[slides]), value, 0.0)
+
+    def element(*position):
+        at = over | dict(zip(kept, position, strict=True))
+        first, *others = (load(tensor, axes, at) for tensor, axes in sources)
+        value = combine(first, others[0] if others else -1.0)
+        return reducer(value, [*over.values(), *taps]) if over or taps else value
+
+    return te.compute([sizes[name] for name in kept], element), kept
+
+
+def check_chain(seed):
+    rng = random.Random(seed)
+    extents = {name: rng.choice([1, 3, 8, 17, 32, 50]) for name in "abcd"}
+    sizes = extents | {name: te.size_var(name) for name in rng.sample("abcd", rng.randint(0, 1))}
+    named = [sorted(rng.sample("abcd", rng.randint(1, 3))) for _ in range(3)]
+    tensors = [(te.placeholder([sizes[name] for name in axes]), axes) for axes in named]
+    for _ in range(rng.randint(2, 5)):
+        tensors.append(derived(rng, tensors, sizes))
+    params = [*tensors[:3], *(t for t in tensors[3:-1] if rng.random() < 0.2), tensors[-1]]
+    func = te.create_prim_func([tensor for tensor, _ in params])
+    compare(func, [[extents[name] for name in axes] for _, axes in params], "float32", seed)
 
 
 @pytest.mark.parametrize("seed", [*range(20), 69, 255])
 def test_random_blocks(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_random_tensor_expressions(seed):
+    check_chain(seed)
