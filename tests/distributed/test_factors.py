@@ -66,11 +66,15 @@ def test_operators_keep_the_promise():
         if any(isinstance(x, relax.ShapeExpr) for x in call.args) or operator_of(call).is_view:
             continue  # the reference knows only the shape of the whole
 
-        def compute(operands, _=None, row=row):
-            result = row.reference(
-                *(x.astype(float) if x.dtype.kind == "f" else x for x in operands)
+        def compute(operands, like=(), row=row):
+            wide = (x.astype(float) if x.dtype.kind == "f" else x for x in operands)
+            result = row.reference(*wide)
+            results = list(
+                map(np.asarray, result if isinstance(result, list | tuple) else [result])
             )
-            return list(map(np.asarray, result if isinstance(result, list | tuple) else [result]))
+            if any(a.shape != b.shape for a, b in zip(results, like, strict=False)):
+                raise ValueError("the reference has the shape of the whole built in")
+            return results
 
         for factor in divisible.factors:
             try:

@@ -116,7 +116,7 @@ def test_branches_and_tuples_take_whole_tensors(on_threads):
             m = T.int64()
             x = R.dist.annotate_sharding(pair[0], "mesh[0]", "S[0]")
             both = (R.negative(x), x)
-            if pair[1]:
+            if pair[1]:  # noqa: SIM108
                 y = R.concat(both)
             else:
                 y = x

@@ -84,7 +84,13 @@ np.save(f"{sys.argv[2]}.{rank}.npy", model(x))
     ],
 )
 def test_one_ranks_failure_ends_the_job(mpiexec, saved, fault, message):
-    script = f"os.write(1, b'%d\\n' % os.getpid())\nmodel(x)\nif rank: {fault}\nmodel(x)\nprint('went on')"
+    script = f"""
+os.write(1, b"%d\\n" % os.getpid())
+model(x)
+if rank: {fault}
+model(x)
+print("went on")
+"""
     done = mpiexec(2, LOAD + script, *saved)
     assert done.returncode
     assert message in done.stderr

@@ -18,6 +18,7 @@ from treadle.distributed.classes import AxisClasses
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite, walk
 from treadle.relax.op.factors import Factor
+from treadle.relax.op.spreading import has_enough
 from treadle.schedule.legality import RefusalError
 from treadle.schedule.reducers import Reduction
 from treadle.te.topi import shapes
@@ -232,7 +233,7 @@ class KernelAnalysis:
         if not isinstance(size, tir.IntImm):  # the kernel's own size, which the call gives a value
             size = pairs[0][1]
             pairs = [(size, given) for _, given in pairs]
-        if shapes.is_constant(size, 1) or not all(shapes.equal(*pair) for pair in pairs):
+        if not has_enough(size, 2) or not all(shapes.equal(*pair) for pair in pairs):
             return None
         return KernelFactor(size, operands, results, reduction, members)
 
