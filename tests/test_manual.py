@@ -1,4 +1,4 @@
-"""The manual's examples run."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import re
 import shlex
@@ -57,3 +57,18 @@ def test_the_command_accepts_each_line_that_is_shown():
     assert calls
     for _, name, *arguments in calls:
         assert get_command(app).commands[name].make_context(name, arguments).params["source"]
+
+
+def test_links_lead_to_files_and_headings():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
+
+    broken = []
+    for page, text in PAGES.items():
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
+            path = (ROOT / page).parent / file if file else ROOT / page
+            if not path.exists() or (anchor and anchor not in anchors(path)):
+                broken.append(f"{page}: {file}#{anchor}")
+    assert not broken, "\n".join(broken)
