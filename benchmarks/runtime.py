@@ -23,7 +23,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -33,11 +32,10 @@ from typing import Any
 
 import numpy as np
 from models import WORKLOADS, Feed
+from turns import Process, Ratio, in_turns
 
 OURS, THEIRS = "treadle", "onnxruntime"
 SPAWN = multiprocessing.get_context("spawn")
-PAUSE_SECONDS = 0.1
-"""Long enough for the threads of the engine that just ran to stop spinning."""
 
 ADDITION = """<ir_version: 9, opset_import: ["": 18]>
 add (float[n] x, float[n] y) => (float[n] z) { z = Add(x, y) }"""
@@ -126,14 +124,6 @@ def keep_busy(core: int) -> None:
 # In the main process
 
 
-class Process(ProcessPoolExecutor):
-    def __init__(self) -> None:
-        super().__init__(1, SPAWN)
-
-    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self.submit(function, *args).result()
-
-
 @contextmanager
 def opened(subject: Subject, *settings: tuple[str, int]) -> Iterator[list[Process]]:
     """A process for each engine and number of threads, with the model open in it."""
@@ -144,31 +134,25 @@ def opened(subject: Subject, *settings: tuple[str, int]) -> Iterator[list[Proces
         yield processes
 
 
-def in_turns(measurements: Sequence[Callable[[], Any]], rounds: int) -> list[list[Any]]:
-    """What each gives in each round. The order rotates."""
-    results: list[list[Any]] = [[] for _ in measurements]
-    for turn in range(rounds):
-        for position in np.roll(range(len(measurements)), turn):
-            time.sleep(PAUSE_SECONDS)
-            results[position].append(measurements[position]())
-    return results
+def series(measurements: Sequence[Callable[[], Any]], rounds: int) -> list[list[Any]]:
+    return list(in_turns({str(n): each for n, each in enumerate(measurements)}, rounds).values())
 
 
 def report(what: str, pair: Sequence[Sequence[float]], unit: str, target: float = np.inf) -> bool:
     """Print two series and their ratio. Return whether that is within the target."""
     scale = {"µs": 1e6, "ms": 1e3, "MiB": 2**-20}[unit]
     first, second = np.median(pair, axis=1) * scale
-    low, ratio, high = np.percentile(np.divide(*pair), [25, 50, 75])
-    verdict = "" if target == np.inf else f"   target {target}" + " MISSED" * bool(ratio > target)
-    figures = f"{first:7.1f} /{second:7.1f} {unit:<3} = {ratio:.2f} ({low:.2f} to {high:.2f})"
-    print(f"  {what:<48}{figures}{verdict}", flush=True)
-    return bool(ratio <= target)
+    ratio = Ratio.of(*pair)
+    is_met = bool(ratio.median <= target)
+    verdict = "" if target == np.inf else f"   target {target}" + " MISSED" * (not is_met)
+    print(f"  {what:<48}{first:7.1f} /{second:7.1f} {unit:<3} = {ratio}{verdict}", flush=True)
+    return is_met
 
 
 def measure_call(subject: Subject, rounds: int) -> Iterator[bool]:
     with opened(subject, (OURS, 2), (THEIRS, 2)) as processes:
         for way, name in ("in_order", "model(x, y)"), ("by_name", "model.run(feed)"):
-            times = in_turns([partial(each, call_seconds, way) for each in processes], rounds)
+            times = series([partial(each, call_seconds, way) for each in processes], rounds)
             yield report(f"{name}, ours / ONNX Runtime's", times, "µs", 1)
 
 
@@ -177,9 +161,9 @@ def measure_load(subject: Subject, rounds: int) -> Iterator[bool]:
         with Process() as process:
             return {**process(load, engine, subject, 2), "peak memory": process(peak_bytes)}
 
-    results = in_turns([partial(afresh, OURS), partial(afresh, THEIRS)], rounds)
+    results = series([partial(afresh, OURS), partial(afresh, THEIRS)], rounds)
     for what in results[0][0]:
-        pair = [[figures[what] for figures in series] for series in results]
+        pair = [[figures[what] for figures in each] for each in results]
         yield report(f"{what}, ours / ONNX Runtime's", pair, "MiB" if "memory" in what else "ms", 1)
 
 
@@ -188,7 +172,7 @@ def measure_crowded(subject: Subject, rounds: int) -> Iterator[bool]:
     with opened(subject, (OURS, 2), (OURS, 1), (THEIRS, 2), (THEIRS, 1)) as processes:
         rival.start()
         try:
-            times = in_turns([partial(each, mean_seconds) for each in processes], rounds)
+            times = series([partial(each, mean_seconds) for each in processes], rounds)
         finally:
             rival.kill()
     yield report("crowded, our two threads / one", times[:2], "ms", 1.3)
@@ -197,7 +181,7 @@ def measure_crowded(subject: Subject, rounds: int) -> Iterator[bool]:
 
 def measure_idle(subject: Subject, rounds: int) -> Iterator[bool]:
     with opened(subject, (OURS, 2), (THEIRS, 2)) as processes:
-        times = in_turns([partial(each, idle_seconds) for each in processes], min(rounds, 3))
+        times = series([partial(each, idle_seconds) for each in processes], min(rounds, 3))
     yield report(
         "an idle second, ours / the second", [times[0], np.ones_like(times[0])], "ms", 0.005
     )

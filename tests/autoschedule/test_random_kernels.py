@@ -96,7 +96,7 @@ def compare(func, shapes, dtype, seed):
 
 
 def derived(rng, tensors, sizes):
-    """A tensor over some of the named axes, which reads others through windows and sums the rest."""
+    """A tensor over some named axes, which reads others through windows and sums the rest."""
     sources = [tensors[-1], *rng.sample(tensors, rng.randint(0, 1))]
     names = list(dict.fromkeys(name for _, axes in sources for name in axes))
     summed = rng.sample(names, min(rng.choice([0, 0, 1, 1, 2]), len(names) - 1))
