@@ -329,6 +329,13 @@ def attention(*operands, **options):
 QKV = (2, 3, 4, 6), (2, 5, 2, 6), (2, 5, 2, 7)
 row("attention", nn.attention, attention, *QKV, (4, 1, 5))
 row(
+    "safe_attention",
+    given(nn.scaled_attention.safe_attention, None, None, "BottomRight"),
+    given(attention, torch.ones(6, 5, dtype=bool).tril(-1)),
+    (2, 6, 4, 6),
+    *QKV[1:],
+)
+row(
     "attention-window",
     given(nn.attention, None, 0.3, "BottomRight", 2),
     given(attention, torch.ones(3, 5, dtype=bool).tril(2).triu(1), scale=0.3),

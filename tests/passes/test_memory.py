@@ -34,7 +34,7 @@ def test_an_upper_bound_gives_storage_a_constant_size(graph, run):
 
     assert graph.calls(planned(10))[0].args[0][0] == 160
     built.assert_gives(run(planned(10), *built.inputs()), built.inputs())
-    with pytest.raises(Error, match="byte 0 of 32"):
+    with pytest.raises(Error, match="only contains 32 bytes"):
         run(planned(2), *built.inputs())
     with pytest.raises(Error, match="maps the names of sizes to integers"):
         planned("ten")

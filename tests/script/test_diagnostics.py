@@ -46,7 +46,7 @@ def test_the_error_points_at_the_cause(header, body, reason):
     start, width = line.index("«"), line.index("»") - line.index("«") - 1
     with pytest.raises(DiagnosticError) as raised:
         from_source(text.replace("«", "").replace("»", ""), filename="model.py")
-    message, place, _, source, carets = str(raised.value).split("\n")
+    message, *_, place, _, source, carets = str(raised.value).split("\n")
     assert reason in message
     assert place.endswith(f"model.py:{number}:{start + 1}")
     assert source == f"{number} | " + line.replace("«", "").replace("»", "")

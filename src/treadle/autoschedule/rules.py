@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from treadle import tir
 from treadle.autoschedule.elementwise import schedule_elementwise
+from treadle.autoschedule.index_types import with_one_index_type
 from treadle.autoschedule.inlining import inline_stages
 from treadle.autoschedule.pipelines import Pipeline
 from treadle.autoschedule.products import Product, schedule_product
@@ -60,6 +61,7 @@ def is_unscheduled(func: PrimFunc) -> bool:
 
 def default_schedule(func: PrimFunc, cpu: Cpu) -> Schedule:
     """Apply the rules, last stage first. Stages that no rule can take keep their plain loops."""
+    func = with_one_index_type(func)
     assert isinstance(func.body, tir.BlockRealize)
     sch = Schedule(func, error_render_level="fast")
     local = set(func.body.block.alloc_buffers)

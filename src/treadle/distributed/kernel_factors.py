@@ -267,10 +267,10 @@ class KernelAnalysis:
         whole = {member: self._extents[member] for member in members}
         if parts is not None:
             return {member: extent // parts for member, extent in whole.items()}
+        given = [x[0].shape[x[1]] for x in members if isinstance(x, tuple) and x[0] in self.buffers]
         if shapes.constants(list(whole.values())) is None:
-            return dict.fromkeys(members, tir.SizeVar("part", "int64"))
-        given = [n for x, n in whole.items() if isinstance(x, tuple) and x[0] in self.buffers]
-        sizes = {extent: tir.SizeVar("part", "int64") for extent in given}
+            return dict.fromkeys(members, tir.SizeVar("part", given[0].dtype))
+        sizes = {extent: tir.SizeVar("part", extent.dtype) for extent in given}
         return {
             member: sizes[extent] if extent in sizes else sizes[given[0]] * extent // given[0]
             for member, extent in whole.items()

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Literal
 
 from treadle import tir
-from treadle.autoschedule.rules import default_schedule
+from treadle.autoschedule.index_types import with_one_index_type
+from treadle.autoschedule.rules import default_schedule, is_unscheduled
 from treadle.errors import BadTypeError, BadValueError, Error
 from treadle.ir.module import IRModule
 from treadle.ir.serialization import load_json, save_json
@@ -93,9 +94,12 @@ class Record:
 
     def schedule(self, cpu: Cpu) -> Schedule:
         """The workload's own kernel after the steps. Each is checked again as it is taken."""
+        kernel = self.workload.kernel
         if self.steps is None:
-            return default_schedule(self.workload.kernel, cpu)
-        sch = Schedule(self.workload.mod, error_render_level="fast")
+            return default_schedule(kernel, cpu)
+        if is_unscheduled(kernel):  # as the rules see it
+            kernel = with_one_index_type(kernel)
+        sch = Schedule(IRModule({self.workload.name: kernel}), error_render_level="fast")
         Trace.apply_json_to_schedule(self.steps, sch)
         return sch
 

@@ -3,6 +3,7 @@
 import math
 import pkgutil
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 
 import numpy as np
@@ -29,6 +30,7 @@ _rows = []
 _random = np.random.RandomState()
 
 
+@cache
 def families():
     """The rows of each module. Its random operands do not depend on the other modules."""
     found = {}

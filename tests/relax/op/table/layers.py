@@ -91,6 +91,14 @@ for training in [False, True]:
     )
 HEADS = (2, 3, 4, 8), (2, 5, 2, 8), (2, 5, 2, 6)
 case("attention", op.nn.attention, attention, *HEADS, (2, 1, 1, 5), batched=4)
+case(
+    "safe_attention",
+    op.nn.scaled_attention.safe_attention,
+    lambda *operands: np.nan_to_num(attention(*operands)),
+    *HEADS,
+    np.float32([[0, -np.inf, 1, 0, 2], [-np.inf] * 5]).reshape(2, 1, 1, 5),
+    batched=4,
+)
 for attrs in [
     {"causal_mask": "TopLeft", "scale": 0.5},
     {"causal_mask": "BottomRight", "window_size": 2},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from string import ascii_letters
 
 from treadle.dtype import DataType
 from treadle.frontend.building.arithmetic import add, multiply
@@ -50,6 +51,28 @@ def bilinear(b: Builder, x: Value, y: Value, weight: Value, bias: Value | None) 
     halves = b.reshape(halves, [*y.shape[:-1], *weight.shape[:2]])
     product = flatten(b, matmul(b, halves, unsqueeze(b, x, -1)), -2, -1)
     return product if bias is None else add(b, product, bias)
+
+
+@converts("_trilinear")
+def trilinear(
+    b: Builder,
+    x: Value,
+    y: Value,
+    z: Value,
+    lacks_x: Sequence[int],
+    lacks_y: Sequence[int],
+    lacks_z: Sequence[int],
+    summed: Sequence[int],
+    unroll_dim: int,
+) -> Value:
+    """What `bilinear` decomposes into: a product of three, each of which lacks some axes."""
+    letters = ascii_letters[: x.rank + len(lacks_x)]
+
+    def without(axes: Sequence[int]) -> str:
+        return "".join(letter for letter in letters if letter not in {letters[n] for n in axes})
+
+    inputs = ",".join(map(without, [lacks_x, lacks_y, lacks_z]))
+    return b.call(op.einsum, [x, y, z], f"{inputs}->{without(summed)}")
 
 
 @converts("scaled_dot_product_attention")

@@ -59,6 +59,9 @@ class Attention(Operator):
     ) -> te.Tensor:
         return topi.nn.attention(query, key, value, bias, **dict(self.items()))
 
+    def weights(self, scores: Term) -> Term:
+        return scores.softmax()
+
     def gradient(
         self, g: Term, y: Term, query: Term, key: Term, value: Term, *bias: Term
     ) -> Partials:
@@ -82,7 +85,7 @@ class Attention(Operator):
             seen = call("ones", [queries, keys], "bool").tril(own)
             seen = seen.triu(own - (self.window_size - 1)) if self.window_size else seen
             scores = scores.where(seen, -inf)
-        weights, for_weights = scores.softmax().reshape(products.shape), g.matmul(v.swapped())
+        weights, for_weights = self.weights(scores).reshape(products.shape), g.matmul(v.swapped())
         for_scores = weights * (for_weights - (for_weights * weights).sum([-1], True))
         return [
             by_position(for_scores.matmul(k) * scale, query),
@@ -110,6 +113,9 @@ class SafeAttention(Attention):
         self, query: te.Tensor, key: te.Tensor, value: te.Tensor, bias: te.Tensor | None = None
     ) -> te.Tensor:
         return topi.nn.attention(query, key, value, bias, **dict(self.items()), is_safe=True)
+
+    def weights(self, scores: Term) -> Term:
+        return scores.softmax().where(scores.max([-1], True).not_equal(-inf), 0)
 
 
 @node("relax.nn.attention_var_len")
