@@ -4,7 +4,7 @@ import pytest
 from graph_fuzzer import STAGES, RandomGraph
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 744])  # the last has a product of no rows
 def test_the_default_pipeline(seed):
     RandomGraph(seed).check()
 

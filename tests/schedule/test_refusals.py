@@ -110,6 +110,11 @@ REFUSALS = [
     (MATMUL, f"tensorize(C[2], {DOTS[2]!r})", "differ in"),
     (CHAIN, "decompose_padding('A', A[0])", "does not choose"),
     (MATMUL, "pad_einsum('C', [2, 2])", "needs 3 positive multiples"),
+    (
+        programs.matmul(5, 6, 1).func,
+        "transform_layout('C', 'C', lambda i, j: [0, i]); pad_einsum('C', [1, 2, 1])",
+        "not an index of what",
+    ),
     (POOLING, "pad_einsum('Sum', [3, 1, 1, 1])", "no variable that spans it"),
     (reducing(lambda a, b: a, te.max), "pad_einsum('C', [1, 8])", "may not be zero"),
     (reducing(lambda a, b: tir.math.exp(a)), "pad_einsum('C', [1, 8])", "may not be zero"),

@@ -57,7 +57,11 @@ class Access:
         """What a bound access, or some `indices` derived from it, comes to as `loops` run."""
         domains = domains_of(loops) | self.offsets
         indices = self.indices if indices is None else indices
-        return Image(indices, domains, self.site.stmt.predicate, self.facts)
+        site, reducing = self.site, {loop.var for loop in self.site.reduction_loops}
+        is_result = site.block.init is not None and reducing <= domains.keys()
+        if is_result and all(index.variables.isdisjoint(reducing) for index in indices):
+            return Image(indices, domains, op.all(*site.spatial_guards()), self.facts)
+        return Image(indices, domains, site.stmt.predicate, self.facts)
 
     @functools.cached_property
     def _map(self) -> AffineMap:
@@ -257,15 +261,16 @@ def stale_reader(nest: Nest, ignored: Container[Buffer] = ()) -> BlockSite | Non
 
     Reading a reduction that is not finished counts too.
     """
-    for site in nest.blocks[1:]:
-        for region in site.block.reads:
-            writers = [w for w in site.scope.writers(region.buffer) if w is not site]
-            shared = max((site.shared_loops(w) for w in writers), key=len, default=[])
-            if not shared or region.buffer in ignored:
-                continue
-            if not _is_fresh(site, region, writers, shared[-1]):
-                return site
-    return None
+    return next((site for site in nest.blocks[1:] if is_stale(site, ignored)), None)
+
+
+def is_stale(site: BlockSite, ignored: Container[Buffer] = ()) -> bool:
+    for region in (region for region in site.block.reads if region.buffer not in ignored):
+        writers = [w for w in site.scope.writers(region.buffer) if w is not site]
+        shared = max((site.shared_loops(w) for w in writers), key=len, default=[])
+        if shared and not _is_fresh(site, region, writers, shared[-1]):
+            return True
+    return False
 
 
 def _is_fresh(

@@ -147,6 +147,25 @@ class BlockSite(Site):
         used = set(tir.variables(*self.bindings(IterVar.CommReduce).values()))
         return [loop for loop in self.loops if loop.var in used and not is_one(loop.stmt.extent)]
 
+    def spatial_guards(self) -> list[PrimExpr]:
+        """The parts of its predicate that decide whether a reduction starts.
+
+        One on the reduction alone holds at its start, unless there is nothing to reduce; and an
+        empty reduction is started all the same.
+        """
+        spatial = set(tir.variables(*self.bindings(IterVar.DataPar).values()))
+        reducing = {loop.var for loop in self.reduction_loops} - spatial
+        running = {loop.var for loop in self.loops if not is_one(loop.stmt.extent)}
+        others = (running | spatial.intersection(loop.var for loop in self.loops)) - reducing
+        parts = ((part, set(tir.variables(part))) for part in tir.op.conjuncts(self.stmt.predicate))
+        return [part for part, seen in parts if seen & others or not seen & reducing]
+
+    @property
+    def is_in_init(self) -> bool:
+        """Whether it is a part of the `init` of its scope."""
+        init = self.scope.block.init
+        return init is not None and any(part is self.stmt for part in find(tir.BlockRealize, init))
+
     @property
     def inputs(self) -> list[Buffer]:
         """The buffers that it reads and does not write."""

@@ -98,7 +98,7 @@ def _prefetching(loop: Stmt, tiles: For) -> Stmt | None:
         if isinstance(step, IntImm) and step.value >= line:
             # Each step of each tile moves on by its share of what one step reads.
             steps = tiles.loop_var * (size // step.value) + Facts().simplify((here - panel) // step)
-            start = panel + size + steps * op.ceildiv(step, tiles.extent)
+            start = panel + size + steps * op.ceildiv(step, op.maximum(tiles.extent, 1))
             count = tiles.extent.value if isinstance(tiles.extent, IntImm) else 0
             offsets = range(0, math.ceil(step.value / max(count, _FEWEST_TILES)), line)
             fetches = [prefetch(load.buffer[start + offset]) for offset in offsets]

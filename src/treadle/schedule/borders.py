@@ -211,7 +211,10 @@ def _rounded_up(site: BlockSite, multiples: Sequence[int]) -> dict[Var, PrimExpr
 
 
 def _require_zeros_harmless(site: BlockSite, extents: Mapping[Var, PrimExpr]) -> None:
-    """The added points divide by no zero, and add only zeros to a sum."""
+    """The added points overwrite no result, divide by no zero, and add only zeros to a sum."""
+    for var in extents.keys() & site.bindings(IterVar.DataPar).keys():
+        is_index = var in set(tir.variables(*only_store(site).indices))
+        require(is_index, f"{var.name} is not an index of what {{0}} writes", site)
     divisions = (tir.Div, tir.Mod, tir.FloorDiv, tir.FloorMod)
     for part in walk(site.block.body, *filter(None, [site.block.init])):
         if isinstance(part, divisions) and not part.dtype.is_float:

@@ -90,7 +90,8 @@ class Caches(ScheduleBase):
         else:
             stage.cover_exactly(earlier[0], readers)
         copy = stage.copy(inward=True)
-        before = (loop or site.scope).child_toward(first) if earlier else site.scope.children[0]
+        peers = (other for other in site.scope.blocks if other.is_in_init == first.is_in_init)
+        before = (loop or site.scope).child_toward(first if earlier else next(peers))
         return self._stage(stage, copy, readers, before, preceded_by(copy), is_whole=True)
 
     @primitive
@@ -178,6 +179,8 @@ class Caches(ScheduleBase):
         insert: Callable[[Stmt], Stmt],
         is_whole: bool,
     ) -> BlockRV:
+        is_together = len({site.is_in_init for site in (*users, *_blocks_of(neighbour))}) <= 1
+        require(is_together, "a copy cannot serve both the init and the body of {0}", stage.scope)
         edits: dict[Site, Edit] = dict.fromkeys(users, stage.redirected)
         is_user = neighbour in edits
         edits[neighbour] = (lambda stmt: insert(stage.redirected(stmt))) if is_user else insert
@@ -198,6 +201,10 @@ def require_sole_definition(site: BlockSite, buffer: Buffer) -> None:
         f"{{0}} updates {buffer.name} in place",
         site,
     )
+    for early in (reader for reader in site.scope.readers(buffer) if reader.order < site.order):
+        is_apart = all(is_one(loop.stmt.extent) for loop in early.shared_loops(site))
+        reason = f"{{0}} may read what {{1}} wrote to {buffer.name} in an earlier iteration"
+        require(is_apart, reason, early, site)
     regions = [region for region in site.block.writes if region.buffer is buffer]
     guards = (
         isinstance(part, tir.IfThenElse | tir.While)
@@ -207,6 +214,10 @@ def require_sole_definition(site: BlockSite, buffer: Buffer) -> None:
     )
     is_sure = len(regions) == 1 and (site.scope.allocates(buffer) or not any(guards))
     require(is_sure, f"{{0}} may leave some of its region of {buffer.name} unwritten", site)
+
+
+def _blocks_of(site: Site) -> list[BlockSite]:
+    return [site] if isinstance(site, BlockSite) else site.blocks
 
 
 def _defines(site: BlockSite, buffer: Buffer) -> bool:

@@ -11,7 +11,7 @@ from treadle.analysis.dependence import Access, covers
 from treadle.analysis.images import substituted
 from treadle.analysis.nest import BlockSite, Site, loaded_outside_blocks, touches
 from treadle.analysis.regions import span_of
-from treadle.arith import AffineMap, Facts
+from treadle.arith import AffineMap, Facts, Poly
 from treadle.ir.node import Node
 from treadle.ir.structural import StructuralKey, structural_equal
 from treadle.ir.traversal import find, rewrite, walk
@@ -107,7 +107,8 @@ class Inlining(ScheduleBase):
         require(read.variables_found().issuperset(site.bindings()), reason, site)
         values = _by_digits(read, loads[0].indices, made.indices)
         values = values or variables_at(read, loads[0].indices, made.indices, written.facts)
-        guard = _guard(read, written, values, is_whole)
+        limits = _limits(read, written, values)
+        facts = written.facts if is_whole else written.facts.copy().assume(producer.stmt.predicate)
 
         def merged(node: Node) -> Node | None:
             if not (isinstance(node, BufferLoad | BufferStore) and node.buffer is buffer):
@@ -124,14 +125,14 @@ class Inlining(ScheduleBase):
             return rewrite(store, before=lambda part: known.get(id(part)))  # type: ignore[no-any-return]
 
         new = with_signature(rewrite(producer.block, merged))
-        predicate = op.all(producer.stmt.predicate, guard)
+        predicate = op.all(producer.stmt.predicate, condition(limits, facts))
         edits: dict[Site, Edit] = {
             site: None,
             producer: producer.stmt.replace(block=new, predicate=predicate),
         }
         if not into_init:  # which, as in TVM, leaves the unused allocation to lowering
             edits[site.scope] = releasing(site.scope, buffer)
-        self._commit(edits, moved=site.outputs, partial=[new] if op.conjuncts(guard) else [])
+        self._commit(edits, moved=site.outputs, partial=[new] if limits else [])
 
 
 def _require_same_operation(producer: BlockSite, site: BlockSite, buffer: Buffer) -> None:
@@ -204,8 +205,8 @@ def _by_digits(
     return {v: tir.substitute(x, given) for v, x in mapping.inverse(mapping.outputs).items()}
 
 
-def _guard(read: Access, written: Access, values: dict[Any, PrimExpr], is_whole: bool) -> PrimExpr:
-    """Where a producer's point is one that its consumer loads, in terms of the producer's loops."""
+def _limits(read: Access, written: Access, values: dict[Any, PrimExpr]) -> list[Poly]:
+    """What is not negative at the producer's points that its consumer loads, by its loops."""
     facts, producer = written.facts, written.site
     point = {var: facts.poly(value) for var, value in values.items()}
     slacks = []
@@ -216,5 +217,4 @@ def _guard(read: Access, written: Access, values: dict[Any, PrimExpr], is_whole:
         miss = facts.recombined(substituted(index, point, facts) - element)
         slacks += [miss, -miss]
     bindings = {var: facts.poly(value) for var, value in producer.bindings().items()}
-    needed = [substituted(s, bindings, facts) for s in slacks if not facts.nonnegative(s)]
-    return condition(needed, facts if is_whole else facts.copy().assume(producer.stmt.predicate))
+    return [substituted(s, bindings, facts) for s in slacks if not facts.nonnegative(s)]

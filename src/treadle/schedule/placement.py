@@ -10,6 +10,7 @@ from treadle.analysis.dependence import (
     covers,
     hull_of,
     is_single_assignment,
+    is_stale,
     loops_below,
     loops_found,
     overwrites,
@@ -129,6 +130,7 @@ class Placement(Inlining):
         position = {-1: last, -2: first}.get(index, index)
         reason = f"{{0}} can take the places {first} to {last} in {{1}}, not {index}"
         require(first <= position <= last, reason, site, target)
+        _require_inputs_last(site, target)
         edits: dict[Site, Edit] = {site: None}
         if position < len(children):
             edits[children[position]] = preceded_by(stmt)
@@ -184,6 +186,19 @@ def _require_inputs_ready(old: BlockSite, new: BlockSite) -> None:
             require(fits, "{0} may come to need more than its producers compute", old)
 
 
+def _require_inputs_last(site: BlockSite, target: LoopSite) -> None:
+    """A block that leaves its producers' loop needs what they write to outlast the iteration.
+
+    A copy may take in more than its own producer made, and so spoil what it wrote before.
+    """
+    staying = {*target.loops, target}
+    left = [p for p in site.producers() if not staying.issuperset(site.shared_loops(p))]
+    for producer in left:
+        reason = "{1} may overwrite what {0} reads, in a later iteration"
+        require(not is_stale(producer), reason, site, producer)
+        left += [p for p in producer.producers() if p not in left and p.shared_loops(producer)]
+
+
 def _enabled(site: BlockSite, read: BufferRegion, writer: BlockSite, loop: LoopSite) -> Box:
     """Exactly the points of a consumer whose read one iteration of a loop has finished.
 
@@ -218,7 +233,7 @@ def _enabled(site: BlockSite, read: BufferRegion, writer: BlockSite, loop: LoopS
     )
     hits = [facts.expr(miss).equal(0) for miss in misses if miss != 0]
     domains = {inner.var: inner.stmt.domain for inner in loops_below(loop, writer)} | made.offsets
-    guard = tir.op.all(writer.stmt.predicate, *hits)
+    guard = tir.op.all(*writer.spatial_guards(), *hits)
     box = Image(list(values.values()), domains, guard, facts).box()
     if box is None:
         raise RefusalError(

@@ -191,7 +191,17 @@ class _Factored:
             first = tir.substitute(guard, gone)
             holds = first is guard or facts.copy().assume(guard).prove(first)
             require(holds, "the predicate of {0} may skip the first term of a partial result", site)
-        guard = facts.simplify(tir.substitute(site.stmt.predicate, gone))
+        spatial_guards, start = site.spatial_guards(), {self.cut.var: self.cut.stmt.min}
+
+        def for_partials(guard: PrimExpr) -> PrimExpr:
+            """The first partial result of an empty reduction exists too, and starts the total."""
+            first = facts.simplify(tir.substitute(guard, gone))
+            is_spatial = any(guard is part for part in spatial_guards)
+            if is_spatial or facts.prove(tir.substitute(first, start)):
+                return first
+            return op.any(op.equal(self.cut.var, self.cut.stmt.min), first)
+
+        guard = facts.simplify(op.all(*map(for_partials, self.guards)))
         values = [self.cut.var, *site.bindings(IterVar.DataPar).values()]
         realize = tir.BlockRealize(values, guard, _reading_in_order(block, self.buffers))
         return rewrapped([loop.stmt for loop in loops if loop.var not in gone], realize)
@@ -268,10 +278,5 @@ def _init_nest(site: BlockSite, top: LoopSite, init: tir.Block) -> tir.Stmt:
             )
             values[loop.var] = loop.var.renamed(f"{loop.var.name}_init")
             used.update(tir.variables(loop.stmt.domain))
-    # A condition on the reduction alone holds at its start, unless there is nothing to reduce.
-    reducing = {loop.var for loop in site.reduction_loops} - used
-    others = {loop.var for loop in site.loops} - reducing
-    parts = ((part, set(tir.variables(part))) for part in op.conjuncts(site.stmt.predicate))
-    guards = [part for part, seen in parts if seen & others or not seen & reducing]
-    nest = rewrapped(kept, tir.BlockRealize(bindings, op.all(*guards), init))
+    nest = rewrapped(kept, tir.BlockRealize(bindings, op.all(*site.spatial_guards()), init))
     return rebound(nest, values)
