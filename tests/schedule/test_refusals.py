@@ -54,6 +54,11 @@ REFUSALS = [
     (MATMUL, "unroll(C[1]); split(C[1], [None, 2])", "unrolled, not serial"),
     (MATMUL, "fuse(C[0], C[2])", "not the whole body"),
     (programs.matmul(5, "k", 10).func, "fuse(C[1], C[2])", "would skip its init"),
+    (
+        programs.affine(4, "k", 3).func,
+        "fuse_reduction_epilogue('C', 'Out'); read_at(C[2], 'C', 0, 'local')",
+        "reads bias, even where the loop r is empty",
+    ),
     (scatter, "reorder(B[1], B[0])", "set the order in which an element of B is touched"),
     (half_written, "compute_at('B', C[0])", "reads scratch memory that no block writes"),
     (

@@ -14,6 +14,7 @@ from treadle.analysis.dependence import (
 )
 from treadle.analysis.nest import BlockSite, LoopSite, Site, inside, touches
 from treadle.errors import ScheduleError
+from treadle.ir.traversal import find
 from treadle.schedule.handles import Version
 from treadle.tir import Buffer, ForKind, IterVar
 
@@ -124,6 +125,16 @@ def require_started(site: BlockSite) -> None:
     for loop in (loop for loop in site.reduction_loops if loop.var in spatial):
         reason = "where {0} has nothing to reduce, {1} would skip its init: decompose it first"
         require(facts.prove(loop.stmt.extent > 0), reason, site, loop)
+
+
+def require_init_fed(site: BlockSite, buffer: Buffer, loops: Sequence[LoopSite]) -> None:
+    """A buffer that is written inside `loops` is there for an init that reads it."""
+    init = site.block.init
+    if init is None or not any(load.buffer is buffer for load in find(tir.BufferLoad, init)):
+        return
+    for loop in (loop for loop in site.reduction_loops if loop in loops):
+        reason = f"the init of {{0}} reads {buffer.name}, even where {{1}} is empty"
+        require(loop.facts().prove(loop.stmt.extent > 0), reason, site, loop)
 
 
 def is_private(version: Version, loop: LoopSite, buffer: Buffer) -> bool:

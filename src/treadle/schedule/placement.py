@@ -28,6 +28,7 @@ from treadle.schedule.legality import (
     RefusalError,
     require,
     require_complete,
+    require_init_fed,
     require_intermediate,
     require_pipeline,
     require_started,
@@ -137,7 +138,12 @@ class Placement(Inlining):
         else:
             edits[children[-1]] = followed_by(stmt)
         nest = self._commit(edits, moved=[*site.inputs, *site.outputs])
-        return site_of(nest, site.block)
+        moved = site_of(nest, site.block)
+        for reader in (r for r in (moved, *moved.consumers()) if r.block.init is not None):
+            for writer in reader.producers():
+                for buffer in writer.outputs:
+                    require_init_fed(reader, buffer, reader.shared_loops(writer))
+        return moved
 
 
 def _require_all_under(

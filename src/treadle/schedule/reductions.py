@@ -195,7 +195,7 @@ class _Factored:
 
         def for_partials(guard: PrimExpr) -> PrimExpr:
             """The first partial result of an empty reduction exists too, and starts the total."""
-            first = facts.simplify(tir.substitute(guard, gone))
+            first: PrimExpr = facts.simplify(tir.substitute(guard, gone))
             is_spatial = any(guard is part for part in spatial_guards)
             if is_spatial or facts.prove(tir.substitute(first, start)):
                 return first

@@ -18,6 +18,7 @@ from treadle.schedule.legality import (
     RefusalError,
     require,
     require_final,
+    require_init_fed,
     require_pipeline,
     require_storage_scope,
 )
@@ -36,6 +37,7 @@ class Transfers(Caches):
         buffer = self._indexed_region(site, "read", "read_buffer_index").buffer
         stage, beside = self._transfer(site, top, buffer, storage_scope), top.child_toward(site)
         require_final(site, buffer)
+        require_init_fed(site, buffer, [*top.loops, top])
         for writer in beside.writers(buffer) if isinstance(beside, LoopSite) else ():
             require(False, f"{{0}} writes {buffer.name} while the copy is in use", writer)
         reads = (_image(site, r, top, stage) for r in site.block.reads if r.buffer is buffer)

@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from treadle import tir
-from treadle.analysis.nest import LoopSite, Nest
+from treadle.analysis.nest import BlockSite, LoopSite, Nest
 from treadle.errors import CheckError, UnsupportedError
 from treadle.ir.expr import Op
+from treadle.ir.traversal import find
 from treadle.tir import Buffer, ForKind, IterVar, PrimExpr, Stmt, Var, builtin
 from treadle.tir.stmt import no_op
 
@@ -64,8 +65,8 @@ class _Machine:
         for scope in Nest(func).blocks:
             for buffer in scope.block.alloc_buffers:
                 users = [site for site, _ in scope.accesses(buffer)]
-                if any(site.bindings(IterVar.Opaque) for site in scope.writers(buffer)):
-                    continue  # it may be a rolling buffer
+                if any(map(_may_write_ring, scope.writers(buffer))):
+                    continue
                 for loop in (site for site in scope.descendants if isinstance(site, LoopSite)):
                     if (
                         users
@@ -190,6 +191,12 @@ class _Machine:
             body()
 
         return run
+
+
+def _may_write_ring(site: BlockSite) -> bool:
+    """A rolling buffer keeps its values from one iteration to the next."""
+    turning = tir.variables(*find(tir.FloorMod, *site.block.writes))
+    return not site.bindings(IterVar.Opaque).keys().isdisjoint(turning)
 
 
 def _function(node: PrimExpr) -> Callable[..., Any]:
