@@ -12,7 +12,7 @@ def test_accepted_steps_keep_the_result():
 
 
 @pytest.mark.parametrize(
-    "seed", [8169, 8285, 8378, 9000, 9106, 9392, 9654, 9709, 9968, 10525, 11542]
+    "seed", [1331, 8169, 8285, 8378, 9000, 9106, 9392, 9654, 9709, 9968, 10525, 11542]
 )
 def test_rare_sequences_keep_the_result(seed):
     """Copies in an init or a carrying loop, empty sums in ragged tiles, and narrowed domains."""

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from treadle import tir
-from treadle.analysis.nest import BlockSite, LoopSite, Nest
+from treadle.analysis.nest import LoopSite, Nest
 from treadle.errors import CheckError, UnsupportedError
 from treadle.ir.expr import Op
 from treadle.ir.traversal import find
@@ -65,7 +65,7 @@ class _Machine:
         for scope in Nest(func).blocks:
             for buffer in scope.block.alloc_buffers:
                 users = [site for site, _ in scope.accesses(buffer)]
-                if any(map(_may_write_ring, scope.writers(buffer))):
+                if any(_goes_round(block, buffer) for block in find(tir.Block, scope.stmt)):
                     continue
                 for loop in (site for site in scope.descendants if isinstance(site, LoopSite)):
                     if (
@@ -193,10 +193,11 @@ class _Machine:
         return run
 
 
-def _may_write_ring(site: BlockSite) -> bool:
-    """A rolling buffer keeps its values from one iteration to the next."""
-    turning = tir.variables(*find(tir.FloorMod, *site.block.writes))
-    return not site.bindings(IterVar.Opaque).keys().isdisjoint(turning)
+def _goes_round(block: tir.Block, buffer: Buffer) -> bool:
+    """Whether a block writes a ring, whose values last from one iteration to the next."""
+    written = [region for region in block.writes if region.buffer is buffer]
+    turning = set(tir.variables(*find(tir.FloorMod, *written)))
+    return any(a.iter_type == IterVar.Opaque and a.var in turning for a in block.iter_vars)
 
 
 def _function(node: PrimExpr) -> Callable[..., Any]:
