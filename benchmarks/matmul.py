@@ -9,13 +9,12 @@ in TVMScript or Relax with no schedule, and gets both of its operands in each ca
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from peak import Peak
-from turns import Process, Ratio, in_turns
+from turns import BLAS_PAUSE_SECONDS, Process, Ratio, in_turns, limit_threads
 from tvm.script import tir as T
 
 import tvm
@@ -33,8 +32,6 @@ MODEL_SHAPES = {
 }
 """Rows, depth and columns."""
 PLAIN_SHAPES = [(1024, 1024, 1024), (197, 768, 3072), (500, 500, 500)]
-BLAS_PAUSE_SECONDS = 0.3
-"""OpenBLAS's threads spin for longer than the others'."""
 
 
 def in_relax(a: np.ndarray, b: np.ndarray, target: str, *, is_constant: bool) -> Callable:
@@ -106,8 +103,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    for library in "OPENBLAS", "OMP", "MKL", "TREADLE":  # the engines' processes inherit these
-        os.environ[f"{library}_NUM_THREADS"] = str(args.threads)
+    limit_threads(args.threads)
     against_the_peak(args)
     against_numpy(args)
 

@@ -6,7 +6,6 @@ python benchmarks/schedule.py [--size 1024] [--threads 2]
 from __future__ import annotations
 
 import argparse
-import os
 import runpy
 import statistics
 import time
@@ -16,13 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from turns import Process, Ratio, in_turns
+from turns import BLAS_PAUSE_SECONDS, Process, Ratio, in_turns, limit_threads
 
 import tvm
 
 TUTORIAL = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "matmul_schedule.py"))
-PAUSE_SECONDS = 0.3
-"""Long enough for the threads of NumPy's BLAS to stop spinning."""
 
 
 class Timed:
@@ -64,15 +61,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--target", default="cpu", help='such as "llvm -mcpu=x86-64-v3", for AVX2')
     args = parser.parse_args()
-    for library in "OPENBLAS", "OMP", "MKL", "TREADLE":  # the engines' processes inherit these
-        os.environ[f"{library}_NUM_THREADS"] = str(args.threads)
+    limit_threads(args.threads)
 
     with Process() as ours, Process() as theirs:
         processes = {"Treadle": ours, "NumPy": theirs}
         for engine, process in processes.items():
             process.hold(product, engine, args.size, args.target)
         bursts = {engine: process.burst for engine, process in processes.items()}
-        times = in_turns(bursts, args.rounds, PAUSE_SECONDS)
+        times = in_turns(bursts, args.rounds, BLAS_PAUSE_SECONDS)
 
     print(f"{args.size}×{args.size}×{args.size}, float32, {args.threads} threads")
     for engine, own in times.items():

@@ -6,6 +6,7 @@ A machine's speed drifts, so the turns are short and many, and a ratio is taken 
 from __future__ import annotations
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +18,8 @@ import numpy as np
 BURST_SECONDS = 0.15
 PAUSE_SECONDS = 0.1
 """Long enough for the threads of the engine that just ran to stop spinning."""
+BLAS_PAUSE_SECONDS = 0.3
+"""Long enough for the threads of NumPy's BLAS to stop spinning."""
 
 _held: Callable[..., Any]
 """In an engine's process, what `Process.hold` made."""
@@ -91,3 +94,9 @@ class Ratio:
 
     def __str__(self) -> str:
         return f"{self.median:.2f}× ({self.low:.2f} to {self.high:.2f})"
+
+
+def limit_threads(count: int) -> None:
+    """For Treadle and NumPy's BLAS, in each process that starts from now on."""
+    for library in "OPENBLAS", "OMP", "MKL", "TREADLE":
+        os.environ[f"{library}_NUM_THREADS"] = str(count)

@@ -69,6 +69,12 @@ class Site:
         is_plain = self.is_plain and all(s.is_plain for s in inner if isinstance(s, LoopSite))
         return is_plain and not any(map(self.writers, loaded))
 
+    @property
+    def is_in_init(self) -> bool:
+        """Whether it is a part of the `init` of its scope."""
+        init = self.scope.block.init
+        return init is not None and any(part is self.stmt for part in find(type(self.stmt), init))
+
     def ancestors(self) -> Iterator[Site]:
         site = self.parent
         while site is not None:
@@ -159,12 +165,6 @@ class BlockSite(Site):
         others = (running | spatial.intersection(loop.var for loop in self.loops)) - reducing
         parts = ((part, set(tir.variables(part))) for part in tir.op.conjuncts(self.stmt.predicate))
         return [part for part, seen in parts if seen & others or not seen & reducing]
-
-    @property
-    def is_in_init(self) -> bool:
-        """Whether it is a part of the `init` of its scope."""
-        init = self.scope.block.init
-        return init is not None and any(part is self.stmt for part in find(tir.BlockRealize, init))
 
     @property
     def inputs(self) -> list[Buffer]:

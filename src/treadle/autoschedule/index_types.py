@@ -6,6 +6,8 @@ the indices, which may wrap around, so no later step could be proved legal.
 
 from __future__ import annotations
 
+from typing import Any
+
 from treadle import tir
 from treadle.arith.facts import is_index, reads_state
 from treadle.dtype import INT32, INT64
@@ -34,19 +36,21 @@ class _Widener:
 
     def nest(self, stmt: tir.Stmt) -> tir.Stmt:
         if isinstance(stmt, tir.For):
-            first, extent = self._index(stmt.min), self._index(stmt.extent)
+            domain = self._range(self._renamed(stmt.domain))
             var = self._successor(stmt.loop_var)
-            return stmt.replace(loop_var=var, min=first, extent=extent, body=self.nest(stmt.body))
+            body = self.nest(stmt.body)
+            return stmt.replace(loop_var=var, min=domain.min, extent=domain.extent, body=body)
         assert isinstance(stmt, tir.BlockRealize)
         axes = [
-            axis.replace(dom=self._range(axis.domain), var=self._successor(axis.var))
+            axis.replace(dom=self._range(self._renamed(axis.domain)), var=self._successor(axis.var))
             for axis in stmt.block.iter_vars
         ]
-        block = tir.substitute(stmt.block.replace(iter_vars=[]), self._narrowed)
-        return stmt.replace(
-            iter_values=list(map(self._index, stmt.iter_values)),
-            block=rewrite(block, self._access).replace(iter_vars=axes),
-        )
+        block = rewrite(self._renamed(stmt.block.replace(iter_vars=[])), self._access)
+        values = [self._index(self._renamed(value)) for value in stmt.iter_values]
+        return stmt.replace(iter_values=values, block=block.replace(iter_vars=axes))
+
+    def _renamed(self, node: Node) -> Any:
+        return tir.substitute(node, self._narrowed)
 
     def _successor(self, var: Var) -> Var:
         if var.dtype is INT64:
@@ -67,7 +71,7 @@ class _Widener:
 
     def _index(self, index: PrimExpr) -> PrimExpr:
         """Arithmetic on axes does not overflow, so it is as well done in 64 bits."""
-        match index := tir.substitute(index, self._narrowed):
+        match index:
             case tir.Cast(value=Var() as var) if var in self._fresh and is_index(index):
                 return var
             case tir.Cast(value=value) if index.dtype is INT64 and value.dtype is INT32:

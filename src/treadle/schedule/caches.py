@@ -75,9 +75,7 @@ class Caches(ScheduleBase):
         earlier = [writer for writer in writers if writer.order < first.order]
         require(len(earlier) < 2, f"{{0}} and {{1}} both write {buffer.name}", *earlier)
         for writer in writers[len(earlier) :]:
-            is_after = writer.order > readers[-1].order and all(
-                is_one(loop.stmt.extent) for loop in writer.shared_loops(readers[-1])
-            )
+            is_after = writer.order > readers[-1].order and not _take_turns(writer, readers[-1])
             require(is_after, f"{{0}} writes {buffer.name} while the copy is in use", writer)
 
         loop = innermost_shared(earlier[0], first) if earlier else None
@@ -179,7 +177,7 @@ class Caches(ScheduleBase):
         insert: Callable[[Stmt], Stmt],
         is_whole: bool,
     ) -> BlockRV:
-        is_together = len({site.is_in_init for site in (*users, *_blocks_of(neighbour))}) <= 1
+        is_together = len({site.is_in_init for site in (*users, neighbour)}) <= 1
         require(is_together, "a copy cannot serve both the init and the body of {0}", stage.scope)
         edits: dict[Site, Edit] = dict.fromkeys(users, stage.redirected)
         is_user = neighbour in edits
@@ -202,9 +200,8 @@ def require_sole_definition(site: BlockSite, buffer: Buffer) -> None:
         site,
     )
     for early in (reader for reader in site.scope.readers(buffer) if reader.order < site.order):
-        is_apart = all(is_one(loop.stmt.extent) for loop in early.shared_loops(site))
         reason = f"{{0}} may read what {{1}} wrote to {buffer.name} in an earlier iteration"
-        require(is_apart, reason, early, site)
+        require(not _take_turns(early, site), reason, early, site)
     regions = [region for region in site.block.writes if region.buffer is buffer]
     guards = (
         isinstance(part, tir.IfThenElse | tir.While)
@@ -216,8 +213,9 @@ def require_sole_definition(site: BlockSite, buffer: Buffer) -> None:
     require(is_sure, f"{{0}} may leave some of its region of {buffer.name} unwritten", site)
 
 
-def _blocks_of(site: Site) -> list[BlockSite]:
-    return [site] if isinstance(site, BlockSite) else site.blocks
+def _take_turns(a: Site, b: Site) -> bool:
+    """Whether a loop runs both, more than once."""
+    return not all(is_one(loop.stmt.extent) for loop in a.shared_loops(b))
 
 
 def _defines(site: BlockSite, buffer: Buffer) -> bool:
