@@ -1,0 +1,68 @@
+"""The GPU that a target names, in the terms that schedules and code generation need."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.errors import BadValueError
+from treadle.target.target import Target
+
+WARP = 32
+"""The threads that execute one instruction together, and one matrix product on tensor cores."""
+
+_LIMITS = "max_num_threads", "max_threads_per_block", "max_shared_memory_per_block"
+_SWITCHES = "tensor-cores", "graphs"
+_IGNORED = """device image_base_address_alignment l2_cache_size_bytes libs max_function_args mcpu
+    model registers_per_block target_device_type texture_spatial_limit thread_warp_size"""
+_OPTIONS = frozenset(["arch", *_LIMITS, *_SWITCHES, *_IGNORED.split()])
+_DEFAULTS = {"cuda": (1024, 48 << 10), "opencl": (256, 32 << 10)}
+"""The threads and the bytes of shared memory that every device of a kind grants a block."""
+_FIRST_WITH_TENSOR_CORES = 80
+"""The oldest architecture that multiplies 16×16 by 16×8 in both 16-bit floats."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    kind: str
+    max_threads: int
+    shared_bytes: int
+    arch: str = ""
+    """CUDA's, such as "sm_90". If none is named, that of the device at hand."""
+    uses_tensor_cores: bool = False
+    """OpenCL has none, and runs the same tiles with plain arithmetic."""
+    replays_graphs: bool = False
+
+    @classmethod
+    def of(cls, target: Target) -> Gpu | None:
+        """None for a target that is neither CUDA nor OpenCL."""
+        kind, options = target.kind.name, target.attrs
+        if kind not in _DEFAULTS:
+            return None
+        for option in sorted(options.keys() - _OPTIONS):
+            raise BadValueError(
+                f"a GPU has no option {option!r}; it has {', '.join(sorted(_OPTIONS))}"
+            )
+        threads, block, shared = (_limit(name, options.get(name)) for name in _LIMITS)
+        tensor_cores, graphs = (_switch(name, options.get(name, False)) for name in _SWITCHES)
+        arch = str(options.get("arch", "")) if kind == "cuda" else ""
+        if arch:
+            if not (number := re.fullmatch(r"sm_([0-9]{2,3})[af]?", arch)):
+                raise BadValueError(f"an architecture is named as in sm_90, not {arch!r}")
+            if tensor_cores and int(number[1]) < _FIRST_WITH_TENSOR_CORES:
+                raise BadValueError(f"-tensor-cores needs sm_80 or later, not {arch}")
+        most_threads = min(filter(None, [threads, block]), default=_DEFAULTS[kind][0])
+        return cls(kind, most_threads, shared or _DEFAULTS[kind][1], arch, tensor_cores, graphs)
+
+
+def _limit(name: str, value: Any) -> int | None:
+    if value is not None and not (type(value) is int and value > 0):
+        raise BadValueError(f"a GPU's {name} is a positive integer, not {value!r}")
+    return value
+
+
+def _switch(name: str, value: Any) -> bool:
+    if value not in (0, 1):
+        raise BadValueError(f"a GPU's {name} is 0 or 1, not {value!r}")
+    return bool(value)
