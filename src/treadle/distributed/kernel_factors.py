@@ -19,8 +19,7 @@ from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite, walk
 from treadle.relax.op.factors import Factor
 from treadle.relax.op.spreading import has_enough
-from treadle.schedule.legality import RefusalError
-from treadle.schedule.reducers import Reduction
+from treadle.schedule.legality import RefusalError, reduction_of
 from treadle.te.topi import shapes
 from treadle.te.topi.shapes import Shape
 from treadle.tir import Buffer, BufferLoad, BufferStore, PrimExpr, Var
@@ -136,7 +135,7 @@ class KernelAnalysis:
         if realize.block.init is None or len(self.buffers) != self._inputs + 1:
             return {}
         try:
-            reduction, output = Reduction.of(site), self.buffers[-1]
+            reduction, output = reduction_of(site), self.buffers[-1]
         except RefusalError:
             return {}
         how = _REDUCTIONS.get(type(reduction.combiner.result[0]))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -28,7 +28,7 @@ from treadle.tir import Buffer, ForKind, PrimExpr, Stmt, Var
 
 
 @dataclass(frozen=True)
-class _Home:
+class Home:
     """Where an allocation goes, and what it becomes."""
 
     owner: Var | None
@@ -43,11 +43,14 @@ class _Home:
     """Whether it has room for every access, even one whose guard fails."""
 
 
-def place_allocations(body: Stmt, facts: Facts) -> Stmt:
+def place_allocations(
+    body: Stmt, facts: Facts, choose: Callable[[Usage, Usages], Home] | None = None
+) -> Stmt:
+    """`choose` finds each allocation's home, where the rule of a CPU is not the one wanted."""
     if not any(isinstance(stmt, tir.Allocate) for stmt in walk_statements(body)):
         return body
-    usages = Usages(body, facts)
-    homes = {pointer: _home(usage, usages) for pointer, usage in usages.items() if usage.places}
+    usages, choose = Usages(body, facts), choose or _home
+    homes = {pointer: choose(usage, usages) for pointer, usage in usages.items() if usage.places}
     roomy = {pointer for pointer, home in homes.items() if home.holds_overshoot}
     racing = frozenset().union(*(home.racing for home in homes.values()))
     owned = defaultdict(list)
@@ -94,7 +97,7 @@ def place_allocations(body: Stmt, facts: Facts) -> Stmt:
     return rewrite(body, moving, before=lambda node: relaxed.get(id(node))) if homes else body
 
 
-def _sole_buffer(usage: Usage) -> Buffer | None:
+def sole_buffer(usage: Usage) -> Buffer | None:
     """The one dense buffer that is all of an allocation, if nothing else reaches its memory."""
     buffers, allocation = {access.node.buffer for access in usage.accesses}, usage.allocation
     if usage.exposures or len(buffers) != 1:
@@ -109,14 +112,18 @@ def _sole_buffer(usage: Usage) -> Buffer | None:
     return buffer if is_whole else None
 
 
-def _home(usage: Usage, usages: Usages) -> _Home:
-    buffer = _sole_buffer(usage)
-    depth = _owning_depth(usages, usage, is_understood=buffer is not None)
-    place = usage.places[0]
+def _home(usage: Usage, usages: Usages) -> Home:
+    is_understood = sole_buffer(usage) is not None
+    return home_at(usage, usages, owning_depth(usages, usage, is_understood))
+
+
+def home_at(usage: Usage, usages: Usages, depth: int) -> Home:
+    """The home inside so many loops."""
+    buffer, place = sole_buffer(usage), usage.places[0]
     owner = place.loops[depth - 1].loop_var if depth > usage.depth else None
     racing = _racing(usage, depth, is_understood=buffer is not None)
     if buffer is None:
-        return _Home(owner, racing)
+        return Home(owner, racing)
     facts = place.facts[depth]
     outer = {loop.loop_var: loop.domain for loop in place.loops[:depth]}
     origin, shape, fitted = [], [], True
@@ -129,18 +136,18 @@ def _home(usage: Usage, usages: Usages) -> _Home:
             origin.append(tir.const(0))
             shape.append(whole)
             fitted = False
-    return _Home(owner, racing, buffer.replace(shape=shape), origin, fitted)
+    return Home(owner, racing, buffer.replace(shape=shape), origin, fitted)
 
 
-def _shared_loops(usage: Usage) -> list[tir.For]:
+def shared_loops(usage: Usage) -> list[tir.For]:
     """The loops around every use."""
     nests = zip(*(place.loops for place in usage.places), strict=False)
     return [loops[0] for loops in takewhile(lambda loops: len(set(loops)) == 1, nests)]
 
 
-def _owning_depth(usages: Usages, usage: Usage, is_understood: bool) -> int:
+def owning_depth(usages: Usages, usage: Usage, is_understood: bool) -> int:
     """How many loops can go around the allocation."""
-    shared = list(takewhile(lambda loop: loop.kind != ForKind.VECTORIZED, _shared_loops(usage)))
+    shared = list(takewhile(lambda loop: loop.kind != ForKind.VECTORIZED, shared_loops(usage)))
     if usage.places[0].in_while or any(map(reads_state, usage.allocation.extents)):
         return usage.depth
     candidates = reversed(range(usage.depth, len(shared) if is_understood else 0))
@@ -155,22 +162,23 @@ def _racing(usage: Usage, depth: int, is_understood: bool) -> frozenset[Var]:
     """A schedule counts on each iteration of these having its own copy, unless they write apart."""
     concurrent = (ForKind.PARALLEL, ForKind.VECTORIZED)
     stores = [access for access in usage.accesses if isinstance(access.node, tir.BufferStore)]
-
-    def writes_apart(store: Access, level: int) -> bool:
-        if any(position.dtype.lanes != 1 for position in store.node.indices):
-            return False
-        loops, guard = store.place.loops[level:], tir.op.all(*store.place.guards)
-        domains = {loop.loop_var: loop.domain for loop in loops}
-        mapping = AffineMap(store.node.indices, domains, guard, store.place.facts[level])
-        return mapping.determines(loops[0].loop_var)
-
     return frozenset(
         loop.loop_var
-        for level, loop in enumerate(_shared_loops(usage))
+        for level, loop in enumerate(shared_loops(usage))
         if level >= depth
         and loop.kind in concurrent
         and not (is_understood and all(writes_apart(store, level) for store in stores))
     )
+
+
+def writes_apart(store: Access, level: int) -> bool:
+    """Whether no two iterations of the loop at this level store to one element."""
+    if any(position.dtype.lanes != 1 for position in store.node.indices):
+        return False
+    loops, guard = store.place.loops[level:], tir.op.all(*store.place.guards)
+    domains = {loop.loop_var: loop.domain for loop in loops}
+    mapping = AffineMap(store.node.indices, domains, guard, store.place.facts[level])
+    return mapping.determines(loops[0].loop_var)
 
 
 def _starts_afresh(usages: Usages, usage: Usage, depth: int) -> bool:
@@ -181,7 +189,7 @@ def _starts_afresh(usages: Usages, usage: Usage, depth: int) -> bool:
     facts = first.place.facts[depth + 1]
     written, touched = usages.box([first], depth + 1), usages.box(usage.accesses, depth + 1)
     return all(
-        _covers(mine, theirs, facts.poly(whole), facts)
+        covers(mine, theirs, facts.poly(whole), facts)
         for mine, theirs, whole in zip(written, touched, first.node.buffer.shape, strict=True)
     )
 
@@ -230,7 +238,7 @@ def _is_dense(position: PrimExpr, loops: dict[Var, tir.Range], facts: Facts) -> 
     return True
 
 
-def _covers(written: Span | None, touched: Span | None, extent: Poly, facts: Facts) -> bool:
+def covers(written: Span | None, touched: Span | None, extent: Poly, facts: Facts) -> bool:
     if written is None:
         return False
     low, high = touched or (Poly.of(0), extent - 1)

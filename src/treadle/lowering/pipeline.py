@@ -88,6 +88,7 @@ VectorizeReduction = Step("VectorizeReduction", vectorize_reductions, _PLACED, i
 LoopPartition = Step("LoopPartition", separate_tails, _PLACED, is_optional=True)
 InstrumentBoundCheckers = Step("InstrumentBoundCheckers", add_checks, _PLACED)
 FlattenBuffer = Step("FlattenBuffer", flatten_buffers, [LowerMatchBuffer])
+FlattenLinear = replace(FlattenBuffer, rewrite=partial(flatten_buffers, linear=True))
 Simplify = Step("Simplify", simplify_statements, takes_facts=True, is_optional=True)
 InjectPrefetch = Step(
     "InjectPrefetch", insert_prefetches, [*_PLACED, FlattenBuffer], is_optional=True
@@ -111,7 +112,7 @@ STEPS = (
     VectorizeReduction,
     LoopPartition,
     InstrumentBoundCheckers,
-    replace(FlattenBuffer, rewrite=partial(flatten_buffers, linear=True)),
+    FlattenLinear,
     Simplify,
     InjectPrefetch,
     VectorizeLoop,
@@ -119,13 +120,13 @@ STEPS = (
 )
 
 
-def lower(func: PrimFunc) -> PrimFunc:
+def lower(func: PrimFunc, steps: Sequence[Step] = STEPS) -> PrimFunc:
     """Give a function that takes pointers and scalars, and has one-dimensional buffers only.
 
     Its loops count from zero, and its indices are int64. Instruments see it around each step.
     """
     ctx, name = PassContext.current(), func.attrs.get("global_symbol", "main")
-    for step in STEPS:
+    for step in steps:
         if _is_wanted(step, ctx):
             for instrument in ctx.instruments:
                 instrument.run_before_pass(IRModule({name: func}), step.info)

@@ -28,9 +28,14 @@ from treadle.schedule.edits import (
 )
 from treadle.schedule.handles import BlockRV, LoopRV
 from treadle.schedule.inlining import only_store
-from treadle.schedule.legality import RefusalError, require, require_complete, require_pipeline
+from treadle.schedule.legality import (
+    RefusalError,
+    reduction_of,
+    require,
+    require_complete,
+    require_pipeline,
+)
 from treadle.schedule.loops import require_simple
-from treadle.schedule.reducers import Reduction
 from treadle.tir import Buffer, BufferLoad, BufferStore, IterVar, PrimExpr, Range, Stmt, Var, op
 from treadle.tir.builtin import IF_THEN_ELSE
 
@@ -221,7 +226,7 @@ def _require_zeros_harmless(site: BlockSite, extents: Mapping[Var, PrimExpr]) ->
             is_fixed = extents.keys().isdisjoint(tir.variables(part.b))
             require(is_fixed, "{0} would divide an integer by its padding", site)
     for var in extents.keys() & site.bindings(IterVar.CommReduce).keys():
-        reduction = Reduction.of(site)
+        reduction = reduction_of(site)
         is_sum = isinstance(reduction.combiner.result[0], tir.Add)
         reason = f"the terms of {{0}} may not be zero where {var.name} is padded"
         require(is_sum and _vanishes(reduction.terms[0], var), reason, site)

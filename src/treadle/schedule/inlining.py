@@ -20,13 +20,13 @@ from treadle.schedule.edits import Edit, changing_block, condition
 from treadle.schedule.handles import BlockRV
 from treadle.schedule.legality import (
     RefusalError,
+    reduction_of,
     require,
     require_complete,
     require_elementwise,
     require_intermediate,
     require_pipeline,
 )
-from treadle.schedule.reducers import Reduction
 from treadle.tir import Buffer, BufferLoad, BufferRegion, BufferStore, PrimExpr, Var, builtin, op
 
 
@@ -136,7 +136,7 @@ class Inlining(ScheduleBase):
 
 
 def _require_same_operation(producer: BlockSite, site: BlockSite, buffer: Buffer) -> None:
-    [combined] = Reduction.of(producer).combiner.result
+    [combined] = reduction_of(producer).combiner.result
     value = only_store(site).value
     uses = [
         any(load.buffer is buffer for load in find(BufferLoad, part)) for part in value.children()

@@ -13,6 +13,7 @@ from treadle.analysis.dependence import (
     starts_first,
 )
 from treadle.analysis.nest import BlockSite, LoopSite, Site, inside, touches
+from treadle.analysis.reducers import NoReductionError, Reduction
 from treadle.errors import ScheduleError
 from treadle.ir.traversal import find
 from treadle.schedule.handles import Version
@@ -44,6 +45,13 @@ def require(holds: bool, reason: str, *culprits: Site) -> None:
         for position, site in enumerate(culprits):
             reason = reason.replace(f"{{{position}}}", str(site))
         raise RefusalError(reason, *culprits)
+
+
+def reduction_of(site: BlockSite) -> Reduction:
+    try:
+        return Reduction.of(site.block)
+    except NoReductionError as error:
+        raise RefusalError(str(error).format(site), site) from None
 
 
 def require_storage_scope(scope: str) -> None:

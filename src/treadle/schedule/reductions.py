@@ -8,6 +8,7 @@ from treadle import tir
 from treadle.analysis import with_signature
 from treadle.analysis.dependence import is_single_assignment, loops_found, starts_first
 from treadle.analysis.nest import BlockSite, LoopSite, Site, is_one, touches
+from treadle.analysis.reducers import Reduction
 from treadle.schedule.base import ScheduleBase, primitive
 from treadle.schedule.edits import (
     Edit,
@@ -20,9 +21,8 @@ from treadle.schedule.edits import (
     with_fresh_variables,
 )
 from treadle.schedule.handles import BlockRV, LoopRV
-from treadle.schedule.legality import require, require_pipeline, require_transparent
+from treadle.schedule.legality import reduction_of, require, require_pipeline, require_transparent
 from treadle.schedule.loops import require_rectangular, require_simple
-from treadle.schedule.reducers import Reduction
 from treadle.tir import BufferLoad, IterVar, PrimExpr, Stmt, Var, op
 
 
@@ -61,7 +61,7 @@ class Reductions(ScheduleBase):
         require_simple(cut)
         require_pipeline(self._version(site), site.scope)
         require_reduction(site)
-        reduction = Reduction.of(site)
+        reduction = reduction_of(site)
         spatial = set(tir.variables(*site.bindings(IterVar.DataPar).values()))
         for each in (cut, *site.reduction_loops):
             require(each.var not in spatial, "{0} moves a spatial variable of {1}", each, site)

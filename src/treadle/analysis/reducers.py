@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle import tir
-from treadle.analysis.nest import BlockSite
+from treadle.errors import BadValueError
 from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import find, rewrite
-from treadle.schedule.legality import RefusalError, require
 from treadle.tir import BufferLoad, BufferStore, PrimExpr, Stmt, Var
 
 _IDENTITIES: dict[type, int | None] = {
@@ -24,6 +23,15 @@ _IDENTITIES: dict[type, int | None] = {
 """What a partial result must start from. With None, to count a start twice does no harm."""
 
 
+class NoReductionError(BadValueError):
+    """In the message, `{0}` stands for the block."""
+
+
+def _require(holds: bool, reason: str) -> None:
+    if not holds:
+        raise NoReductionError(reason)
+
+
 @dataclass(frozen=True)
 class Reduction:
     """`targets[k] = result[k](targets, terms)` at each point, starting from `starts[k]`."""
@@ -34,25 +42,25 @@ class Reduction:
     combiner: tir.CommReducer
 
     @classmethod
-    def of(cls, site: BlockSite) -> Reduction:
-        stores = _updates(site)
-        inits = tir.statements(site.block.init) if site.block.init else []
+    def of(cls, block: tir.Block) -> Reduction:
+        stores = _updates(block)
+        inits = tir.statements(block.init) if block.init else []
         starts = {s.buffer: s for s in inits if isinstance(s, BufferStore)}
         buffers = [store.buffer for store in stores]
         is_paired = len(inits) == len(starts) == len(buffers) and set(buffers) == set(starts)
-        require(is_paired, "the init of {0} is not one store for each that its body makes", site)
+        _require(is_paired, "the init of {0} is not one store for each that its body makes")
         for store in (*stores, *starts.values()):
             shapes = [store.indices, store.buffer.shape], [stores[0].indices, buffers[0].shape]
-            require(structural_equal(*shapes), "the results of {0} differ in shape or index", site)
+            _require(structural_equal(*shapes), "the results of {0} differ in shape or index")
         targets = [BufferLoad(store.buffer, store.indices) for store in stores]
         values = [starts[buffer].value for buffer in buffers]
-        terms = [_term(site, *each) for each in zip(stores, targets, values, strict=True)]
+        terms = [_term(*each) for each in zip(stores, targets, values, strict=True)]
         lhs, rhs = ([Var(name, t.dtype) for t in targets] for name in ("x", "y"))
         result = [_abstracted(store.value, [*targets, *terms], lhs + rhs) for store in stores]
         is_closed = not find(BufferLoad, *result) and set(tir.variables(*result)) <= {*lhs, *rhs}
         is_fresh = not any(load.buffer in buffers for load in find(BufferLoad, *terms))
         is_constant = not tir.variables(*values) and not find(BufferLoad, *values)
-        require(is_closed and is_fresh and is_constant, _UNKNOWN, site)
+        _require(is_closed and is_fresh and is_constant, _UNKNOWN)
         return cls(targets, values, terms, tir.CommReducer(lhs, rhs, result, values))
 
     def init(self, targets: Sequence[BufferLoad], values: Sequence[PrimExpr] | None = None) -> Stmt:
@@ -75,9 +83,9 @@ class Reduction:
 _UNKNOWN = "{0} is no sum, product, minimum, maximum or choice that starts from its identity"
 
 
-def _updates(site: BlockSite) -> list[BufferStore]:
+def _updates(block: tir.Block) -> list[BufferStore]:
     """The stores of a block. Several must first bind their values, so as to act at once."""
-    body, bound = site.block.body, {}
+    body, bound = block.body, {}
     while isinstance(body, tir.LetStmt):
         bound[body.var], body = body.value, body.body
     parts = tir.statements(body)
@@ -85,13 +93,11 @@ def _updates(site: BlockSite) -> list[BufferStore]:
     if not bound and len(stores) == len(parts) == 1:
         return list(stores.values())
     is_paired = len(parts) == len(bound) and set(map(id, stores)) == set(map(id, bound))
-    require(
-        is_paired, "the body of {0} is not one store, or one for each value that it binds", site
-    )
+    _require(is_paired, "the body of {0} is not one store, or one for each value that it binds")
     return [stores[var].replace(value=value) for var, value in bound.items()]
 
 
-def _term(site: BlockSite, store: BufferStore, target: BufferLoad, start: PrimExpr) -> PrimExpr:
+def _term(store: BufferStore, target: BufferLoad, start: PrimExpr) -> PrimExpr:
     """What an update combines with its target."""
     value, operands = store.value, store.value.children()[-2:]
     identity = _IDENTITIES.get(type(value))
@@ -100,7 +106,7 @@ def _term(site: BlockSite, store: BufferStore, target: BufferLoad, start: PrimEx
         for own, other in operands, operands[::-1]:
             if structural_equal(own, target) and isinstance(other, PrimExpr):
                 return other
-    raise RefusalError(_UNKNOWN.format(site), site)
+    raise NoReductionError(_UNKNOWN)
 
 
 def _abstracted(value: PrimExpr, parts: Sequence[PrimExpr], names: Sequence[Var]) -> PrimExpr:
