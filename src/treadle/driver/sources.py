@@ -25,7 +25,7 @@ from treadle.runtime.model import ENTRY
 _HUB = "hf://"
 
 # These import onnx, torch and huggingface_hub, which are slow to load.
-_read_onnx = late("treadle.frontend.onnx:read_model")
+_from_onnx_file = late("treadle.frontend.onnx:from_file")
 _external_files = late("treadle.frontend.onnx.files:external_files")
 _from_onnx = late("treadle.frontend.onnx:from_onnx")
 _read_program = late("treadle.frontend.torch:read_program")
@@ -62,7 +62,13 @@ def import_source(source: Any, dims: Mapping[str, int]) -> IRModule:
         path = local_path(source)
         if artifact.is_artifact(path):
             raise BadValueError(f"{path} is already compiled: open it with treadle.load")
-        source = _read(path)
+        match path.suffix.lower():
+            case ".py":
+                source = _read_script(path)
+            case ".pt2":
+                source = _read_exported(path)
+            case _:
+                return _from_onnx_file(path, dims)  # type: ignore[no-any-return]
     if isinstance(source, Function):
         source = IRModule({ENTRY: source.without_attr("global_symbol")})
     if isinstance(source, IRModule):
@@ -77,15 +83,10 @@ def import_source(source: Any, dims: Mapping[str, int]) -> IRModule:
     )
 
 
-def _read(path: Path) -> Any:
-    match path.suffix.lower():
-        case ".py":
-            return _read_script(path)
-        case ".pt2":
-            if find_spec("torch") is None:
-                raise UnsupportedError(f"{path} needs PyTorch: pip install 'treadle[torch]'")
-            return _read_program(path)
-    return _read_onnx(path)
+def _read_exported(path: Path) -> Any:
+    if find_spec("torch") is None:
+        raise UnsupportedError(f"{path} needs PyTorch: pip install 'treadle[torch]'")
+    return _read_program(path)
 
 
 def _read_script(path: Path) -> IRModule | BaseFunc:

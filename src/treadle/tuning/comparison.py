@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from treadle.dtype import DataType
@@ -39,7 +38,7 @@ def agree(actual: Iterable[Any], expected: Iterable[Any]) -> bool:
     def is_close(got: np.ndarray, wanted: np.ndarray) -> bool:
         if wanted.dtype.kind not in "fV" or not DataType(wanted.dtype).is_float:
             return np.array_equal(got, wanted)
-        precision = float(ml_dtypes.finfo(wanted.dtype).eps)  # type: ignore[no-untyped-call]
+        precision = float(DataType(wanted.dtype).finfo.eps)
         return difference(got, wanted) <= math.pow(precision, 0.55)
 
     return all(map(is_close, map(np.asarray, actual), map(np.asarray, expected)))

@@ -7,41 +7,58 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import TensorProto
 
 from treadle.errors import BadValueError
+from treadle.frontend.onnx.package import messages
+from treadle.frontend.onnx.wire import RawData, parse_apart
 
 
-def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
+def read_model(path: str | os.PathLike[str]) -> messages.ModelProto:
     """Read an ONNX file, and any weights that it keeps in files beside it."""
-    model = _read_structure(file := Path(path))
+    return _whole(*read_apart(Path(path)))
+
+
+def read_apart(file: Path) -> tuple[messages.ModelProto, RawData]:
+    """As `read_model`, but the bytes of the weights stay in the file, which is mapped."""
+    model, raw_data = _read_structure(file)
+    for position, tensor in enumerate(model.graph.initializer):
+        if _is_external(tensor):
+            raw_data[position] = memoryview(_take_data(tensor, file))
     for tensor in _external_tensors(model):
-        tensor.raw_data = _read_data(tensor, file)
-        tensor.data_location = TensorProto.DEFAULT
-        del tensor.external_data[:]
-    return model
+        tensor.raw_data = _take_data(tensor, file)
+    return model, raw_data
 
 
 def external_files(path: Path) -> list[str]:
     """The other files that a model needs, relative to its folder."""
-    return sorted({_location(tensor) for tensor in _external_tensors(_read_structure(path))})
+    return sorted({_location(tensor) for tensor in _external_tensors(_read_structure(path)[0])})
 
 
-def parse_model(content: bytes | memoryview, origin: str) -> onnx.ModelProto:
-    model, refusal = onnx.ModelProto(), f"{origin} is not an ONNX model, or is truncated"
+def parse_model(content: bytes | memoryview, origin: str) -> messages.ModelProto:
+    return _whole(*_parsed(memoryview(content), origin))
+
+
+def _whole(model: messages.ModelProto, raw_data: RawData) -> messages.ModelProto:
+    while raw_data:
+        position, data = raw_data.popitem()
+        model.graph.initializer[position].raw_data = bytes(data)
+    return model
+
+
+def _parsed(content: memoryview, origin: str) -> tuple[messages.ModelProto, RawData]:
+    refusal = f"{origin} is not an ONNX model, or is truncated"
     try:
-        model.ParseFromString(content)
+        model, raw_data = parse_apart(content)
     except DecodeError:
         raise BadValueError(refusal) from None
     # Protobuf accepts an empty file, and one that was cut between two fields.
     if not (model.HasField("graph") and model.opset_import):
         raise BadValueError(f"{refusal}: it lacks a graph or opset")
-    return model
+    return model, raw_data
 
 
-def _read_structure(file: Path) -> onnx.ModelProto:
+def _read_structure(file: Path) -> tuple[messages.ModelProto, RawData]:
     try:
         with file.open("rb") as stream:
             # A mapping saves a copy of the weights, but cannot be empty.
@@ -49,41 +66,53 @@ def _read_structure(file: Path) -> onnx.ModelProto:
             content = b"" if is_empty else mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise BadValueError(f"cannot read the model {file}: {error.strerror}") from None
-    return parse_model(memoryview(content), str(file))
+    return _parsed(memoryview(content), str(file))
 
 
-def _external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+def _is_external(tensor: messages.TensorProto) -> bool:
+    return tensor.data_location == messages.TensorProto.EXTERNAL
+
+
+def _external_tensors(model: messages.ModelProto) -> Iterator[messages.TensorProto]:
+    bodies: list[messages.GraphProto | messages.FunctionProto] = [model.graph, *model.functions]
     while bodies:
         body = bodies.pop()
         attributes = [attribute for node in body.node for attribute in node.attribute]
         bodies += [attribute.g for attribute in attributes if attribute.HasField("g")]
         tensors = [attribute.t for attribute in attributes if attribute.HasField("t")]
-        if isinstance(body, onnx.GraphProto):
+        if isinstance(body, messages.GraphProto):
             tensors += body.initializer
             tensors += [part for s in body.sparse_initializer for part in (s.values, s.indices)]
-        yield from (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
+        yield from filter(_is_external, tensors)
 
 
-def _entry(tensor: TensorProto, key: str, default: str) -> str:
+def _entry(tensor: messages.TensorProto, key: str, default: str) -> str:
     return next((str(entry.value) for entry in tensor.external_data if entry.key == key), default)
 
 
-def _refusal(tensor: TensorProto, reason: str) -> BadValueError:
+def _refusal(tensor: messages.TensorProto, reason: str) -> BadValueError:
     return BadValueError(
         f"cannot read the external data of the tensor {tensor.name!r} from "
         f"{_entry(tensor, 'location', '')!r}: {reason}"
     )
 
 
-def _location(tensor: TensorProto) -> str:
+def _location(tensor: messages.TensorProto) -> str:
     location = PurePath(os.path.normpath(_entry(tensor, "location", "")))
     if location.anchor or ".." in location.parts:
         raise _refusal(tensor, "it lies outside the model's folder")
     return location.as_posix()
 
 
-def _read_data(tensor: TensorProto, model: Path) -> bytes:
+def _take_data(tensor: messages.TensorProto, model: Path) -> bytes:
+    """The bytes of an external tensor, which then is one no longer."""
+    data = _read_data(tensor, model)
+    tensor.data_location = messages.TensorProto.DEFAULT
+    del tensor.external_data[:]
+    return data
+
+
+def _read_data(tensor: messages.TensorProto, model: Path) -> bytes:
     location = _location(tensor)
     try:
         # In the Hugging Face cache, the model and its weights are links into one other folder.

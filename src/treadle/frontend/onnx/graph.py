@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
-
-import onnx
 
 from treadle import relax
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.values import Item, Tensors, Value
 from treadle.frontend.onnx import operators  # noqa: F401 (fills the registry)
+from treadle.frontend.onnx.files import read_apart
+from treadle.frontend.onnx.package import messages
 from treadle.frontend.onnx.reading import check_text, read_initializers
 from treadle.frontend.onnx.schemas import opsets_of
 from treadle.frontend.onnx.signature import Extent, Signature
 from treadle.frontend.onnx.survey import refuse_unsupported
 from treadle.frontend.onnx.walk import Context, convert_nodes, function_key
+from treadle.frontend.onnx.wire import RawData
 from treadle.ir.module import IRModule
 
 
 def from_onnx(
-    model: onnx.ModelProto,
+    model: messages.ModelProto,
     shape_dict: Mapping[str, Sequence[Extent]] | None = None,
     dtype_dict: str | Mapping[str, str] | None = "float32",
     opset: int | None = None,
@@ -30,6 +32,7 @@ def from_onnx(
     sanitize_input_names: bool = True,
     *,
     dims: Mapping[str, int] | None = None,
+    raw_data: RawData | None = None,
 ) -> IRModule:
     """Convert a model to a module whose function `main` is one dataflow block.
 
@@ -37,8 +40,9 @@ def from_onnx(
     leaves out. `dims` pins named sizes; the others are symbolic. `opset` replaces the model's own.
     With `keep_params_in_input` the weights follow the inputs as parameters, and their values are
     the attribute `params`. The attributes `input_names` and `output_names` hold the model's names.
+    `raw_data` goes with a model from `read_apart`.
     """
-    if not isinstance(model, onnx.ModelProto):
+    if not isinstance(model, messages.ModelProto):
         raise BadTypeError(f"expected an onnx.ModelProto, not {type(model).__name__}")
     check_text(model)
     graph = model.graph
@@ -51,7 +55,7 @@ def from_onnx(
     refuse_unsupported(graph, context)
 
     known_as = _exported_linears(graph)
-    weights = read_initializers(graph).items()
+    weights = read_initializers(graph, raw_data).items()
     values = {name: Value.constant(array, known_as.get(name, name)) for name, array in weights}
     signature = Signature(dims or {}, sanitize_input_names)
     fed = [info for info in graph.input if info.name not in values]
@@ -81,6 +85,11 @@ def from_onnx(
     return mod
 
 
+def from_file(path: Path, dims: Mapping[str, int]) -> IRModule:
+    model, raw_data = read_apart(path)
+    return from_onnx(model, dims=dims, raw_data=raw_data)
+
+
 def _tensor_names(name: str, item: Item) -> list[str]:
     """A compiled model returns a sequence as its tensors."""
     return (
@@ -88,7 +97,7 @@ def _tensor_names(name: str, item: Item) -> list[str]:
     )
 
 
-def _exported_linears(graph: onnx.GraphProto) -> dict[str, str]:
+def _exported_linears(graph: messages.GraphProto) -> dict[str, str]:
     """PyTorch stores a `Linear`'s weight transposed and nameless, but names its node."""
     return {
         weight: ".".join([*node.name.split("/")[1:-1], "weight.T"])

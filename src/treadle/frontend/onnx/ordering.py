@@ -5,24 +5,23 @@ from __future__ import annotations
 import graphlib
 from collections.abc import Container, Iterable, Sequence
 
-import onnx
-
 from treadle.errors import BadValueError
+from treadle.frontend.onnx.package import messages
 
-Named = tuple[str, onnx.NodeProto]
+Named = tuple[str, messages.NodeProto]
 
 
-def named(nodes: Iterable[onnx.NodeProto]) -> list[Named]:
+def named(nodes: Iterable[messages.NodeProto]) -> list[Named]:
     """A node without a name is called after its operator and position."""
     return [(node.name or f"{node.op_type}_{i}", node) for i, node in enumerate(nodes)]
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
+def reads(node: messages.NodeProto) -> list[str]:
     inner = (name for a in node.attribute if a.HasField("g") for name in captures(a.g))
     return [name for name in (*node.input, *inner) if name]
 
 
-def captures(graph: onnx.GraphProto) -> list[str]:
+def captures(graph: messages.GraphProto) -> list[str]:
     """The names that a subgraph takes from the graphs around it."""
     own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
     own |= {sparse.values.name for sparse in graph.sparse_initializer}
@@ -31,7 +30,7 @@ def captures(graph: onnx.GraphProto) -> list[str]:
     return [name for name in dict.fromkeys(used) if name and name not in own]
 
 
-def ordered(nodes: Iterable[onnx.NodeProto], defined: Container[str]) -> list[Named]:
+def ordered(nodes: Iterable[messages.NodeProto], defined: Container[str]) -> list[Named]:
     """The nodes, each after those that it reads. They keep their order if that will do."""
     listed = named(nodes)
     writers: dict[str, int] = {}
@@ -61,5 +60,5 @@ def _sorted(nodes: Sequence[Named], sources: Sequence[Sequence[int]]) -> list[Na
     return [nodes[position] for position in order]
 
 
-def _refusal(name: str, node: onnx.NodeProto, reason: str) -> BadValueError:
+def _refusal(name: str, node: messages.NodeProto, reason: str) -> BadValueError:
     return BadValueError(f"node {name!r} ({node.op_type}): {reason}")

@@ -5,16 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import Message  # type: ignore[import-untyped]
 from numpy.typing import NDArray
-from onnx import TensorProto, external_data_helper, helper, numpy_helper
 
 from treadle.dtype import DataType
 from treadle.errors import BadValueError, UnsupportedError
+from treadle.frontend.onnx.package import messages
+from treadle.frontend.onnx.wire import RawData
+from treadle.ir.late import late
 
 DTYPES: dict[int, DataType] = {
-    TensorProto.DataType.Value(name): DataType(spelling)
+    messages.TensorProto.DataType.Value(name): DataType(spelling)
     for name, spelling in {
         "BOOL": "bool",
         "FLOAT16": "float16",
@@ -25,18 +26,22 @@ DTYPES: dict[int, DataType] = {
     }.items()
 }
 """The element types that can be imported, by ONNX's code for them."""
-_NAME = TensorProto.DESCRIPTOR.fields_by_name["name"]
+_NAME = messages.TensorProto.DESCRIPTOR.fields_by_name["name"]
 
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
+# These import all of onnx, so they are kept for the rare cases.
+_to_array = late("onnx.numpy_helper:to_array")
+_attribute_value = late("onnx.helper:get_attribute_value")
 
-def check_text(model: onnx.ModelProto) -> None:
+
+def check_text(model: messages.ModelProto) -> None:
     """Refuse a name that is not UTF-8, which protobuf would hand over as bytes."""
     waiting: list[Any] = [model.graph, *model.functions, *model.opset_import]
     while waiting:
         message = waiting.pop()
         # Listing a tensor's fields would copy its data.
-        is_tensor = isinstance(message, TensorProto)
+        is_tensor = isinstance(message, messages.TensorProto)
         for field, value in [(_NAME, message.name)] if is_tensor else message.ListFields():
             if field.name in ("doc_string", "metadata_props"):
                 continue
@@ -50,8 +55,8 @@ def check_text(model: onnx.ModelProto) -> None:
 
 def dtype_name(code: int) -> str:
     """What ONNX calls an element type."""
-    known = code in TensorProto.DataType.values()
-    return TensorProto.DataType.Name(code) if known else str(code)
+    known = code in messages.TensorProto.DataType.values()
+    return messages.TensorProto.DataType.Name(code) if known else str(code)
 
 
 def read_dtype(code: int) -> DataType:
@@ -60,21 +65,25 @@ def read_dtype(code: int) -> DataType:
     return DTYPES[code]
 
 
-def read_tensor(tensor: TensorProto) -> NDArray[Any]:
-    read_dtype(tensor.data_type)
-    if external_data_helper.uses_external_data(tensor):
+def read_tensor(tensor: messages.TensorProto, raw_data: memoryview | None = None) -> NDArray[Any]:
+    """`raw_data` stands for the tensor's own, and is copied."""
+    dtype = read_dtype(tensor.data_type).numpy
+    if tensor.data_location == messages.TensorProto.EXTERNAL:
         raise BadValueError(
             f"the data of the tensor {tensor.name!r} is in another file: give the model's path"
         )
     if min(tensor.dims, default=0) < 0:
         raise BadValueError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
     try:
-        return numpy_helper.to_array(tensor)
+        if raw_data is None and not tensor.HasField("raw_data"):
+            return _to_array(tensor)  # type: ignore[no-any-return]
+        content = tensor.raw_data if raw_data is None else np.array(raw_data).data.toreadonly()
+        return np.frombuffer(content, dtype).reshape(tensor.dims)
     except (ValueError, TypeError) as error:
         raise BadValueError(f"the tensor {tensor.name!r} is corrupt: {error}") from None
 
 
-def read_sparse(sparse: onnx.SparseTensorProto) -> NDArray[Any]:
+def read_sparse(sparse: messages.SparseTensorProto) -> NDArray[Any]:
     values, indices = read_tensor(sparse.values), read_tensor(sparse.indices)
     try:
         dense = np.zeros(sparse.dims, values.dtype)
@@ -85,18 +94,34 @@ def read_sparse(sparse: onnx.SparseTensorProto) -> NDArray[Any]:
     return dense
 
 
-def read_initializers(graph: onnx.GraphProto) -> dict[str, NDArray[Any]]:
-    dense = {tensor.name: read_tensor(tensor) for tensor in graph.initializer}
+def read_initializers(
+    graph: messages.GraphProto, raw_data: RawData | None = None
+) -> dict[str, NDArray[Any]]:
+    apart = raw_data or {}
+    dense = {x.name: read_tensor(x, apart.get(i)) for i, x in enumerate(graph.initializer)}
     return dense | {sparse.values.name: read_sparse(sparse) for sparse in graph.sparse_initializer}
 
 
-def read_attribute(attribute: onnx.AttributeProto) -> Any:
+def read_attribute(attribute: messages.AttributeProto) -> Any:
     """A number, a string, an array, or a list of numbers or strings."""
-    value = helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto):
-        return read_tensor(value)
-    if isinstance(value, onnx.SparseTensorProto):
-        return read_sparse(value)
-    if attribute.type == onnx.AttributeProto.STRINGS:
-        return [text.decode(errors="replace") for text in value]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    kinds = messages.AttributeProto
+    match attribute.type:
+        case _ if attribute.ref_attr_name:
+            pass
+        case kinds.INT:
+            return attribute.i
+        case kinds.FLOAT:
+            return attribute.f
+        case kinds.STRING:
+            return attribute.s.decode(errors="replace")
+        case kinds.INTS:
+            return list(attribute.ints)
+        case kinds.FLOATS:
+            return list(attribute.floats)
+        case kinds.STRINGS:
+            return [text.decode(errors="replace") for text in attribute.strings]
+        case kinds.TENSOR:
+            return read_tensor(attribute.t)
+        case kinds.SPARSE_TENSOR:
+            return read_sparse(attribute.sparse_tensor)
+    return _attribute_value(attribute)

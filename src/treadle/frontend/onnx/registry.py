@@ -19,7 +19,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from onnx import defs
+from treadle.frontend.onnx.package import native
+from treadle.frontend.onnx.schemas import Schema
 
 NEWEST_OPSET = 29
 """The converters follow the schemas up to this opset. A later schema may mean something else."""
@@ -61,14 +62,15 @@ def converts(op_type: str, since: int = 1, domain: str = "") -> Callable[[Conver
 
 
 @cache
-def find_schema(op_type: str, opset: int, domain: str = "") -> defs.OpSchema | None:
-    return defs.get_schema(op_type, opset, domain) if defs.has(op_type, opset, domain) else None
+def find_schema(op_type: str, opset: int, domain: str = "") -> Schema | None:
+    is_known = native.defs.has_schema(op_type, opset, domain)
+    return native.defs.get_schema(op_type, opset, domain) if is_known else None
 
 
 def find_converter(op_type: str, opset: int, domain: str = "") -> Converter | None:
     """The converter for what an operator means in this opset."""
     versions = CONVERTERS.get((domain, op_type), {})
-    if not defs.has(op_type, domain):  # one of ONNX Runtime's
+    if not native.defs.has_schema(op_type, domain):  # one of ONNX Runtime's
         return versions.get(1)
     schema = find_schema(op_type, opset, domain)
     if schema is None or schema.since_version > NEWEST_OPSET:

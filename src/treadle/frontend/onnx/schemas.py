@@ -7,21 +7,19 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
-import onnx
-from onnx import AttributeProto, defs, helper
-
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.frontend.building.values import Item, Tensors, Value
+from treadle.frontend.onnx.package import messages, native
 from treadle.frontend.onnx.reading import CODES
 from treadle.tir import IntImm
 
 Schema: TypeAlias = Any
-"""A `defs.OpSchema`, whose type stubs lack what concerns function bodies."""
+"""A `onnx.defs.OpSchema`, whose type stubs lack what concerns function bodies."""
 
-_OPTION = defs.OpSchema.FormalParameterOption
+_OPTION = native.defs.OpSchema.FormalParameterOption
 
 
-def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def opsets_of(imports: Iterable[messages.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in imports}
 
 
@@ -65,7 +63,7 @@ def attributes_of(schema: Schema) -> dict[str, Any]:
     return dict(schema.attributes)
 
 
-def check_node(schema: Schema, node: onnx.NodeProto, inputs: Sequence[Item]) -> None:
+def check_node(schema: Schema, node: messages.NodeProto, inputs: Sequence[Item]) -> None:
     for side, count, least, most in (
         ("inputs", len(inputs), schema.min_input, schema.max_input),
         ("outputs", len(node.output), schema.min_output, schema.max_output),
@@ -78,7 +76,7 @@ def check_node(schema: Schema, node: onnx.NodeProto, inputs: Sequence[Item]) -> 
         if declared.required and name not in given:
             raise BadValueError(f"the attribute `{name}` is missing")
         if name in given and given[name] != declared.type.value:
-            actual = AttributeProto.AttributeType.Name(given[name])
+            actual = messages.AttributeProto.AttributeType.Name(given[name])
             raise BadTypeError(f"the attribute `{name}` must be {declared.type.name}, not {actual}")
     _check_inputs(_inputs(schema), inputs)
 
@@ -105,8 +103,8 @@ def has_body(schema: Schema) -> bool:
 
 
 def function_body(
-    schema: Schema, opset: int, node: onnx.NodeProto, inputs: Sequence[Item]
-) -> onnx.FunctionProto:
+    schema: Schema, opset: int, node: messages.NodeProto, inputs: Sequence[Item]
+) -> messages.FunctionProto:
     """The operator in terms of others. Its attributes' defaults are the schema's."""
 
     def nearest(versions: Sequence[int]) -> int:
@@ -119,23 +117,29 @@ def function_body(
             text = schema.get_context_dependent_function_with_opset_version(
                 version, node.SerializeToString(), types
             )
-        except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+        except (RuntimeError, ValueError, native.shape_inference.InferenceError) as error:
             raise BadValueError(str(error)) from None
     else:
         text = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
     if not text:
         raise UnsupportedError("ONNX defines no function body for these inputs and attributes")
-    body = onnx.FunctionProto()
+    body = messages.FunctionProto()
     body.ParseFromString(text)
-    defaults = (attribute.default_value for attribute in attributes_of(schema).values())
-    body.attribute_proto.extend(default for default in defaults if default.type)
+    for attribute in attributes_of(schema).values():
+        if (default := messages.AttributeProto.FromString(attribute._default_value)).type:
+            body.attribute_proto.append(default)
     return body
 
 
-def _type_of(item: Item) -> onnx.TypeProto:
+def _type_of(item: Item) -> messages.TypeProto:
+    described = messages.TypeProto()
     if isinstance(item, Tensors):
-        return helper.make_sequence_type_proto(_type_of(item.values[0] if item.values else None))
-    if item is None:
-        return onnx.TypeProto()
-    shape = [extent.value if isinstance(extent, IntImm) else None for extent in item.shape]
-    return helper.make_tensor_type_proto(CODES[item.dtype], shape)
+        first = item.values[0] if item.values else None
+        described.sequence_type.elem_type.CopyFrom(_type_of(first))
+    elif item is not None:
+        described.tensor_type.elem_type = CODES[item.dtype]
+        described.tensor_type.shape.SetInParent()
+        for extent in item.shape:
+            known = extent.value if isinstance(extent, IntImm) else None
+            described.tensor_type.shape.dim.add(dim_value=known)
+    return described

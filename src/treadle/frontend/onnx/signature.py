@@ -6,12 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
-import onnx
-
 from treadle import relax, tir
 from treadle.dtype import DataType
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.frontend.building.naming import NamedSizes, refuse_unknown
+from treadle.frontend.onnx.package import messages
 from treadle.frontend.onnx.reading import read_dtype
 from treadle.ir.names import NameSupply
 
@@ -29,7 +28,7 @@ class Signature:
 
     def inputs(
         self,
-        inputs: Sequence[onnx.ValueInfoProto],
+        inputs: Sequence[messages.ValueInfoProto],
         shapes: Mapping[str, Sequence[Extent]],
         dtypes: str | Mapping[str, str],
     ) -> dict[str, relax.Var]:
@@ -61,7 +60,7 @@ class Signature:
         return self._sizes(extent) if isinstance(extent, str) else tir.index(extent)
 
 
-def _declared_shape(info: onnx.ValueInfoProto) -> Sequence[Extent]:
+def _declared_shape(info: messages.ValueInfoProto) -> Sequence[Extent]:
     kind = info.type.WhichOneof("value")
     if kind not in (None, "tensor_type"):
         raise UnsupportedError(f"the input {info.name!r} must be a tensor, but has {kind}")

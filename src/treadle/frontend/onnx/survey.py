@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-import onnx
-from onnx import AttributeProto, defs
-
 from treadle.errors import UnsupportedError
 from treadle.frontend.building.refusal import refuse
 from treadle.frontend.onnx.ordering import named
+from treadle.frontend.onnx.package import messages, native
 from treadle.frontend.onnx.reading import DTYPES, dtype_name, read_attribute
 from treadle.frontend.onnx.registry import find_converter, find_schema
 from treadle.frontend.onnx.schemas import attributes_of, domain_of, has_body, opsets_of
@@ -21,8 +19,8 @@ from treadle.ir.traversal import Steps, trampoline
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "output_type")
 
 
-def refuse_unsupported(graph: onnx.GraphProto, context: Context) -> None:
-    opset, newest = context.opsets.get("", 1), defs.onnx_opset_version()
+def refuse_unsupported(graph: messages.GraphProto, context: Context) -> None:
+    opset, newest = context.opsets.get("", 1), native.defs.schema_version_map()[""][1]
     if not 1 <= opset <= newest:
         raise UnsupportedError(f"the model uses opset {opset}; the onnx package has 1 to {newest}")
     limits.NODES.check(trampoline(_expanded(graph.node, context, {})), "the model")
@@ -36,7 +34,7 @@ def refuse_unsupported(graph: onnx.GraphProto, context: Context) -> None:
 
 
 def _expanded(
-    nodes: Iterable[onnx.NodeProto], context: Context, known: dict[FunctionKey, int]
+    nodes: Iterable[messages.NodeProto], context: Context, known: dict[FunctionKey, int]
 ) -> Steps[int]:
     """How many nodes there are once each call of a local function is replaced by its body."""
     count = 0
@@ -54,11 +52,11 @@ def _expanded(
 class _Survey:
     def __init__(self, context: Context) -> None:
         self.missing: dict[str, list[str]] = defaultdict(list)
-        self.called: list[onnx.FunctionProto] = []
+        self.called: list[messages.FunctionProto] = []
         """The local functions that are in use, and yet to be surveyed."""
         self._functions, self._unseen = context.functions, set(context.functions)
 
-    def graph(self, graph: onnx.GraphProto, opsets: Mapping[str, int], prefix: str) -> None:
+    def graph(self, graph: messages.GraphProto, opsets: Mapping[str, int], prefix: str) -> None:
         codes = {info.name: info.type.tensor_type.elem_type for info in graph.input}
         tensors = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
         for name, code in (codes | {tensor.name: tensor.data_type for tensor in tensors}).items():
@@ -66,7 +64,7 @@ class _Survey:
         self.nodes(graph.node, opsets, prefix)
 
     def nodes(
-        self, nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int], prefix: str
+        self, nodes: Iterable[messages.NodeProto], opsets: Mapping[str, int], prefix: str
     ) -> None:
         for own_name, node in named(nodes):
             name, key = prefix + own_name, function_key(node)
@@ -81,7 +79,7 @@ class _Survey:
                 elif attribute.HasField("t"):
                     self._element_type(attribute.t.data_type, name)
 
-    def _operator(self, name: str, node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
+    def _operator(self, name: str, node: messages.NodeProto, opsets: Mapping[str, int]) -> None:
         domain = domain_of(node.domain)
         identity = node.op_type, opsets.get(domain, 1), domain
         converter, schema = find_converter(*identity), find_schema(*identity)
@@ -96,7 +94,7 @@ class _Survey:
                 self.missing[f"attribute {key} of {title}"].append(name)
             elif attribute.ref_attr_name:
                 continue
-            elif key in _DTYPE_ATTRIBUTES and attribute.type == AttributeProto.INT:
+            elif key in _DTYPE_ATTRIBUTES and attribute.type == messages.AttributeProto.INT:
                 self._element_type(attribute.i, name)
             elif converter and key in converter.choices:
                 value = read_attribute(attribute)

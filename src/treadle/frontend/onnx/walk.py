@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import onnx
-
 from treadle.errors import BadValueError, Error, UnsupportedError
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.values import Item, Tensors, Value
 from treadle.frontend.onnx import schemas
 from treadle.frontend.onnx.ordering import captures, ordered
+from treadle.frontend.onnx.package import messages
 from treadle.frontend.onnx.reading import read_attribute, read_initializers
 from treadle.frontend.onnx.registry import Converter, find_converter, find_schema
 from treadle.ir.span import SourceName, Span
@@ -23,8 +22,8 @@ _DEEPEST = 40
 FunctionKey = tuple[str, str, str]
 
 
-def function_key(named: onnx.NodeProto | onnx.FunctionProto) -> FunctionKey:
-    name = named.op_type if isinstance(named, onnx.NodeProto) else named.name
+def function_key(named: messages.NodeProto | messages.FunctionProto) -> FunctionKey:
+    name = named.op_type if isinstance(named, messages.NodeProto) else named.name
     return schemas.domain_of(named.domain), name, named.overload
 
 
@@ -33,8 +32,8 @@ class Context:
     """What gives nodes their meaning, where they stand."""
 
     opsets: Mapping[str, int]
-    functions: Mapping[FunctionKey, onnx.FunctionProto]
-    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    functions: Mapping[FunctionKey, messages.FunctionProto]
+    attributes: Mapping[str, messages.AttributeProto] = field(default_factory=dict)
     """Those of the call of the enclosing function, to which nodes may refer."""
     path: Sequence[str] = ()
     """The names of the nodes that this lies within."""
@@ -51,7 +50,7 @@ class Context:
 class Subgraph:
     """An attribute that is a graph. `captured` holds what it reads of the graphs around it."""
 
-    graph: onnx.GraphProto
+    graph: messages.GraphProto
     context: Context
     captured: Mapping[str, Item]
 
@@ -83,7 +82,7 @@ class Subgraph:
 
 def convert_nodes(
     b: Builder,
-    nodes: Iterable[onnx.NodeProto],
+    nodes: Iterable[messages.NodeProto],
     values: dict[str, Item],
     outputs: Sequence[str],
     context: Context,
@@ -108,11 +107,11 @@ def convert_nodes(
     return [values[output] for output in outputs]
 
 
-def _resolved(node: onnx.NodeProto, context: Context) -> onnx.NodeProto:
+def _resolved(node: messages.NodeProto, context: Context) -> messages.NodeProto:
     """The node with the values of the attributes that it refers to, less those that have none."""
     if not any(attribute.ref_attr_name for attribute in node.attribute):
         return node
-    copy = onnx.NodeProto()
+    copy = messages.NodeProto()
     copy.CopyFrom(node)
     del copy.attribute[:]
     for own in node.attribute:
@@ -124,7 +123,7 @@ def _resolved(node: onnx.NodeProto, context: Context) -> onnx.NodeProto:
 
 
 def _convert(
-    b: Builder, name: str, node: onnx.NodeProto, values: Mapping[str, Item], context: Context
+    b: Builder, name: str, node: messages.NodeProto, values: Mapping[str, Item], context: Context
 ) -> Sequence[Item]:
     inputs = [values[read] if read else None for read in node.input]
     if (function := context.functions.get(function_key(node))) and not context.is_standard:
@@ -137,7 +136,7 @@ def _convert(
     if converter := find_converter(node.op_type, opset, domain):
         attributes: dict[str, Any] = {}
         for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
+            if attribute.type == messages.AttributeProto.GRAPH:
                 captured = {read: values[read] for read in captures(attribute.g)}
                 attributes[attribute.name] = Subgraph(attribute.g, context.within(name), captured)
             else:
@@ -168,8 +167,8 @@ def _check_fit(converter: Converter, inputs: Sequence[Item], attributes: dict[st
 
 def _call(
     b: Builder,
-    function: onnx.FunctionProto,
-    node: onnx.NodeProto,
+    function: messages.FunctionProto,
+    node: messages.NodeProto,
     inputs: Sequence[Item],
     context: Context,
 ) -> list[Item]:
