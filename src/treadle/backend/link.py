@@ -25,11 +25,13 @@ def link(
     cpu: Cpu,
     report: Callable[[int, int], None] | None = None,
     caller: Caller = KernelCall.statement,
+    schedule: Callable[[IRModule], IRModule] = lambda mod: mod,
 ) -> Executable:
     """Build an executable. `report(done, total)` is called as the kernels are compiled.
 
     Every Relax function can be called, and each kernel that has a `global_symbol` or is in a module
-    of kernels alone.
+    of kernels alone. `schedule` gets each kernel just before it is lowered, while LLVM works on the
+    earlier ones, and must keep its signature.
     """
     assembly = Assembly(mod, caller)
     kernels, drivers = assembly.kernels, assembly.drivers
@@ -48,10 +50,11 @@ def link(
     def emitted(name: str) -> Unit:
         if report is not None:
             report(len(texts), len(kernels))
-        texts.append(emit_module({name: _LOWER(IRModule({name: kernels[name]}))[name]}, cpu))
+        lowered = _LOWER(schedule(IRModule({name: kernels[name]})))
+        texts.append(emit_module({name: lowered[name]}, cpu))
         return texts[-1]
 
-    objects += compile_all(map(emitted, kernels), cpu)
+    objects += compile_all(map(emitted, kernels), cpu, len(kernels))
     return Executable(
         cpu.triple,
         sorted(cpu.features),

@@ -14,7 +14,7 @@ from treadle.driver.progress import report
 from treadle.errors import BadTypeError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.module import IRModule
-from treadle.ir.transform import Pass, Sequential
+from treadle.ir.transform import Pass, PassContext, Sequential
 from treadle.runtime.executable import Executable
 from treadle.target import Cpu, Target
 
@@ -44,8 +44,11 @@ def build(
     declared = (f.attrs["target"] for f in mod.functions.values() if "target" in f.attrs)
     chosen = Target(target or Target.current() or next(declared, "cpu"))
     cpu = Cpu.of(chosen)
-    mod = optimised(mod, chosen, [*build_passes(cpu, pipeline), *kernel_passes])
-    return link(mod, cpu, partial(report, "Generating code"))
+    *early, schedule = passes = build_passes(cpu, pipeline)
+    progress = partial(report, "Generating code")
+    if kernel_passes or PassContext.current().instruments:  # these see all kernels scheduled
+        return link(optimised(mod, chosen, [*passes, *kernel_passes]), cpu, progress)
+    return link(optimised(mod, chosen, early), cpu, progress, schedule=Sequential([schedule]))
 
 
 def optimised(

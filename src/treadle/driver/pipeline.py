@@ -8,6 +8,7 @@ from typing import Any
 from treadle import autoschedule, passes
 from treadle.driver.tuned import ApplyTunedSchedules
 from treadle.errors import BadTypeError, BadValueError
+from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.ir.names import NameSupply
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequential
@@ -15,11 +16,14 @@ from treadle.passes.narrowing import NarrowToUses
 from treadle.passes.python_calls import KeepPythonCalls
 from treadle.passes.symbols import ExposeEntryPoints
 from treadle.target import Cpu, Target
-from treadle.tuning.passes import MetaScheduleApplyDatabase, MetaScheduleTuneIRMod
 
 _Factory = Callable[..., Pass]
 _PIPELINES: dict[str, _Factory] = {}
 _DEFAULT = ("default", "default_build")
+
+# The search, and the printer that it uses, are no part of a plain build.
+_tune = late("treadle.tuning.passes:MetaScheduleTuneIRMod")
+_apply_database = late("treadle.tuning.passes:MetaScheduleApplyDatabase")
 
 
 def default_passes(cpu: Cpu) -> list[Pass]:
@@ -63,7 +67,10 @@ def _schedule_passes(cpu: Cpu) -> list[Pass]:
 
 
 def build_passes(cpu: Cpu, pipeline: Pass | str | None = "default") -> list[Pass]:
-    """The passes of a build. Another pipeline, or none, is followed by what the back end needs."""
+    """The passes of a build. Another pipeline, or none, is followed by what the back end needs.
+
+    The last gives each kernel its default schedule.
+    """
     if pipeline in _DEFAULT:
         return default_passes(cpu)
     if not isinstance(pipeline, Pass | str | None):
@@ -136,8 +143,8 @@ def static_shape_tuning_pipeline(
     max_trials_per_task: int | None = None,
 ) -> Pass:
     """A build's graph passes, which always pack constant weights; then tuning, and its traces."""
-    tune = MetaScheduleTuneIRMod(None, work_dir, total_trials, max_trials_per_task)
-    steps = [*legalize_passes(target), tune, MetaScheduleApplyDatabase(work_dir)]
+    tune = _tune(None, work_dir, total_trials, max_trials_per_task)
+    steps = [*legalize_passes(target), tune, _apply_database(work_dir)]
 
     def run(mod: IRModule, ctx: PassContext) -> IRModule:
         with Target(target):

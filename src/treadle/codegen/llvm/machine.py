@@ -20,7 +20,9 @@ from treadle.runtime.native import uninterrupted
 from treadle.target import Cpu
 
 _LINES_FOR_A_WORKER = 4000
-"""LLVM takes about as long over this much IR as a worker takes to start."""
+"""LLVM takes about as long over this much IR as workers take to start."""
+_LINES_FOR_A_UNIT = 100
+"""And as long over this much as it takes to set up for a unit."""
 _MOST_WORKERS = 4
 """More would wait for the one Python thread that lowers the kernels."""
 
@@ -36,12 +38,15 @@ def compile_ir(unit: Unit, cpu: Cpu, level: int | None = None) -> bytes:
         raise InternalError(f"Treadle generated invalid LLVM IR: {error}") from None
 
 
-def compile_all(units: Iterable[Unit], cpu: Cpu) -> Iterator[bytes]:
-    """`compile_ir` of each. Once the job proves large, workers compile while more are made."""
+def compile_all(units: Iterable[Unit], cpu: Cpu, count: int = 0) -> Iterator[bytes]:
+    """`compile_ir` of each. Once the job looks large, workers compile while more are made.
+
+    `count`, if it is known, says how many units will come, so that the first can show that.
+    """
     waiting, lines, cores = iter(units), 0, host.usable_cores()
-    for unit in waiting:
-        lines += unit.text.count("\n")
-        if lines > _LINES_FOR_A_WORKER and cores > 1:
+    for seen, unit in enumerate(waiting, 1):
+        lines += _LINES_FOR_A_UNIT + unit.text.count("\n")
+        if lines * max(count / seen, 1) > _LINES_FOR_A_WORKER and cores > 1:
             yield from _in_workers(chain([unit], waiting), cpu, min(cores, _MOST_WORKERS))
         else:
             yield compile_ir(unit, cpu)
