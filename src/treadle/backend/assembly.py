@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 
 from treadle import tir
 from treadle.analysis.effects import written_pointers
+from treadle.backend.places import Places
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.ir.names import NameSupply
 from treadle.ir.span import Span
 from treadle.lowering.calls import connect_kernels
+from treadle.relax.struct_info import StructInfo
 from treadle.runtime.program import Routine, Stretch
+from treadle.target.gpu import Gpu
 from treadle.tir import PrimFunc
 
 
@@ -40,8 +43,10 @@ Caller = Callable[[KernelCall], tir.Stmt]
 
 
 class Assembly:
-    def __init__(self, mod: IRModule, caller: Caller = KernelCall.statement) -> None:
-        self.mod, self.caller = mod, caller
+    def __init__(
+        self, mod: IRModule, caller: Caller = KernelCall.statement, gpu: Gpu | None = None
+    ) -> None:
+        self.mod, self.caller, self.places = mod, caller, Places(gpu)
         given = {var.name_hint: f for var, f in mod.functions_items() if isinstance(f, PrimFunc)}
         self.kernels = connect_kernels(given)
         self.returning = {
@@ -68,6 +73,9 @@ class Assembly:
             self._routine_names[var.name_hint] = name
             self.wanted.append((name, var))
         return self._routine_names[var.name_hint]
+
+    def place_of_kernel(self, name: str, *infos: StructInfo) -> str:
+        return self.places.of_kernel(name, self.kernels[name], name in self.returning, *infos)
 
     def local_name(self, hint: str) -> str:
         return self._names.fresh_name(hint)

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from treadle import tir
 from treadle.backend.assembly import Assembly
 from treadle.backend.sizes import described
-from treadle.backend.stretch import Leaf, ShapeValue, StretchBuilder, TensorValue
+from treadle.backend.stretch import StretchBuilder
+from treadle.backend.values import Leaf, ShapeValue, TensorValue
 from treadle.dtype import INT64, DataType
 from treadle.errors import UnsupportedError
 from treadle.relax.struct_info import (
@@ -185,6 +186,12 @@ class Code:
             for size in run.builder.sizes.values:
                 self._sizes.setdefault(size, _Home(run))
             self._open = None
+
+    def work_on(self, place: str) -> None:
+        """Have a stretch open whose work is in this place."""
+        if self.stretch.place not in (None, place):
+            self._close()
+        self.stretch.place = place
 
     def knows(self, size: tir.Var) -> bool:
         return size in self._sizes or (self._open is not None and size in self.stretch.sizes.values)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from treadle import tir
 from treadle.backend.assembly import Assembly
+from treadle.backend.places import CPU
 from treadle.backend.stretch import StretchBuilder
 from treadle.runtime.program import Instruction, Routine, ValueSpec
 
@@ -13,6 +14,9 @@ from treadle.runtime.program import Instruction, Routine, ValueSpec
 def add_kernel_entry(name: str, kernel_name: str, assembly: Assembly) -> None:
     kernel, returns = assembly.kernels[kernel_name], kernel_name in assembly.returning
     builder, operands = StretchBuilder(name, assembly), []
+    builder.place = assembly.place_of_kernel(kernel_name)
+    # A kernel that a build for a GPU leaves on the CPU takes its tensors from either.
+    place = "" if builder.place == CPU and assembly.places.default else builder.place
     params = kernel.params[: -1 if returns else None]
     for param in params:
         buffer = kernel.buffer_map.get(param)
@@ -36,7 +40,10 @@ def add_kernel_entry(name: str, kernel_name: str, assembly: Assembly) -> None:
         names,
         len(operands),
         (Instruction("run", inputs, results, (number,)), Instruction("return", results)),
-        tuple(replace(spec, name=n) for spec, n in zip(stretch.inputs, names, strict=True)),
+        tuple(
+            replace(spec, name=n, device=place)
+            for spec, n in zip(stretch.inputs, names, strict=True)
+        ),
         tuple(ValueSpec("result", spec.dtype, (), "scalar") for spec in stretch.outputs),
         list(inputs),
         0 if returns else None,

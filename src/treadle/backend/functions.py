@@ -13,7 +13,7 @@ from treadle.backend.code import Code, Held, Value, Weight
 from treadle.backend.kernels import KernelCaller, origin
 from treadle.backend.matching import Matcher
 from treadle.backend.sizes import literal
-from treadle.backend.stretch import ShapeValue
+from treadle.backend.values import ShapeValue
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import VDevice
@@ -26,9 +26,11 @@ from treadle.relax.struct_info import PrimStructInfo, TupleStructInfo
 from treadle.relax.subtyping import is_base_of
 from treadle.relax.usage import defined_sizes, free_sizes, free_vars
 from treadle.runtime.builtins import CALL_PY_FUNC
+from treadle.runtime.gpu.program import MOVE
 from treadle.runtime.primitives import PRIMITIVES
 from treadle.runtime.program import Routine
 from treadle.target import Cpu, Target
+from treadle.target.gpu import Gpu
 
 
 def add_function(name: str, func: rx.Function, assembly: Assembly) -> None:
@@ -61,8 +63,9 @@ class _Reader:
             )
         self._matcher.settle()
         self._return(func.body)
-        inputs, input_layout = signature.inputs(names, [value.info for value in held])
-        outputs, output_layout = signature.outputs(func)
+        places = self._assembly.places
+        inputs, input_layout = signature.inputs(names, [value.info for value in held], places)
+        outputs, output_layout = signature.outputs(func, places)
         self._assembly.routines[self._name] = Routine(
             tuple(names),
             code.registers,
@@ -238,13 +241,19 @@ class _Reader:
             case core.MakeClosure():
                 return self._closure(args[0], self._fields(args[1]))
             case builtin.ToVDevice(dst_vdevice=VDevice(target=Target() as target)):
-                Cpu.of(target)  # which refuses any other device
-                return self._evaluate(args[0])
+                if Gpu.of(target) is None:
+                    Cpu.of(target)  # which refuses any other device
+                return self._moved(args[0], call)
             case builtin.Placement():
                 return self._evaluate(args[0])
             case memory.Release():  # a register is emptied when it is last read
                 return []
         return self._operator(operator, call)
+
+    def _moved(self, data: rx.Expr, call: rx.Call) -> Value:
+        source, target = (self._assembly.places.of(x.struct_info) for x in (data, call))
+        value = self._evaluate(data)
+        return value if source == target else self._code.emit(MOVE, [value], target)
 
     def _operator(self, operator: Operator, call: rx.Call) -> Value:
         code, kernels, name = self._code, self._kernels, operator.op.name

@@ -8,7 +8,7 @@ from dataclasses import replace
 from treadle import tir
 from treadle.backend.assembly import Assembly
 from treadle.backend.code import Code, Computed, Held, Value, Weight, is_native
-from treadle.backend.stretch import ShapeValue, TensorValue
+from treadle.backend.values import ShapeValue, TensorValue
 from treadle.errors import BadTypeError, UnsupportedError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.span import Span, source_names
@@ -64,11 +64,17 @@ class KernelCaller:
 
     def allocate(self, call: rx.Call) -> tuple[Value, list[Value]]:
         """New storage for the result of a call: as that result, and as a flat list."""
+        self._code.work_on(self._assembly.places.of(call.struct_info))
+        return self._results(call)
+
+    def _results(self, call: rx.Call) -> tuple[Value, list[Value]]:
         result = self._allocated(call.struct_info, self._what(call))
         return result, list(self._flat(result))
 
     def view(self, call: rx.Call) -> Value:
-        source, what = self._code.leaf(self._evaluate(call.args[0])), self._what(call)
+        data = self._evaluate(call.args[0])
+        self._code.work_on(self._assembly.places.of(call.struct_info))
+        source, what = self._code.leaf(data), self._what(call)
         assert isinstance(source, TensorValue)
         view = replace(source, extents=self._result_extents(call.struct_info, what))
         sizes = self._code.stretch.sizes
@@ -78,6 +84,7 @@ class KernelCaller:
 
     def call(self, call: rx.Call, inputs: list[Value]) -> Value:
         """A `call_tir`, whose outputs are new unless it is in place."""
+        self._work_for(call.args[0], call)
         info = call.struct_info
         if isinstance(call.attrs, CallTIRInplace):
             inputs, indices = list(inputs), call.attrs.inplace_indices
@@ -92,10 +99,15 @@ class KernelCaller:
             outputs = [result for index, result in zip(indices, results, strict=True) if index < 0]
             result = results if isinstance(info, TupleStructInfo) else results[0]
         else:
-            result, outputs = self.allocate(call)
+            result, outputs = self._results(call)
         sizes = self.extents(self._evaluate(call.args[2])) if len(call.args) > 2 else []
         self.call_directly(call.args[0], [*inputs, *outputs, *sizes], call)
         return result
+
+    def _work_for(self, callee: rx.Expr, call: rx.Call) -> None:
+        assert isinstance(callee, GlobalVar)
+        infos = call.struct_info, *(arg.struct_info for arg in call.args if arg is not callee)
+        self._code.work_on(self._assembly.place_of_kernel(callee.name_hint, *infos))
 
     def _writable(self, value: Value) -> Value:
         tensor = self._code.leaf(value)
@@ -108,7 +120,9 @@ class KernelCaller:
         """Call a kernel on all of its arguments, for its effect."""
         if not (isinstance(callee, GlobalVar) and self.runs_natively(callee)):
             raise UnsupportedError(f"{self._name} must name a PrimFunc here, not {callee}")
-        operands = list(map(self._code.leaf, self._flat(arguments)))
+        flat = list(self._flat(arguments))
+        self._work_for(callee, call)
+        operands = list(map(self._code.leaf, flat))
         inputs = dict.fromkeys(x.storage.input_name for x in operands if isinstance(x, TensorValue))
         reading = ", ".join(repr(name) for name in inputs if name)
         where = f"{origin(call.span) or callee.name_hint}{reading and f', reading input {reading}'}"

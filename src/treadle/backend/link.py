@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from treadle.backend.assembly import Assembly, Caller, KernelCall
+from treadle.backend.device_code import DeviceSources
 from treadle.backend.entries import add_kernel_entry
 from treadle.backend.functions import add_function
 from treadle.codegen.llvm import compile_all, compile_ir, emit_module, pool_object, renderer
@@ -14,10 +17,9 @@ from treadle.lowering import lower
 from treadle.relax.expr import Function
 from treadle.runtime.executable import Executable
 from treadle.target import Cpu
+from treadle.target.gpu import Gpu
+from treadle.tir import PrimFunc
 from treadle.tir.function import prim_func_pass
-
-_LOWER = prim_func_pass(lambda func, mod, ctx: lower(func), name="tir.Lower")
-"""Lowering runs as a pass, so that instruments see each kernel before and after it."""
 
 
 def link(
@@ -25,15 +27,17 @@ def link(
     cpu: Cpu,
     report: Callable[[int, int], None] | None = None,
     caller: Caller = KernelCall.statement,
+    gpu: Gpu | None = None,
     schedule: Callable[[IRModule], IRModule] = lambda mod: mod,
 ) -> Executable:
     """Build an executable. `report(done, total)` is called as the kernels are compiled.
 
     Every Relax function can be called, and each kernel that has a `global_symbol` or is in a module
-    of kernels alone. `schedule` gets each kernel just before it is lowered, while LLVM works on the
-    earlier ones, and must keep its signature.
+    of kernels alone. With `gpu`, that is where the kernels run unless they name another device.
+    `schedule` gets each kernel just before it is lowered, while LLVM works on the earlier ones, and
+    must keep its signature.
     """
-    assembly = Assembly(mod, caller)
+    assembly = Assembly(mod, caller, gpu)
     kernels, drivers = assembly.kernels, assembly.drivers
     for var, func in mod.functions_items():
         is_public = "global_symbol" in func.attrs or len(kernels) == len(mod.functions)
@@ -46,11 +50,14 @@ def link(
             add_kernel_entry(name, var.name_hint, assembly)
     objects = [compile_ir(emit_module(drivers, cpu), cpu, level=0)]
     texts: list[Unit] = []
+    places, sources = assembly.places, DeviceSources()
 
     def emitted(name: str) -> Unit:
         if report is not None:
             report(len(texts), len(kernels))
-        lowered = _LOWER(schedule(IRModule({name: kernels[name]})))
+        own = places.gpu_for(name, kernels[name], name in assembly.returning)
+        step = lower if own is None else partial(sources.lower, name, gpu=own)
+        lowered = _as_pass(step)(schedule(IRModule({name: kernels[name]})))
         texts.append(emit_module({name: lowered[name]}, cpu))
         return texts[-1]
 
@@ -64,4 +71,10 @@ def link(
         assembly.routines,
         assembly.constants,
         renderer(texts, cpu),
+        sources.compiled(places.gpus.values()),
     )
+
+
+def _as_pass(step: Callable[[PrimFunc], PrimFunc]) -> Any:
+    """Lowering runs as a pass, so that instruments see each kernel before and after it."""
+    return prim_func_pass(lambda func, mod, ctx: step(func), name="tir.Lower")

@@ -21,7 +21,7 @@ from treadle.backend.code import (
     form,
     is_native,
 )
-from treadle.backend.stretch import ShapeValue
+from treadle.backend.values import ShapeValue
 from treadle.dtype import DataType
 from treadle.relax import expr as rx
 from treadle.relax.struct_info import (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.backend.code import declared_extents, form
+from treadle.backend.places import CPU, Places
 from treadle.backend.sizes import described
 from treadle.ir.names import NameSupply
 from treadle.relax.expr import Function
@@ -14,28 +15,28 @@ from treadle.runtime.program import UNKNOWN_EXTENT, UNKNOWN_RANK, Layout, ValueS
 
 
 def inputs(
-    names: Sequence[str], infos: Sequence[StructInfo]
+    names: Sequence[str], infos: Sequence[StructInfo], places: Places
 ) -> tuple[tuple[ValueSpec, ...], list[Layout]]:
     specs: list[ValueSpec] = []
 
     def add(name: str, info: StructInfo) -> Layout:
         if isinstance(info, TupleStructInfo):
             return [add(f"{name}[{i}]", field) for i, field in enumerate(info.fields)]
-        specs.append(_spec(name, info))
+        specs.append(_spec(name, info, places))
         return len(specs) - 1
 
     layout = list(map(add, names, infos))
     return tuple(specs), layout
 
 
-def outputs(func: Function) -> tuple[tuple[ValueSpec, ...], Layout]:
+def outputs(func: Function, places: Places) -> tuple[tuple[ValueSpec, ...], Layout]:
     given, supply = iter(func.attrs.get("output_names") or ()), NameSupply()
     specs: list[ValueSpec] = []
 
     def add(info: StructInfo) -> Layout:
         if isinstance(info, TupleStructInfo):
             return list(map(add, info.fields))
-        specs.append(_spec(supply.fresh_name(next(given, "output")), info))
+        specs.append(_spec(supply.fresh_name(next(given, "output")), info, places))
         return len(specs) - 1
 
     # The body may name sizes that the signature cannot.
@@ -44,9 +45,10 @@ def outputs(func: Function) -> tuple[tuple[ValueSpec, ...], Layout]:
     return tuple(specs), layout
 
 
-def _spec(name: str, info: StructInfo) -> ValueSpec:
+def _spec(name: str, info: StructInfo, places: Places) -> ValueSpec:
     kind, dtype, ndim = form(info)
+    place = places.of(info) if kind == "tensor" else "" if places.default else CPU
     if ndim < 0:
-        return ValueSpec(name, str(dtype), () if kind == "object" else (UNKNOWN_RANK,), kind)
+        return ValueSpec(name, str(dtype), () if kind == "object" else (UNKNOWN_RANK,), kind, place)
     shape = tuple(map(described, declared_extents(info) or ())) or (UNKNOWN_EXTENT,) * ndim
-    return ValueSpec(name, str(dtype), shape, kind)
+    return ValueSpec(name, str(dtype), shape, kind, place)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,51 +10,23 @@ from numpy.typing import NDArray
 from treadle import tir
 from treadle.backend.assembly import Assembly, KernelCall
 from treadle.backend.memory import Lifetime, plan_arena
+from treadle.backend.places import CPU
 from treadle.backend.sizes import Sizes, described
+from treadle.backend.values import Leaf, ShapeValue, Storage, TensorValue, operand_claims
 from treadle.codegen.llvm.calls import kernel_symbol
 from treadle.codegen.llvm.statements import WHERE
-from treadle.dtype import HANDLE, INT64, DataType
+from treadle.dtype import HANDLE, INT64, VOID, DataType
 from treadle.errors import BadTypeError
+from treadle.ir.expr import Op
 from treadle.ir.span import Span
 from treadle.lowering import size_parameters
+from treadle.lowering.builtins import lower_builtins
 from treadle.lowering.checking import is_checking, poison
+from treadle.runtime.gpu.program import COPY, MARK
 from treadle.runtime.program import Kind, Stretch, ValueSpec
 from treadle.tir import PrimExpr, PrimFunc, Stmt, Var, builtin
 
-
-@dataclass(eq=False)
-class Storage:
-    """Memory that tensors view. It lies in the arena for as long as `address` is None."""
-
-    address: PrimExpr | None = None
-    life: Lifetime | None = None
-    input: int | None = None
-    """The position of the input that this is."""
-    input_name: str = ""
-    """The parameter of the function that this is, for errors to name."""
-    is_constant: bool = False
-    is_written: bool = False
-    pointer: Var = field(default_factory=lambda: Var("data", HANDLE))
-
-
-@dataclass(frozen=True, eq=False)
-class TensorValue:
-    storage: Storage
-    extents: Sequence[PrimExpr]
-    dtype: DataType
-
-    @property
-    def size(self) -> PrimExpr:
-        """In bytes."""
-        return math.prod(self.extents, start=tir.index(self.dtype.itemsize))
-
-
-@dataclass(frozen=True, eq=False)
-class ShapeValue:
-    extents: Sequence[PrimExpr]
-
-
-Leaf = TensorValue | ShapeValue | PrimExpr
+_CALL_PACKED = Op.get("tir.tvm_call_packed")
 
 
 class StretchBuilder:
@@ -69,6 +39,8 @@ class StretchBuilder:
         self, name: str, assembly: Assembly, inherit: Callable[[Var], None] = lambda size: None
     ) -> None:
         self.sizes = Sizes(inherit)
+        self.place: str | None = None
+        """Where its kernels run and its outputs lie. That is open until it has work."""
         self._name, self._assembly = name, assembly
         self._tables = {
             table: tir.decl_buffer([tir.index(0)], dtype, table)
@@ -136,8 +108,16 @@ class StretchBuilder:
         return tensor
 
     def _copy(self, source: TensorValue, target: PrimExpr) -> None:
-        copy = builtin.call_extern(HANDLE, "memcpy", target, source.storage.pointer, source.size)
-        self._steps.append(tir.Evaluate(copy))
+        source.storage.is_used, arguments = True, (target, source.storage.pointer, source.size)
+        self._steps.append(
+            _recorded(COPY, *arguments)
+            if self._is_on_gpu
+            else tir.Evaluate(builtin.call_extern(HANDLE, "memcpy", *arguments))
+        )
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self.place not in (None, CPU)
 
     def output(self, value: Leaf) -> None:
         """The next output. The kernel that makes a tensor writes straight into the result."""
@@ -181,7 +161,7 @@ class StretchBuilder:
                 operands[position] = self.writable(target)
         claims: list[tuple[str, PrimExpr, PrimExpr]] = []
         for param, operand in zip(kernel.params, operands, strict=True):
-            claims += _claims(name, param, kernel.buffer_map.get(param), operand)
+            claims += operand_claims(name, param, kernel.buffer_map.get(param), operand)
         own: dict[Var, PrimExpr] = {}
         for what, declared, actual in claims:
             if isinstance(declared, Var) and declared not in own:
@@ -199,12 +179,15 @@ class StretchBuilder:
             for param, operand in zip(kernel.params, operands, strict=True)
         ]
         arguments += [own[var] for var in size_parameters(kernel)]
-        for operand in operands:
-            if isinstance(operand, TensorValue) and operand.storage.life is not None:
-                operand.storage.life.last = len(self._steps)
         tensors = {k: x for k, x in enumerate(operands) if isinstance(x, TensorValue)}
+        for tensor in tensors.values():
+            tensor.storage.is_used = True
+            if tensor.storage.life is not None:
+                tensor.storage.life.last = len(self._steps)
         weights = [k for k, tensor in tensors.items() if tensor.storage.is_constant]
         step = self._assembly.caller(KernelCall(name, arguments, own, weights, span))
+        if self._is_on_gpu and where is not None:
+            step = tir.sequence([_recorded(MARK, tir.StringImm(where)), step])
         self._steps.append(
             step if where is None else tir.AttrStmt(None, WHERE, tir.StringImm(where), step)
         )
@@ -228,7 +211,9 @@ class StretchBuilder:
         starts = [tir.index(0)]
         for slot in slots:
             starts.append(sizes.fresh("offset", starts[-1] + sizes.facts.expr(slot)))
-        body = tir.sequence(self._poisoned() if is_checking() else self._steps)
+        body = tir.sequence(
+            self._poisoned() if is_checking() and not self._is_on_gpu else self._steps
+        )
         for storage in self._storages:
             if storage.address is None:
                 assert storage.life is not None
@@ -245,39 +230,22 @@ class StretchBuilder:
             self._assembly.drivers[name] = PrimFunc(params, sizes.defined_in(body))
             return kernel_symbol(name)
 
+        inputs = {s.input: s for s in self._storages if s.input is not None}
         self._assembly.stretches.append(
             Stretch(
                 function("plan", "words planned", tir.sequence([*sizes.checks, *answers])),
                 function("run", "words pointers constants arena", body) if self._steps else None,
                 tuple(self._inputs),
                 tuple(self._outputs),
-                tuple(s.input for s in self._storages if s.input is not None and s.is_written),
+                tuple(n for n, storage in inputs.items() if storage.is_written),
                 returns_number,
+                self.place or CPU,
+                tuple(n for n, s in inputs.items() if not (s.is_used or s.is_written)),
             )
         )
         return len(self._assembly.stretches) - 1
 
 
-def _claims(
-    kernel: str, param: Var, buffer: tir.Buffer | None, operand: Leaf
-) -> list[tuple[str, PrimExpr, PrimExpr]]:
-    """What a parameter declares, beside what its operand has."""
-    what = f"argument {(buffer or param).name!r} of {kernel}"
-    if buffer is None:
-        if not isinstance(operand, PrimExpr):
-            raise BadTypeError(f"{what} must be a scalar")
-        return [(what, param, operand)]
-    lanes = [tir.index(buffer.dtype.lanes)] if buffer.dtype.lanes > 1 else []
-    shape = [*buffer.shape, *lanes]
-    if not isinstance(operand, TensorValue):
-        raise BadTypeError(f"{what} must be a tensor")
-    if (operand.dtype, len(operand.extents)) != (buffer.dtype.scalar, len(shape)):
-        raise BadTypeError(
-            f"{what} must be {buffer.dtype.scalar} of rank {len(shape)}, but is {operand.dtype} "
-            f"of rank {len(operand.extents)}"
-        )
-    claims = [(f"axis {axis} of {what}", n, operand.extents[axis]) for axis, n in enumerate(shape)]
-    for axis, stride in enumerate(buffer.strides):
-        dense = math.prod(operand.extents[axis + 1 : len(buffer.shape)], start=tir.index(1))
-        claims.append((f"stride {axis} of {what}", stride, dense))
-    return [*claims, (f"the offset of {what}", buffer.elem_offset, tir.index(0))]
+def _recorded(name: str, *arguments: PrimExpr) -> Stmt:
+    """A call of one of the functions that record a GPU's work."""
+    return lower_builtins(tir.Evaluate(builtin.call_intrin(VOID, _CALL_PACKED, name, *arguments)))

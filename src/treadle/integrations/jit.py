@@ -20,10 +20,11 @@ from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.ir.transform import Pass
 from treadle.relax.substitution import bind_params
+from treadle.runtime.device import Device
+from treadle.runtime.device import device as device_named
 from treadle.runtime.machine import VirtualMachine
 from treadle.runtime.registry import ShapeTuple
-from treadle.runtime.tensor import Device, Tensor
-from treadle.runtime.tensor import device as device_named
+from treadle.runtime.tensor import Tensor
 from treadle.te.topi.options import require_option
 
 _FORMATS: dict[str, Callable[[Tensor], Any]] = {

@@ -12,8 +12,9 @@ from treadle.errors import BadKeyError, BadValueError
 from treadle.ir.module import IRModule
 from treadle.relax.expr import Var
 from treadle.relax.struct_info import TensorStructInfo
+from treadle.runtime.device import Device
 from treadle.runtime.machine import VirtualMachine
-from treadle.runtime.tensor import Device, Tensor, as_array, tensor
+from treadle.runtime.tensor import Tensor, as_array, tensor
 from treadle.te.topi.shapes import constants
 
 

@@ -15,7 +15,9 @@ from treadle.runtime import manifest
 from treadle.runtime.executable import Executable
 from treadle.runtime.tensor import ALIGNMENT
 
-MAGIC, VERSION = b"\x89TREADLE", 1
+MAGIC, VERSION = b"\x89TREADLE", 2
+_VERSION_WITHOUT_GPU = 1
+"""A file has the earliest version that can hold it, so that as many readers as can open it."""
 _PREFIX = struct.Struct("<8sII")
 """The magic, the version, and a CRC-32 of the rest of the file."""
 _SIZES = struct.Struct("<QQ")
@@ -58,10 +60,11 @@ def save(executable: Executable, path: str | os.PathLike[str], is_durable: bool 
     checksum = 0
     for piece in pieces:
         checksum = zlib.crc32(piece, checksum)
+    version = VERSION if executable.device_code else _VERSION_WITHOUT_GPU
     draft = checked_path(path).parent / f".{os.urandom(16).hex()}{DRAFT_SUFFIX}"
     try:
         with draft.open("xb") as file:
-            file.writelines([_PREFIX.pack(MAGIC, VERSION, checksum), *pieces])
+            file.writelines([_PREFIX.pack(MAGIC, version, checksum), *pieces])
             if is_durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -104,9 +107,9 @@ def _verified_manifest_size(file: BinaryIO) -> int:
         raise BadValueError(f"{path} is not a model that Treadle saved")
     _, version, checksum = _PREFIX.unpack_from(header)
     manifest_size, total = _SIZES.unpack_from(header, _PREFIX.size)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise BadValueError(
-            f"{path} has format version {version}, and this Treadle reads {VERSION}"
+            f"{path} has format version {version}, and this Treadle reads 1 to {VERSION}"
         )
     if (size := os.fstat(file.fileno()).st_size) != total:
         raise BadValueError(f"{path} is damaged: it should have {total} bytes, but has {size}")

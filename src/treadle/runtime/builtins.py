@@ -10,9 +10,10 @@ import numpy as np
 
 from treadle.errors import BadKeyError
 from treadle.runtime import kv_cache, sampling
-from treadle.runtime.primitives import PRIMITIVES, field, view
+from treadle.runtime.device import device
+from treadle.runtime.primitives import PRIMITIVES, as_tensor, field, view
 from treadle.runtime.registry import get_global_func, register_global_func
-from treadle.runtime.tensor import Tensor, as_array, device
+from treadle.runtime.tensor import Tensor, as_array
 
 CALL_PY_FUNC, CREATE_VIEW = "vm.builtin.call_py_func", "runtime.TVMTensorCreateView"
 RANDOM_KEY = "treadle.random_key"
@@ -28,7 +29,7 @@ def _call_py_func(name: str, args: Sequence[Any]) -> Any:
 
 
 def _to_device(data: Any, device_type: int, index: int, scope: str = "global") -> Tensor:
-    return Tensor(as_array(data).copy(), device(device_type, index))
+    return as_tensor(data).copyto(device(device_type, index))
 
 
 def _invoke_debug_func(effect: Any, name: str, *args: Any) -> Any:

@@ -6,16 +6,18 @@ A routine that is one stretch is called natively, and never enters the interpret
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import Error
 from treadle.runtime.array import Array
+from treadle.runtime.device import wrong_device
 from treadle.runtime.interpreter import Interpreter, wrong_count
 from treadle.runtime.primitives import as_tensor, check_tuple
 from treadle.runtime.program import Layout, Routine, ValueSpec
+from treadle.runtime.stretch import NativeFunction
 from treadle.runtime.tensor import Tensor
 
 ArrayFunction = Callable[[Sequence[Any]], list[Any]]
@@ -24,14 +26,14 @@ ArrayFunction = Callable[[Sequence[Any]], list[Any]]
 def on_arrays(interpreter: Interpreter, name: str, routine: Routine) -> ArrayFunction:
     """From a value for each input to one for each output. The caller owns the arrays it gets."""
     if routine.sole_stretch is not None:
-        return interpreter.natives[routine.sole_stretch].call
+        return cast(NativeFunction, interpreter.natives[routine.sole_stretch]).call
 
     def call(values: Sequence[Any]) -> list[Any]:
-        inputs = list(map(_argument, routine.inputs, values))
-        result = interpreter.call(name, list(_nested(routine.input_layout, inputs)))
+        inputs = list(map(_host_argument, routine.inputs, values))
+        result = interpreter.call(name, list(nested(routine.input_layout, inputs)))
         taken = {_owner(value.array) for value in inputs if isinstance(value, Tensor)}
         outputs = []
-        for value in _flat(routine.output_layout, result, "the result"):
+        for value in flattened(routine.output_layout, result, "the result"):
             if isinstance(value, Tensor):
                 # What a Python function gave, it may also have kept.
                 is_shared = calls_python or _owner(value.array) in taken
@@ -60,16 +62,28 @@ def on_tensors(interpreter: Interpreter, name: str, routine: Routine) -> Callabl
             raise wrong_count(name, routine, len(args))
         if number is not None:
             results = interpreter.natives[number].values(args)
-            return None if layout is None else _nested(layout, results)
-        return interpreter.call(name, _arguments(routine, args))
+            return None if layout is None else nested(layout, results)
+        return interpreter.call(name, machine_arguments(routine, flat_arguments(routine, args)))
 
     return call
 
 
-def _arguments(routine: Routine, args: Sequence[Any]) -> list[Any]:
+def flat_arguments(routine: Routine, args: Sequence[Any]) -> list[Any]:
+    """A value for each input, from one for each parameter."""
     triples = zip(routine.input_layout, args, routine.parameters, strict=True)
-    flat = [leaf for layout, arg, name in triples for leaf in _flat(layout, arg, f"input {name!r}")]
-    return list(_nested(routine.input_layout, list(map(_argument, routine.inputs, flat))))
+    return [x for layout, arg, name in triples for x in flattened(layout, arg, f"input {name!r}")]
+
+
+def machine_arguments(routine: Routine, inputs: Sequence[Any]) -> list[Any]:
+    """A value for each parameter, as the interpreter holds it."""
+    return list(nested(routine.input_layout, list(map(_argument, routine.inputs, inputs))))
+
+
+def _host_argument(spec: ValueSpec, value: Any) -> Any:
+    value = _argument(spec, value)
+    if isinstance(value, Tensor) and value.device.type != "cpu":
+        raise wrong_device(f"input {spec.name!r}", value.device, "the CPU")
+    return value
 
 
 def _argument(spec: ValueSpec, value: Any) -> Any:
@@ -79,14 +93,14 @@ def _argument(spec: ValueSpec, value: Any) -> Any:
         raise type(error)(f"input {spec.name!r}: {error}") from None
 
 
-def _flat(layout: Layout | None, value: Any, what: str) -> Iterator[Any]:
+def flattened(layout: Layout | None, value: Any, what: str) -> Iterator[Any]:
     if isinstance(layout, int):
         yield value
     elif layout is not None:
         check_tuple(what, len(layout), value)
         for part, field in zip(layout, value, strict=True):
-            yield from _flat(part, field, f"a field of {what}")
+            yield from flattened(part, field, f"a field of {what}")
 
 
-def _nested(layout: Layout, leaves: Sequence[Any]) -> Any:
-    return leaves[layout] if isinstance(layout, int) else Array(_nested(p, leaves) for p in layout)
+def nested(layout: Layout, leaves: Sequence[Any]) -> Any:
+    return leaves[layout] if isinstance(layout, int) else Array(nested(p, leaves) for p in layout)

@@ -50,6 +50,11 @@ def _tensor_in(capsule: Any) -> _DLTensor:
     return _DLTensor.from_address(_pointer_in(capsule, name) + _OFFSETS[name])
 
 
+def device_in(capsule: Any) -> tuple[int, int]:
+    held = _tensor_in(capsule)
+    return held.device_type, held.device_id
+
+
 def from_capsule(capsule: Any) -> NDArray[Any]:
     """A view of the tensor. It holds on to the capsule, which frees the tensor when dropped."""
     held = _tensor_in(capsule)

@@ -5,19 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from treadle.errors import BadKeyError, UnsupportedError
 from treadle.runtime import host
 from treadle.runtime.callbacks import CALL_PYTHON, CALL_PYTHON_ADDRESS
-from treadle.runtime.calling import ArrayFunction, on_arrays
+from treadle.runtime.calling import ArrayFunction, on_arrays, on_tensors
+from treadle.runtime.device import Device
 from treadle.runtime.interpreter import Interpreter
 from treadle.runtime.native import Library
 from treadle.runtime.program import Routine, Stretch
 from treadle.runtime.stretch import Memory, NativeFunction
 from treadle.runtime.threads import PARALLEL_FOR, parallel_for_address
+
+if TYPE_CHECKING:
+    from treadle.runtime.gpu.calling import Dispatcher
+    from treadle.runtime.gpu.program import DeviceCode
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +42,8 @@ class Executable:
     """Each is contiguous, and is only ever read."""
     render: Callable[[str], bytes] | None = None
     """Gives the kernels as LLVM IR, assembly or one object file. It is not saved."""
+    device_code: Sequence[DeviceCode] = ()
+    """One for each kind of GPU that it uses."""
 
     def __getstate__(self) -> dict[str, Any]:
         """What `multiprocessing` sends to another process, which loads the code for itself."""
@@ -48,7 +56,22 @@ class Executable:
 
     def function(self, name: str) -> ArrayFunction:
         """It takes a list of inputs, and gives a list of outputs."""
-        return on_arrays(self.interpreter, name, self.routine(name))
+        routine = self.routine(name)
+        if self.device_code:
+            return self._dispatcher.on_arrays(name)
+        return on_arrays(self.interpreter, name, routine)
+
+    def tvm_function(self, name: str, devices: Sequence[Device] = ()) -> Callable[..., Any]:
+        """It takes and gives tensors and tuples. `devices` serve where no argument names one."""
+        routine = self.routine(name)
+        if self.device_code:
+            return self._dispatcher.on_tensors(name, devices)
+        return on_tensors(self.interpreter, name, routine)
+
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        calling = import_module("treadle.runtime.gpu.calling")  # which the CPU does not wait for
+        return calling.Dispatcher(self, self._load())  # type: ignore[no-any-return]
 
     @cached_property
     def interpreter(self) -> Interpreter:

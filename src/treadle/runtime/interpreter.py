@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +14,21 @@ from treadle.dtype import DataType
 from treadle.errors import BadTypeError, Error, UnsupportedError
 from treadle.runtime.array import Array
 from treadle.runtime.primitives import PRIMITIVES, as_tensor, check_function, truth
-from treadle.runtime.program import Instruction, Routine
-from treadle.runtime.stretch import NativeFunction
+from treadle.runtime.program import Instruction, Routine, Stretch
 from treadle.runtime.tensor import Tensor, tensor
 
 MAX_DEPTH = 1 << 20
 """How many calls may wait for their callees. Tail calls do not wait."""
 _TUPLES = tuple, Array
 """Not a `ShapeTuple`, whose fields are no values of the machine."""
+
+
+class Native(Protocol):
+    """A stretch that is ready to call, on whichever device."""
+
+    stretch: Stretch
+
+    def values(self, values: Sequence[Any]) -> list[Any]: ...
 
 
 class _Weight(Tensor):
@@ -59,10 +66,12 @@ class Interpreter:
     def __init__(
         self,
         routines: Mapping[str, Routine],
-        natives: Sequence[NativeFunction],
+        natives: Sequence[Native],
         constants: Sequence[NDArray[Any]],
+        primitives: Mapping[str, Callable[..., Any]] = PRIMITIVES,
     ) -> None:
         self.routines, self.natives, self._constants = routines, natives, constants
+        self._primitives = primitives
         self._steps = {name: self._prepared(routine.code) for name, routine in routines.items()}
         self.calls_python = any(i.op == "registered" for r in routines.values() for i in r.code)
 
@@ -70,7 +79,7 @@ class Interpreter:
         last_read = {register: one for one in code for register in one.operands}
         return [
             _Step(
-                "apply" if one.op in PRIMITIVES else one.op,
+                "apply" if one.op in self._primitives else one.op,
                 one.operands,
                 one.results,
                 self._subject(one),
@@ -91,8 +100,8 @@ class Interpreter:
                 return detail
             case "return", []:
                 return None
-            case op, details if op in PRIMITIVES:
-                return partial(PRIMITIVES[op], *details)
+            case op, details if op in self._primitives:
+                return partial(self._primitives[op], *details)
         raise UnsupportedError(f"this version of Treadle has no instruction {instruction.op!r}")
 
     def _frame(self, name: str, args: list[Any]) -> tuple[list[_Step], list[Any]]:
@@ -177,7 +186,7 @@ def _distinct(value: Any, seen: set[int], arguments: Sequence[Any]) -> Any:
     if type(value) in _TUPLES:
         return Array(_distinct(field, seen, arguments) for field in value)
     if id(value) in seen and not any(value is argument for argument in arguments):
-        return tensor(value)
+        return tensor(value, value.device)
     if isinstance(value, Tensor):
         seen.add(id(value))
     return value

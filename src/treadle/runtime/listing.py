@@ -17,6 +17,7 @@ def stats(executable: Executable) -> str:
             f"stretches: {len(executable.stretches)}",
             f"code: {sum(map(len, objects)):,} bytes in {len(objects)} object files",
             f"weights: {sum(array.nbytes for array in weights):,} bytes in {len(weights)} tensors",
+            *(f"{code.kind}: {len(code.kernels)} kernels" for code in executable.device_code),
         ]
     )
 

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+from treadle.runtime.device import Device
 from treadle.runtime.executable import Executable
 from treadle.runtime.interpreter import wrong_count
 from treadle.runtime.module import Module
 from treadle.runtime.primitives import check_function
-from treadle.runtime.tensor import Device
 
 
 class VirtualMachine(Module):
@@ -22,21 +22,28 @@ class VirtualMachine(Module):
     def __init__(
         self,
         rt_mod: Module | Executable,
-        device: Device | Sequence[Device] = Device(),
+        device: Device | Sequence[Device] = (),
         memory_cfg: object = None,
         profile: bool = False,
     ) -> None:
         """`memory_cfg` changes nothing, since each stretch plans its own memory."""
         if not isinstance(rt_mod, Module | Executable):
             raise BadTypeError(f"expected what a build gives, not {type(rt_mod).__name__}")
-        for one in device if isinstance(device, list | tuple) else [device]:
+        devices: Sequence[Any] = device if isinstance(device, list | tuple) else [device]
+        for one in devices:
             if not isinstance(one, Device):
                 raise BadTypeError(f"expected a device, not {type(one).__name__}")
-            if not one.exist:
-                raise UnsupportedError(f"Treadle cannot run on {one}")
+            one.require()
         if profile:
             raise UnsupportedError("the virtual machine has no profiler: use time_evaluator")
         super().__init__(rt_mod.executable if isinstance(rt_mod, Module) else rt_mod)
+        kinds = _kinds(self.executable)
+        if devices and not any(one.type in kinds for one in devices):
+            raise BadValueError(
+                f"this was compiled for {' and '.join(kinds)}, and cannot run on {devices[0]}: "
+                f"give tvm.{kinds[0]}(), or compile for {devices[0].type}"
+            )
+        self._devices = devices
         self._inputs: dict[str, list[Any]] = {}
         self._outputs: dict[str, Any] = {}
 
@@ -92,3 +99,11 @@ class VirtualMachine(Module):
     def invoke_closure(self, closure: Callable[..., Any], *args: Any) -> Any:
         check_function("a closure", closure)
         return closure(*args)
+
+
+def _kinds(executable: Executable) -> list[str]:
+    """The kinds of device that hold its functions' tensors."""
+    gpus = [code.kind for code in executable.device_code]
+    specs = (spec for f in executable.functions.values() for spec in f.inputs + f.outputs)
+    uses_cpu = not gpus or any(spec.kind == "tensor" and spec.device == "cpu" for spec in specs)
+    return [*gpus, "cpu"] if uses_cpu else gpus

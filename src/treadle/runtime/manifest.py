@@ -15,24 +15,45 @@ from typing import Any, get_args
 import numpy as np
 
 from treadle.dtype import DataType
+from treadle.runtime.device import GPUS
 from treadle.runtime.executable import Executable
+from treadle.runtime.gpu.program import CUBIN, IMAGE, POINTER, PTX, DeviceCode, DeviceKernel
 from treadle.runtime.program import Instruction, Kind, Routine, Stretch, ValueSpec
 from treadle.runtime.tensor import ALIGNMENT
 
 _MAX_REGISTERS = 1 << 32
+_ONLY_WITH_GPU = "device", "measured"
+_PARAMETERS = frozenset([POINTER, IMAGE, "int64", "float32", "float64"])
 
 
 def written(executable: Executable, place: Callable[[Any], list[int]]) -> bytes:
     """`place` stores some bytes as a piece, and gives its offset and size."""
+    omitted = () if executable.device_code else _ONLY_WITH_GPU
+
+    def plain(record: Any) -> dict[str, Any]:
+        return asdict(record, dict_factory=lambda kept: {k: v for k, v in kept if k not in omitted})
+
     manifest = {
         "triple": executable.triple,
         "features": list(executable.features),
-        "stretches": list(map(asdict, executable.stretches)),
-        "functions": {name: asdict(f) for name, f in executable.functions.items()},
+        "stretches": list(map(plain, executable.stretches)),
+        "functions": {name: plain(f) for name, f in executable.functions.items()},
         "objects": list(map(place, executable.objects)),
         "pool": place(executable.pool),
         "constants": [place(c.reshape(-1).view(np.uint8)) for c in executable.constants],
     }
+    if executable.device_code:
+        manifest["device_code"] = [
+            {
+                "kind": code.kind,
+                "source": place(code.source.encode()),
+                "kernels": {name: asdict(kernel) for name, kernel in code.kernels.items()},
+                "arch": code.arch,
+                "binaries": {form: place(content) for form, content in code.binaries.items()},
+                "replays_graphs": code.replays_graphs,
+            }
+            for code in executable.device_code
+        ]
     return json.dumps(manifest, allow_nan=False).encode()
 
 
@@ -51,7 +72,10 @@ def read(text: bytes, data: memoryview) -> Executable:
         list(map(_stretch, _get(record, "stretches"))),
         {name: _routine(f) for name, f in _get(record, "functions", dict).items()},
         [np.frombuffer(piece(place), np.uint8) for place in _get(record, "constants")],
+        device_code=[_device_code(code, piece) for code in _optional(record, "device_code", [])],
     )
+    kinds = {"cpu", *(code.kind for code in executable.device_code)}
+    _require(all(s.device.partition(":")[0] in kinds for s in executable.stretches), "'device'")
     for routine in executable.functions.values():
         for position, instruction in enumerate(routine.code):
             later = range(position + 1, len(routine.code))
@@ -71,6 +95,10 @@ def _get(record: Any, key: str, kind: Any = list) -> Any:
     return record[key]
 
 
+def _optional(record: Any, key: str, default: Any) -> Any:
+    return _get(record, key, type(default)) if key in record else default
+
+
 def _each(kind: Any, items: Any) -> tuple[Any, ...]:
     kinds = get_args(kind) or [kind]  # compared exactly, since a bool would pass for an int
     _require(isinstance(items, list) and all(type(item) in kinds for item in items), "a list")
@@ -88,7 +116,8 @@ def _specs(record: Any, key: str) -> tuple[ValueSpec, ...]:
     for spec in _get(record, key):
         name, dtype, kind = (_get(spec, key, str) for key in ("name", "dtype", "kind"))
         _require(kind in get_args(Kind), f"the kind {kind!r}")
-        specs.append(ValueSpec(name, dtype, _each(int | str, _get(spec, "shape")), kind))
+        shape, device = _each(int | str, _get(spec, "shape")), _optional(spec, "device", "cpu")
+        specs.append(ValueSpec(name, dtype, shape, kind, device))
     return tuple(specs)
 
 
@@ -97,7 +126,23 @@ def _stretch(record: Any) -> Stretch:
     _require(bool(plan) and f"{plan}{run}".isprintable(), "a symbol")
     inputs, outputs = _specs(record, "inputs"), _specs(record, "outputs")
     changed = _positions(record, "written", len(inputs))
-    return Stretch(plan, run, inputs, outputs, changed, _get(record, "returns_number", bool))
+    is_number, device = _get(record, "returns_number", bool), _optional(record, "device", "cpu")
+    measured = _positions(record, "measured", len(inputs)) if "measured" in record else ()
+    return Stretch(plan, run, inputs, outputs, changed, is_number, device, measured)
+
+
+def _device_code(record: Any, piece: Callable[[Any], memoryview]) -> DeviceCode:
+    kind, source = _get(record, "kind", str), str(piece(_get(record, "source")), "utf-8")
+    _require(kind in GPUS, f"the kind of GPU {kind!r}")
+    kernels = {
+        name: DeviceKernel(_each(str, _get(one, "parameters")), _each(str, _get(one, "messages")))
+        for name, one in _get(record, "kernels", dict).items()
+    }
+    _require(all(_PARAMETERS.issuperset(one.parameters) for one in kernels.values()), "a kernel")
+    binaries = {form: bytes(piece(at)) for form, at in _get(record, "binaries", dict).items()}
+    _require(kind != "cuda" or binaries.keys() >= {CUBIN, PTX}, "'binaries'")
+    arch, replays_graphs = _get(record, "arch", str), _get(record, "replays_graphs", bool)
+    return DeviceCode(kind, source, kernels, arch, binaries, replays_graphs)
 
 
 def _routine(record: Any) -> Routine:

@@ -20,7 +20,8 @@ ENTRY = "main"
 class Model:
     """Get one from `treadle.compile` or `treadle.load`. Threads may call it at the same time.
 
-    Inputs are NumPy arrays or anything with `__dlpack__`. Outputs are new NumPy arrays.
+    Inputs are NumPy arrays or anything with `__dlpack__`. Outputs are new NumPy arrays, unless
+    an input is on a GPU: then they are new tensors there, which have `__dlpack__` too.
     """
 
     def __init__(self, executable: Executable) -> None:

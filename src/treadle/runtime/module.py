@@ -3,38 +3,69 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import BadKeyError, Error, UnsupportedError
+from treadle.errors import BadKeyError, BadValueError, Error, UnsupportedError
 from treadle.runtime import artifact, listing
-from treadle.runtime.calling import on_tensors
+from treadle.runtime.device import Device, sync_all
 from treadle.runtime.executable import Executable
+from treadle.runtime.gpu.program import CUBIN, PTX, DeviceCode
 from treadle.runtime.registry import get_global_func
-from treadle.runtime.tensor import Device
 from treadle.runtime.timing import Timer
+
+
+class DeviceModule:
+    """The kernels for one kind of GPU, to read."""
+
+    imports: tuple[DeviceModule, ...] = ()
+
+    def __init__(self, code: DeviceCode) -> None:
+        self.kind, self._code = code.kind, code
+
+    def inspect_source(self, fmt: str = "") -> str:
+        """CUDA C or OpenCL C, or with "ptx" what NVRTC has made of the former."""
+        if fmt == CUBIN:
+            raise UnsupportedError("a cubin is not text: use write_to_file")
+        return self._rendered(fmt).decode()
+
+    get_source = inspect_source
+
+    def write_to_file(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
+        _write(file_name, fmt, self._rendered)
+
+    def _rendered(self, form: str) -> bytes:
+        binaries, own = self._code.binaries, {"cuda": "cu", "opencl": "cl"}[self.kind]
+        if form in ("", own, self.kind):
+            return self._code.source.encode()
+        if form not in binaries:
+            raise BadValueError(f"the forms of this code are {[own, *binaries]}, not {form!r}")
+        return binaries[form].rstrip(b"\0") if form == PTX else binaries[form]
 
 
 class Module:
     """`module["name"]` is a function, and `module(...)` calls the only one, or `main`."""
 
     kind = "llvm"
-    imports: tuple[Module, ...] = ()
-    """The modules of device code. Code for a CPU has none."""
     _BY_NAME: tuple[str, ...] = "stats", "as_text"
     """The methods that `module[name]` gives, unless a compiled function has that name."""
 
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._devices: Sequence[Device] = ()
+
+    @property
+    def imports(self) -> tuple[DeviceModule, ...]:
+        """The modules of device code. Code for a CPU has none."""
+        return tuple(map(DeviceModule, self.executable.device_code))
 
     def get_function(self, name: str, query_imports: bool = False) -> Callable[..., Any]:
         if name not in self._functions:
             if name in self._BY_NAME and name not in self.executable.functions:
                 return getattr(self, name)  # type: ignore[no-any-return]
-            routine = self.executable.routine(name)
-            self._functions[name] = on_tensors(self.executable.interpreter, name, routine)
+            self._functions[name] = self.executable.tvm_function(name, self._devices)
         return self._functions[name]
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
@@ -71,7 +102,8 @@ class Module:
         """
         prepare = get_global_func(f_preproc) if f_preproc else None
         pauses = cooldown_interval_ms, repeats_to_cooldown
-        return Timer(self[func_name], number, repeat, min_repeat_ms, *pauses, prepare)
+        wait = sync_all if self.executable.device_code else None
+        return Timer(self[func_name], number, repeat, min_repeat_ms, *pauses, prepare, wait)
 
     def stats(self) -> str:
         """A summary of the functions, the code and the weights."""
@@ -91,11 +123,7 @@ class Module:
 
     def write_to_file(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
         """Write the kernels as "ll", "s" or an object file, "o": by default, as the suffix says."""
-        content = self._rendered(fmt or Path(file_name).suffix.removeprefix("."))
-        try:
-            Path(file_name).write_bytes(content)
-        except OSError as error:
-            raise Error(f"cannot write {file_name}: {error.strerror}") from None
+        _write(file_name, fmt, self._rendered)
 
     def _rendered(self, form: str) -> bytes:
         if self.executable.render is None:
@@ -116,6 +144,14 @@ class Module:
 
     def __repr__(self) -> str:
         return f"<Module with {', '.join(self.executable.functions) or 'no function'}>"
+
+
+def _write(file_name: str | os.PathLike[str], form: str, render: Callable[[str], bytes]) -> None:
+    content = render(form or Path(file_name).suffix.removeprefix("."))
+    try:
+        Path(file_name).write_bytes(content)
+    except OSError as error:
+        raise Error(f"cannot write {file_name}: {error.strerror}") from None
 
 
 def load_module(path: str | os.PathLike[str]) -> Module:

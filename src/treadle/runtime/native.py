@@ -38,9 +38,13 @@ class Fault(ctypes.Structure):
     def error(self) -> BaseException:
         if ctypes.addressof(self) in _raised:
             return _raised.pop(ctypes.addressof(self))
-        template = self.message.decode()
-        text = template % tuple(self.values[: template.replace("%%", "").count("%d")])
+        text = formatted(self.message.decode(), self.values)
         return BadValueError(f"{self.where.decode()}: {text}" if self.where else text)
+
+
+def formatted(template: str, values: Sequence[int]) -> str:
+    """A failure's message, with as many of the values as it asks for."""
+    return template % tuple(values[: template.replace("%%", "").count("%d")])
 
 
 @contextmanager

@@ -21,9 +21,10 @@ from treadle.errors import (
     CheckError,
     Error,
 )
+from treadle.runtime.device import Device
 from treadle.runtime.program import Kind
 from treadle.runtime.registry import ShapeTuple, get_global_func
-from treadle.runtime.tensor import Tensor, aligned_empty, as_array, tensor
+from treadle.runtime.tensor import Tensor, adopted_if_on_gpu, aligned_empty, as_array, tensor
 
 
 def _is_tuple(value: object) -> bool:
@@ -38,6 +39,8 @@ def _described(value: object) -> str:
 def as_tensor(value: Any) -> Tensor:
     """Shares the elements if they are dense, and in this machine's byte order."""
     if isinstance(value, Tensor):
+        return value
+    if isinstance(value := adopted_if_on_gpu(value), Tensor):
         return value
     array = as_array(value)
     try:
@@ -126,13 +129,28 @@ def print_values(template: str = "", *values: Any) -> tuple[()]:
     return ()
 
 
-def allocate(shape: Sequence[int], dtype: str) -> Tensor:
+def allocate(shape: Sequence[int], dtype: str, device: Device = Device()) -> Tensor:
     if min(shape, default=0) >= 0:
+        if device.type != "cpu":
+            return device.driver.empty(shape, DataType(dtype).numpy)
         try:
             return Tensor(aligned_empty(shape, DataType(dtype).numpy))
         except (MemoryError, ValueError):
             pass
     raise Error(f"cannot allocate a tensor of {dtype} with the shape {tuple(shape)}")
+
+
+def allocators(home: Device) -> dict[str, Callable[..., Tensor]]:
+    """The primitives that make storage. It is at `home` if its device is 0, or else on the host."""
+
+    def at(shape: Sequence[int], dtype: str, device: int) -> Tensor:
+        return allocate(shape, dtype, Device() if device else home)
+
+    return {
+        "relax.builtin.alloc_tensor": lambda shape, dtype, device, scope: at(shape, dtype, device),
+        "relax.memory.alloc_storage": lambda size, device, *kind: at(size, "uint8", device),
+        "relax.vm.alloc_storage": lambda shape, device, dtype, scope: at(shape, dtype, device),
+    }
 
 
 def view(data: Any, shape: Any = (), dtype: Any = (), offset: Any = ()) -> Tensor:
@@ -165,7 +183,7 @@ def _on_tensor(read: Callable[..., Any]) -> Callable[..., Any]:
 
 _OF_TENSORS: dict[str, Callable[..., Any]] = {
     "relax.shape_of": lambda data: ShapeTuple(data.shape),
-    "relax.memory.ensure_zero_offset": lambda data: tensor(data) if data.byte_offset else data,
+    "relax.memory.ensure_zero_offset": lambda x: x.copyto(x.device) if x.byte_offset else x,
     "relax.inspect.tensor_dtype_code": lambda data: int(data.dtype.type_code),
     "relax.inspect.tensor_dtype_bits": lambda data: data.dtype.bits,
     "relax.inspect.tensor_dtype_lanes": lambda data: data.dtype.lanes,
@@ -193,11 +211,9 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "relax.assert_op": assert_op,
     "relax.shape_to_tensor": lambda shape: tensor(np.array(shape, np.int64)),
     "relax.tensor_to_shape": _shape_from,
-    "relax.builtin.alloc_tensor": lambda shape, dtype, *placement: allocate(shape, dtype),
-    "relax.memory.alloc_storage": lambda size, *placement: allocate(size, "uint8"),
+    **allocators(Device()),
     "relax.memory.alloc_tensor": _tensor_in,
     "relax.memory.view": view,
     **{name: _on_tensor(read) for name, read in _OF_TENSORS.items()},
-    "relax.vm.alloc_storage": lambda shape, device, dtype, scope: allocate(shape, dtype),
     "relax.vm.alloc_tensor": _tensor_in,
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 Kind = Literal["tensor", "shape", "scalar", "object"]
@@ -24,6 +24,8 @@ class ValueSpec:
     dtype: str
     shape: tuple[int | str, ...]
     kind: Kind = "tensor"
+    device: str = "cpu"
+    """Where a function's tensor lives, as in "cuda" or "cuda:1", or "" if it may be anywhere."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Stretch:
     """The positions of the inputs that the function writes into."""
     returns_number: bool = False
     """Whether the one output, a tensor of rank 0, stands for its element."""
+    device: str = "cpu"
+    """Where its kernels run. On a GPU, `run` is only recorded: see `gpu/recording.py`."""
+    measured: tuple[int, ...] = field(default=(), compare=False)
+    """The positions of the tensors of which it needs only the shapes, so they may be anywhere."""
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 
 from treadle.dtype import DataType
 from treadle.errors import BadDtypeError, BadTypeError, BadValueError, Error
+from treadle.runtime.device import wrong_device
 from treadle.runtime.native import Fault, Library
 from treadle.runtime.program import Stretch, ValueSpec
 from treadle.runtime.registry import ShapeTuple
-from treadle.runtime.tensor import Tensor, address, aligned_empty, as_array, handle_of
+from treadle.runtime.tensor import Tensor, address, aligned_empty, as_array, device_of, handle_of
 
-_REMEMBERED_PLANS = 256
+REMEMBERED_PLANS = 256
 _ALIGN_RESULTS_FROM = 1 << 16
 """The size in bytes from which aligning a result saves more time than it takes."""
 
@@ -32,6 +33,8 @@ class _Plan:
 
     words: bytes
     arena_bytes: int
+    shapes: list[tuple[int, ...]]
+    """The words of each output."""
     outputs: list[Callable[[], Any]]
     """Each gives a new tensor to fill, or the value of a shape or a scalar."""
 
@@ -53,7 +56,7 @@ class Memory:
 
     def __init__(self, constants: Sequence[NDArray[Any]]) -> None:
         self._constants = constants
-        self.constant_addresses = _packed(list(map(address, constants)))
+        self.constant_addresses = packed(list(map(address, constants)))
         self.idle: list[_Workspace] = []
 
     def take_workspace(self, arena_bytes: int) -> _Workspace:
@@ -73,8 +76,8 @@ class NativeFunction:
         self.stretch, self._memory = stretch, memory
         # With no parameters declared, ctypes converts nothing: each argument is a pointer already.
         self._run = stretch.run and library.function(stretch.run, ctypes.c_int32)
-        planner = _Planner(stretch, library.function(stretch.plan, ctypes.c_int32))
-        self._plan = lru_cache(_REMEMBERED_PLANS)(planner)
+        planner = Planner(stretch, library.function(stretch.plan, ctypes.c_int32))
+        self._plan = lru_cache(REMEMBERED_PLANS)(planner)
         self._inputs = [
             (position, DataType(spec.dtype).numpy if spec.kind == "tensor" else None)
             for position, spec in enumerate(stretch.inputs)
@@ -92,13 +95,13 @@ class NativeFunction:
         for position, dtype in self._inputs:
             value = values[position]
             if dtype is None:
-                words.append(_words_of(self.stretch.inputs[position], value))
+                words.append(words_of(self.stretch.inputs[position], value))
                 continue
             if type(value) is Tensor:
                 value = value.array
             is_usual = type(value) is ndarray and value.dtype == dtype and value.flags.c_contiguous
             if not is_usual or position in written:
-                copies.append(value := self._dense(position, dtype, value))
+                copies.append(value := dense_input(self.stretch, position, dtype, value))
             words.append(value.shape)
             addresses.append(address(value))
         plan = self._plan(*words)
@@ -126,26 +129,35 @@ class NativeFunction:
             return [self.call(values)[0].item()]
         return [Tensor(x) if type(x) is np.ndarray else x for x in self.call(values)]
 
-    def _dense(self, position: int, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
-        """An input as kernels read it, which may take a copy."""
-        spec = self.stretch.inputs[position]
-        try:
-            array = as_array(value)
-        except Error as error:
-            raise BadTypeError(f"{spec.name}: {error}") from None
-        if array.dtype not in (dtype, dtype.newbyteorder()):
-            raise BadDtypeError(f"{spec.name} must be {spec.dtype}, but is {array.dtype}")
-        try:
-            dense = np.asarray(array, dtype, order="C")
-        except MemoryError:
-            raise Error(f"there is not enough memory for a dense copy of {spec.name}") from None
-        if position in self.stretch.written and not (dense is array and array.flags.writeable):
-            raise BadValueError(f"{spec.name} is written to, so it must be contiguous and writable")
-        return dense
+
+def dense_input(stretch: Stretch, position: int, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
+    """An input on the host as kernels read it, which may take a copy."""
+    spec = stretch.inputs[position]
+    if isinstance(value, Tensor):
+        _require_host(spec, value)
+    try:
+        array = as_array(value)
+    except Error as error:
+        _require_host(spec, value)
+        raise BadTypeError(f"{spec.name}: {error}") from None
+    if array.dtype not in (dtype, dtype.newbyteorder()):
+        raise BadDtypeError(f"{spec.name} must be {spec.dtype}, but is {array.dtype}")
+    try:
+        dense = np.asarray(array, dtype, order="C")
+    except MemoryError:
+        raise Error(f"there is not enough memory for a dense copy of {spec.name}") from None
+    if position in stretch.written and not (dense is array and array.flags.writeable):
+        raise BadValueError(f"{spec.name} is written to, so it must be contiguous and writable")
+    return dense
+
+
+def _require_host(spec: ValueSpec, value: Any) -> None:
+    if (where := device_of(value)).type != "cpu":
+        raise wrong_device(spec.name, where, "the CPU")
 
 
 @dataclass(frozen=True, eq=False)
-class _Planner:
+class Planner:
     stretch: Stretch
     native: Any
 
@@ -159,22 +171,19 @@ class _Planner:
                 )
         counts = [1 if spec.kind == "scalar" else len(spec.shape) for spec in self.stretch.outputs]
         fault, planned = Fault(), (ctypes.c_int64 * (1 + sum(counts)))()
-        packed = _packed([word for words in inputs for word in words])
-        if self.native(ctypes.byref(fault), packed, planned):
+        given = packed([word for words in inputs for word in words])
+        if self.native(ctypes.byref(fault), given, planned):
             raise fault.error()
         remaining = iter(planned[1:])
-        outputs = [
-            _output(spec, tuple(islice(remaining, count)))
-            for spec, count in zip(self.stretch.outputs, counts, strict=True)
-        ]
-        return _Plan(packed, planned[0], outputs)
+        shapes = [tuple(islice(remaining, count)) for count in counts]
+        return _Plan(given, planned[0], shapes, list(map(_output, self.stretch.outputs, shapes)))
 
 
-def _packed(words: Sequence[int]) -> bytes:
+def packed(words: Sequence[int]) -> bytes:
     return struct.pack(f"{len(words)}q", *words)
 
 
-def _words_of(spec: ValueSpec, value: Any) -> tuple[int, ...]:
+def words_of(spec: ValueSpec, value: Any) -> tuple[int, ...]:
     """A float travels as the bits of a double, and an array for a handle as its address."""
     value = value.item() if isinstance(value, np.generic) else value
     if spec.dtype == "handle":
@@ -183,7 +192,7 @@ def _words_of(spec: ValueSpec, value: Any) -> tuple[int, ...]:
         value = int(value != 0)
     try:
         if spec.kind == "shape":
-            extents = struct.unpack(f"{len(spec.shape)}q", _packed(value))
+            extents = struct.unpack(f"{len(spec.shape)}q", packed(value))
             if min(extents, default=0) >= 0:
                 return extents
         elif DataType(spec.dtype).is_float:
@@ -207,6 +216,6 @@ def _output(spec: ValueSpec, words: tuple[int, ...]) -> Callable[[], Any]:
         is_large = math.prod(words) * dtype.itemsize >= _ALIGN_RESULTS_FROM
         return partial(aligned_empty if is_large else np.empty, words, dtype.numpy)
     [value] = struct.unpack(
-        "d" if dtype.is_float else "q" if dtype.is_signed else "Q", _packed(words)
+        "d" if dtype.is_float else "q" if dtype.is_signed else "Q", packed(words)
     )
     return lambda: bool(value) if dtype.is_bool else value

@@ -5,60 +5,21 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.dtype import DataType
-from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+from treadle.errors import BadTypeError, BadValueError
 from treadle.runtime import dlpack
+from treadle.runtime.device import Device, numbered_device
 
 ALIGNMENT = 64
 """Storage that Treadle allocates starts on a cache line. Kernels do not depend on it."""
 
-DEVICE_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10}
-"""DLPack's number for each kind of device."""
-
+_HOST = Device()
 _word_at, _OBJECT_HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
-
-
-@dataclass(frozen=True)
-class Device:
-    type: str = "cpu"
-    index: int = 0
-
-    kDLCPU: ClassVar[int] = DEVICE_TYPES["cpu"]
-
-    available_global_memory: ClassVar[int | None] = None
-    """A CPU's memory is the whole system's, so there is no figure for it."""
-
-    @property
-    def exist(self) -> bool:
-        return self.type == "cpu"
-
-    def dlpack_device_type(self) -> int:
-        return DEVICE_TYPES[self.type]
-
-    def sync(self) -> None:
-        """Wait for the device's work. The CPU's is done when a call returns."""
-
-    def __str__(self) -> str:
-        return f"{self.type}:{self.index}"
-
-
-def device(device_type: str | int, index: int = 0) -> Device:
-    """The device with this name or DLPack number, or the one that runs this target."""
-    word = str(device_type).split(" ")[0]
-    for name, number in DEVICE_TYPES.items():
-        if word in (name, str(number)) or (name == "cpu" and word in ("llvm", "c")):
-            return Device(name, index)
-    raise BadValueError(f"there is no device {device_type!r}; there are {list(DEVICE_TYPES)}")
-
-
-def cpu(dev_id: int = 0) -> Device:
-    return Device("cpu", dev_id)
 
 
 def address(array: NDArray[Any]) -> int:
@@ -75,7 +36,10 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """View a NumPy array, a `Tensor` or anything with `__dlpack__` as an array, without a copy."""
+    """View a NumPy array, a `Tensor` or anything with `__dlpack__` as an array.
+
+    Only a `Tensor` on a GPU is copied.
+    """
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if isinstance(value, Tensor):
@@ -94,6 +58,20 @@ def as_array(value: Any) -> NDArray[Any]:
         ) from None
 
 
+def device_of(value: Any) -> Device:
+    """Where a tensor's elements are. Whatever does not say is on the CPU."""
+    if isinstance(value, Tensor):
+        return value.device
+    if dlpack.is_capsule(value):
+        return numbered_device(*dlpack.device_in(value))
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return _HOST
+    try:
+        return numbered_device(*value.__dlpack_device__())
+    except (BufferError, RuntimeError, ValueError):  # reading it will fail, and say why
+        return _HOST
+
+
 def handle_of(value: Any, what: str) -> int:
     """What a `handle` is given as: a number, None, a pointer of ctypes', or a contiguous array."""
     value = value.value if isinstance(value, ctypes.c_void_p) else value
@@ -109,14 +87,18 @@ def handle_of(value: Any, what: str) -> int:
 class Tensor:
     """Wraps a C-contiguous array, which it shares with whoever made it.
 
-    Where the dtype has several `lanes`, they are the array's last axis.
+    Where the dtype has several `lanes`, they are the array's last axis. A tensor on a GPU is a
+    `gpu.tensor.DeviceTensor`.
     """
 
     __slots__ = ("array", "byte_offset", "device", "lanes")
 
+    is_stand_in = False
+    """Whether this is a dense copy of what the caller gave, so that a write would be lost."""
+
     def __init__(self, array: NDArray[Any], device: Device = Device(), lanes: int = 1) -> None:
-        if not device.exist:
-            raise UnsupportedError(f"Treadle cannot place a tensor on {device}")
+        if device.type != "cpu":
+            raise BadValueError(f"an array is on the CPU: `tensor` makes a copy on {device}")
         self.array = np.asarray(array, order="C")
         self.device, self.lanes, self.byte_offset = device, lanes, 0
 
@@ -132,12 +114,16 @@ class Tensor:
     def dtype(self) -> DataType:
         return DataType(self.array.dtype).with_lanes(self.lanes)
 
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
     def numpy(self) -> NDArray[Any]:
         """A copy of the contents."""
         return self.array.copy()
 
     def copyfrom(self, source_array: Any) -> Tensor:
-        source = np.asarray(source_array)
+        source = np.asarray(adopted_if_on_gpu(source_array))
         if source.shape != self.array.shape:
             raise BadValueError(f"cannot copy shape {source.shape} into shape {self.array.shape}")
         self.array[...] = source
@@ -148,22 +134,26 @@ class Tensor:
 
     def _create_view(
         self, shape: Sequence[int], dtype: str | None = None, relative_byte_offset: int = 0
-    ) -> Self:
+    ) -> Tensor:
         """A tensor that shares some of these bytes. The name is TVM's."""
         element, start = DataType(dtype or self.dtype), relative_byte_offset
         end = start + math.prod(shape) * element.lanes * element.numpy.itemsize
         what = f"a view of {element} with the shape {tuple(shape)}"
         if min(start, 0, *shape) < 0 or start % element.numpy.itemsize:
             raise BadValueError(f"there is no such thing as {what} that starts at byte {start}")
-        if end > self.array.nbytes:
+        if end > self.nbytes:
             raise BadValueError(
                 f"{what} would occupy bytes {start} <= i_byte < {end}, but the Tensor being "
-                f"viewed only contains {self.array.nbytes} bytes"
+                f"viewed only contains {self.nbytes} bytes"
             )
-        elements = self.array.reshape(-1).view(np.uint8)[start:end].view(element.numpy)
-        view = type(self)(elements.reshape(_with_lanes(shape, element)), self.device, element.lanes)
+        view = self._part(start, _with_lanes(shape, element), element)
         view.byte_offset = self.byte_offset + start
         return view
+
+    def _part(self, start: int, extents: list[int], element: DataType) -> Tensor:
+        end = start + math.prod(extents) * element.numpy.itemsize
+        elements = self.array.reshape(-1).view(np.uint8)[start:end].view(element.numpy)
+        return type(self)(elements.reshape(extents), self.device, element.lanes)
 
     def same_as(self, other: object) -> bool:
         return self is other
@@ -190,8 +180,10 @@ def empty(
     element = DataType(dtype)
     if min(map(int, shape), default=0) < 0:
         raise BadValueError(f"an extent cannot be negative, as in the shape {tuple(shape)}")
-    array = aligned_empty(_with_lanes(shape, element), element.numpy)
-    return Tensor(array, device or Device(), element.lanes)
+    extents, device = _with_lanes(shape, element), device or _HOST
+    if device.type != "cpu":
+        return device.driver.empty(extents, element.numpy, element.lanes)
+    return Tensor(aligned_empty(extents, element.numpy), device, element.lanes)
 
 
 def _with_lanes(shape: Sequence[int], dtype: DataType) -> list[int]:
@@ -200,13 +192,24 @@ def _with_lanes(shape: Sequence[int], dtype: DataType) -> list[int]:
 
 def tensor(arr: Any, device: Device | None = None, mem_scope: str | None = None) -> Tensor:
     """A tensor that holds a copy of `arr`."""
-    source = np.asarray(arr)
+    source = adopted_if_on_gpu(arr)
+    source = source if isinstance(source, Tensor) else np.asarray(source)
     return empty(source.shape, DataType(source.dtype), device).copyfrom(source)
+
+
+def adopted_if_on_gpu(value: Any) -> Any:
+    """Another library's tensor on a GPU as a `Tensor`, and anything else as it is."""
+    if isinstance(value, Tensor | np.ndarray) or (where := device_of(value)).type == "cpu":
+        return value
+    return where.driver.borrow(value)
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
     """A tensor that shares its storage with `ext_tensor`."""
-    array = as_array(ext_tensor)
-    if not array.flags.c_contiguous:
-        raise BadValueError("a tensor is contiguous, and this one is not")
-    return Tensor(array)
+    shared = adopted_if_on_gpu(ext_tensor)
+    if isinstance(shared, Tensor) and shared.device.type != "cpu":
+        if not shared.is_stand_in:
+            return shared
+    elif (array := as_array(shared)).flags.c_contiguous:
+        return Tensor(array)
+    raise BadValueError("a tensor is contiguous, and this one is not")

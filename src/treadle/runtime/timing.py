@@ -34,7 +34,8 @@ class Timer:
     """Call it with the function's arguments. One call warms up, and is not counted.
 
     Each of `repeat` measurements is the mean of `number` calls, or of as many more as fill
-    `min_repeat_ms`. `prepare` runs before each measurement, with the same arguments.
+    `min_repeat_ms`. `prepare` runs before each measurement, with the same arguments. `wait`
+    returns when the work that the calls have queued is done.
     """
 
     function: Callable[..., Any]
@@ -44,6 +45,7 @@ class Timer:
     cooldown_interval_ms: float = 0
     repeats_to_cooldown: int = 1
     prepare: Callable[..., Any] | None = None
+    wait: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         for name in "number", "repeat", "repeats_to_cooldown":
@@ -64,7 +66,10 @@ class Timer:
         return BenchmarkResult(results)
 
     def _seconds(self, number: int, args: tuple[Any, ...]) -> float:
+        wait = self.wait or (lambda: None)
+        wait()
         function, start = self.function, time.perf_counter()
         for _ in range(number):
             function(*args)
+        wait()
         return time.perf_counter() - start

@@ -18,7 +18,7 @@ from treadle.relax import DataTypeImm as dtype
 from treadle.relax import PrimValue as prim_value
 from treadle.relax import StringImm as str
 from treadle.relax.distributed import DeviceMesh as device_mesh
-from treadle.runtime.tensor import cpu, device
+from treadle.runtime.device import cpu, device
 from treadle.script.builder.annotations import DTensor, Object, Prim, Shape, Tensor, Tuple
 from treadle.script.builder.annotations import Function as Callable
 from treadle.script.builder.bindings import DataflowFrame as dataflow

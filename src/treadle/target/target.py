@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from treadle.errors import BadTypeError, BadValueError
-from treadle.runtime.tensor import DEVICE_TYPES
+from treadle.runtime.device import DEVICE_TYPES
 
 _KINDS = {
     "llvm": ("cpu",),

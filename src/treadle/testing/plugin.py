@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from treadle.runtime.tensor import Device, device
+from treadle.runtime.device import Device, device
 from treadle.testing import ffi
 from treadle.testing.fixtures import JOINT_PARAMETERS
 from treadle.testing.requirements import device_enabled, enabled_targets

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from treadle.errors import Error
-from treadle.runtime.tensor import Device, device
+from treadle.runtime.device import Device, device
 from treadle.target import Target
 
 

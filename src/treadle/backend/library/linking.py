@@ -45,6 +45,11 @@ def export_library(model: Model, path: str | os.PathLike[str]) -> Path:
     executable, library = model._executable, checked_path(path)
     if library.suffix != ".so":
         raise BadValueError(f"the name of a library ends in .so, and {library.name!r} does not")
+    for device_code in executable.device_code:
+        raise UnsupportedError(
+            f"a library runs on the CPU only, and the model was compiled for {device_code.kind}: "
+            "save it as a .treadle file"
+        )
     if any(CALL_PYTHON.encode() in code for code in executable.objects):
         raise UnsupportedError("a kernel of the model calls Python, so it cannot be a library")
     declarations, prefix = checked_path(library.with_suffix(".h")), prefix_of(library.stem)

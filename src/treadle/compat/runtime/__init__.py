@@ -7,8 +7,9 @@ from treadle.dtype import DataType
 from treadle.dtype import TypeCode as DataTypeCode
 from treadle.ir.containers import freeze
 from treadle.ir.node import Node as Object
+from treadle.runtime.device import Device, cpu, device
 from treadle.runtime.registry import ShapeTuple
-from treadle.runtime.tensor import Device, Tensor, cpu, device, empty, from_dlpack, tensor
+from treadle.runtime.tensor import Tensor, empty, from_dlpack, tensor
 from treadle.tir.expr import literal as const
 
 from .._modules import lazy

@@ -20,13 +20,14 @@ from multiprocessing import Pipe
 from typing import Any
 
 from treadle.errors import BadIndexError, BadValueError, Error, UnsupportedError
+from treadle.runtime.device import Device
 from treadle.runtime.distributed import collectives
 from treadle.runtime.distributed.collectives import current_group
 from treadle.runtime.distributed.worker import Command, Register, Reply, Worker
 from treadle.runtime.machine import VirtualMachine
 from treadle.runtime.module import load_module
 from treadle.runtime.registry import ShapeTuple, get_global_func
-from treadle.runtime.tensor import Device, Tensor, empty, tensor
+from treadle.runtime.tensor import Tensor, empty, tensor
 
 MAX_WORKERS = 16
 """Each pair of workers has a socket. More of them belong on MPI."""

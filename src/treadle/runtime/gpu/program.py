@@ -7,7 +7,7 @@ on sizes alone. It asks for each piece of work by `call_packed` of one of the na
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 LAUNCH = "treadle.gpu.launch_v1"
 """`(kernel's name, blocks x y z, threads x y z, bytes of shared memory, *arguments)`.
@@ -22,7 +22,13 @@ RELEASE = "treadle.gpu.release_v1"
 """`()`: ends the life of the latest allocation."""
 COPY = "treadle.gpu.copy_v1"
 """`(target, source, bytes)`. One of the two may be an image, which is then copied whole."""
+MARK = "treadle.gpu.mark_v1"
+"""`(where)`: names the part of the model that the next launches stand for."""
 
+MOVE = "to_device"
+"""The instruction that gives its operand on the device that its one detail names."""
+
+CUBIN, PTX = "cubin", "ptx"
 POINTER, IMAGE = "handle", "image"
 
 POINTER_ALIGNMENT = 16
@@ -55,3 +61,7 @@ class DeviceCode:
     kind: str
     source: str
     kernels: Mapping[str, DeviceKernel]
+    arch: str = ""
+    binaries: Mapping[str, bytes] = field(default_factory=dict)
+    """In CUDA, the source as a `CUBIN` for `arch`, and as `PTX`."""
+    replays_graphs: bool = False
