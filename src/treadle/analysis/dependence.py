@@ -71,8 +71,11 @@ class Access:
     def variables_found(self) -> set[Var]:
         """The block's variables that the element determines."""
         plain = {index.atom.leaf for index in self.indices if index.atom is not None}
-        spatial = set(self.site.bindings(IterVar.DataPar))
-        return spatial if spatial <= plain else set(self._map.solution)
+        axes = self.site.block.iter_vars
+        spatial = {axis.var for axis in axes if axis.iter_type == IterVar.DataPar}
+        if spatial <= plain.union(axis.var for axis in axes if is_one(axis.domain.extent)):
+            return spatial
+        return set(self._map.solution)
 
     def inverse(self, element: Sequence[Poly], facts: Facts) -> dict[Var, Poly]:
         """The values of the variables and offsets at which the block touches `element`."""

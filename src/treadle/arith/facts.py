@@ -12,16 +12,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from treadle import tir
-from treadle.arith.polynomial import Atom, Monomial, Poly
+from treadle.arith.polynomial import Atom, Monomial, Poly, constant, variable
 from treadle.arith.prover import Interval, Prover
 from treadle.dtype import INT32, INT64, DataType
 from treadle.ir.node import Node
-from treadle.ir.traversal import rewrite, walk
+from treadle.ir.traversal import find, rewrite, walk
 from treadle.tir import ExprLike, IntImm, PrimExpr, Range, Var, builtin, op
 
 _DIVISIONS = {tir.FloorDiv: 0, tir.Div: 0, tir.FloorMod: 1, tir.Mod: 1}
 """Which half of `divide` each node is."""
 _ARITHMETIC = {tir.Add, tir.Sub, tir.Mul, tir.Min, tir.Max, *_DIVISIONS}
+_SUMS = tir.Add, tir.Sub
+_READERS: Any = tir.BufferLoad, tir.ProducerLoad, tir.Call
 _OPPOSITES: dict[type, type[tir.CmpExpr]] = {tir.LT: tir.GE, tir.LE: tir.GT, tir.EQ: tir.NE}
 _OPPOSITES |= {tir.GE: tir.LT, tir.GT: tir.LE, tir.NE: tir.EQ}
 
@@ -32,12 +34,8 @@ def is_index(expr: PrimExpr) -> bool:
 
 def reads_state(expr: PrimExpr) -> bool:
     """Whether the value can differ between two places where its variables are the same."""
-    if expr.is_atom:
-        return False
-    return any(
-        isinstance(part, tir.BufferLoad | tir.ProducerLoad)
-        or (isinstance(part, tir.Call) and not builtin.is_pure(part))
-        for part in walk(expr)
+    return not expr.is_atom and any(
+        not (isinstance(part, tir.Call) and builtin.is_pure(part)) for part in find(_READERS, expr)
     )
 
 
@@ -50,6 +48,10 @@ class Facts(Prover):
 
     def bind(self, var: Var, domain: Range) -> Self:
         """Enter the scope of a variable that lies in `domain`."""
+        if isinstance(domain.min, IntImm) and isinstance(domain.extent, IntImm):
+            first = domain.min.value
+            self.limit(var, constant(first), constant(first + domain.extent.value - 1))
+            return self
         low, extent = self.poly(domain.min), self.poly(domain.extent)
         if not (reads_state(domain.min) or reads_state(domain.extent)):
             self.limit(var, low, low + extent - 1)
@@ -123,17 +125,21 @@ class Facts(Prover):
 
     def relaxed(self, poly: Poly, domains: Mapping[Var, Range]) -> tuple[Poly, Poly] | None:
         """`relax`, on polynomials."""
-        low = high = Poly.of(0)
-        for term in poly.summands():
-            [monomial] = term.terms
-            least = most = Poly.of(1)
+        if poly.variables.isdisjoint(domains):
+            return poly, poly
+        low = high = constant(0)
+        for monomial, coefficient in poly.terms.items():
+            term, least, most = Poly({monomial: coefficient}), constant(1), constant(1)
             moving = [atom for atom in monomial if not atom.variables.isdisjoint(domains)]
+            if not moving:
+                low, high = low + term, high + term
+                continue
             for atom in moving:
                 span = self._relaxed_atom(atom, domains)
                 if span is None or (len(moving) > 1 and not self.nonnegative(span[0])):
                     return None
                 term, least, most = term.split(atom)[0], least * span[0], most * span[1]
-            sign = self.sign(term) if moving else 1
+            sign = self.sign(term)
             if sign == 0:
                 return None
             low += term * (least if sign > 0 else most)
@@ -164,25 +170,25 @@ class Facts(Prover):
 
     def poly(self, expr: ExprLike) -> Poly:
         """The canonical form of an integer expression."""
-        if not isinstance(expr, PrimExpr):
-            return Poly.of(expr) if isinstance(expr, int) else self.poly(tir.convert(expr))
         if isinstance(expr, IntImm):
-            return Poly.of(expr.value)
+            return constant(expr.value)
+        if isinstance(expr, Var):
+            ends = self._ranges.get(expr)
+            return ends[0] if ends and ends[0].terms == ends[1].terms else variable(expr)
+        if not isinstance(expr, PrimExpr):
+            return constant(expr) if isinstance(expr, int) else self.poly(tir.convert(expr))
         known = self._polys.get(id(expr))
         if known is None:
             known = self._polys[id(expr)] = expr, self._convert(expr)
         return known[1]
 
     def _convert(self, expr: PrimExpr) -> Poly:
-        if isinstance(expr, Var):
-            low, high = self._ranges.get(expr, (None, 0))
-            return low if low is not None and low == high else Poly.of(expr)
         if isinstance(expr, tir.Cast) and expr.dtype is INT64 and expr.value.dtype is INT32:
             if not reads_state(expr):
                 return self.poly(expr.value)
         elif type(expr) in _ARITHMETIC and is_index(expr):
             assert isinstance(expr, tir.BinaryOpExpr)
-            if isinstance(expr, tir.Add | tir.Sub):
+            if isinstance(expr, _SUMS):
                 return self._sum(expr)
             a, b = self.poly(expr.a), self.poly(expr.b)
             if isinstance(expr, tir.Mul):
@@ -201,7 +207,7 @@ class Facts(Prover):
         stack = [(expr, 1)]
         while stack:
             part, sign = stack.pop()
-            if isinstance(part, tir.Add | tir.Sub) and id(part) not in self._polys:
+            if isinstance(part, _SUMS) and id(part) not in self._polys:
                 stack += [(part.b, sign if isinstance(part, tir.Add) else -sign), (part.a, sign)]
             else:
                 terms += [(m, c * sign) for m, c in self.poly(part).terms.items()]
@@ -231,9 +237,10 @@ class Facts(Prover):
         return total
 
     def _product(self, monomial: Monomial, coefficient: int, dtype: DataType) -> PrimExpr:
-        factors = []
-        # As in `i * n + j`, a size follows the variable whose stride it is.
-        for atom in sorted(monomial, key=lambda a: (self.depth((a,)) or math.inf, a.order)):
+        factors, atoms = [], list(monomial)
+        if len(atoms) > 1:  # As in `i * n + j`, a size follows the variable whose stride it is.
+            atoms.sort(key=lambda a: (self.depth((a,)) or math.inf, a.order))
+        for atom in atoms:
             if atom.kind is None:
                 assert atom.leaf is not None
                 factors.append(op.cast(atom.leaf, dtype))
@@ -261,7 +268,8 @@ class Facts(Prover):
             if is_index(node) and _on_indices(node):
                 return self.expr(self.poly(node), node.dtype)
         elif isinstance(node, Var) and node in self._ranges and is_index(node):
-            return self.expr(self.poly(node), node.dtype)
+            poly = self.poly(node)
+            return node if poly is variable(node) else self.expr(poly, node.dtype)
         elif isinstance(node, tir.For | tir.IterVar):  # the variable that these bind must stay
             return node.map_children(lambda c: c if isinstance(c, Var) else self.simplify(c))
         return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -91,10 +92,10 @@ class Poly:
     @staticmethod
     def of(value: Poly | Atom | Var | int) -> Poly:
         if isinstance(value, int):
-            return Poly({(): value} if value else {})
-        if isinstance(value, Poly):
-            return value
-        return Poly({(value if isinstance(value, Atom) else Atom.of(value),): 1})
+            return constant(value)
+        if isinstance(value, Atom):
+            return Poly({(value,): 1})
+        return value if isinstance(value, Poly) else variable(value)
 
     @staticmethod
     def total(terms: Iterable[tuple[Monomial, int]]) -> Poly:
@@ -106,7 +107,8 @@ class Poly:
     @property
     def value(self) -> int | None:
         """The polynomial's value, if it is a constant."""
-        return None if len(self.terms) > (() in self.terms) else self.offset
+        terms = self.terms
+        return terms.get(()) if len(terms) == 1 else None if terms else 0
 
     @property
     def offset(self) -> int:
@@ -129,11 +131,11 @@ class Poly:
 
     @property
     def atoms(self) -> list[Atom]:
-        return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+        return list({atom: None for monomial in self.terms for atom in monomial})
 
     @property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(atom.variables for monomial in self.terms for atom in monomial))
+        return frozenset().union(*[atom.variables for monomial in self.terms for atom in monomial])
 
     def summands(self) -> Iterator[Poly]:
         return (Poly({monomial: coefficient}) for monomial, coefficient in self.terms.items())
@@ -217,6 +219,16 @@ class Poly:
 
     def __repr__(self) -> str:
         return " + ".join(sorted(f"{_spelled(m)}*{c}" for m, c in self.terms.items())) or "0"
+
+
+@lru_cache(4096)
+def constant(value: int) -> Poly:
+    return Poly({(): int(value)} if value else {})
+
+
+@lru_cache(4096)
+def variable(var: Var) -> Poly:
+    return Poly({(Atom.of(var),): 1})
 
 
 def _spelled(monomial: Monomial) -> str:

@@ -260,13 +260,13 @@ class Prover:
 
     def recombined(self, poly: Poly) -> Poly:
         """Join the digits of a number again: `x // d * d + x % d` is `x`."""
-        while (joined := self._join_digits(poly)) is not None:
+        while len(poly.terms) > 1 and (joined := self._join_digits(poly)) is not None:
             poly = joined
         return poly
 
     def _join_digits(self, poly: Poly) -> Poly | None:
         remainders = [atom for atom in poly.atoms if atom.kind is FloorMod]
-        for atom in remainders if len(poly.terms) > 1 else ():
+        for atom in remainders:
             factor, rest = poly.split(atom)
             x, d = atom.args
             quotient = self.divide(x, d)[0]

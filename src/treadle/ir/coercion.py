@@ -100,7 +100,7 @@ def _to_array(item: Coercion, annotation: Any) -> Coercion:
 
 def _to_mapping(kind: type[dict[Any, Any]], key: Coercion, item: Coercion) -> Coercion:
     def to_mapping(value: Any) -> dict[Any, Any]:
-        if value is None:
+        if value is None or (type(value) is kind and not value):
             return kind()
         if not hasattr(value, "items"):
             raise MismatchError(value)

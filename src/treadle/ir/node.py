@@ -13,11 +13,22 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as with_changes
+from functools import partial
 from operator import is_
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform, get_origin
+from types import NoneType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Self,
+    TypeVar,
+    dataclass_transform,
+    get_args,
+    get_origin,
+)
 
 from treadle.errors import BadTypeError
 from treadle.ir.coercion import MismatchError, coercion
@@ -30,6 +41,7 @@ if TYPE_CHECKING:
 N = TypeVar("N", bound="Node")
 _REQUIRED: Any = inspect.Parameter.empty
 _PLAIN_TYPES = (str, int, float, bool)
+_new = object.__new__
 
 NODE_TYPES: dict[str, type[Node]] = {}
 """Every declared node class, by the key under which JSON stores it."""
@@ -109,7 +121,8 @@ class Node:
         for name, value in changes.items():
             if getattr(self, name) is not value:
                 values = {name: getattr(self, name) for name in self.argument_names}
-                return self.from_arguments(**{**values, "span": self.span, **changes})
+                values["span"] = self.span
+                return self.from_arguments(**values | changes)
         return self
 
     def children(self) -> list[Node]:
@@ -122,7 +135,10 @@ class Node:
 
     def compared(self) -> list[tuple[str, Any, bool]]:
         """The name, value and `binds` flag of what equality looks at, in the order it does."""
-        return [(f.name, getattr(self, f.name), f.binds) for f in self.node_fields if f.compare]
+        return self._compared()
+
+    def _compared(self) -> list[tuple[str, Any, bool]]:
+        raise NotImplementedError  # `_derive` writes it
 
     def same_as(self, other: object) -> bool:
         return self is other
@@ -149,14 +165,16 @@ def _unpickle(text: str) -> Any:
     return _load_json(text)
 
 
-def _collect(values: Iterable[Any], found: list[Node]) -> None:
-    for value in values:
-        if isinstance(value, Node):
-            found.append(value)
-        elif isinstance(value, tuple):
-            _collect(value, found)
-        elif isinstance(value, dict):
-            _collect(value.items(), found)
+def _nodes_in(value: Any) -> list[Node]:
+    if isinstance(value, Node):
+        return [value]
+    parts = value.items() if isinstance(value, dict) else value if isinstance(value, tuple) else ()
+    return [found for part in parts for found in _nodes_in(part)]
+
+
+def _map_items(items: Sequence[Node], change: Callable[[Any], Any]) -> Any:
+    changed = [change(item) for item in items]
+    return items if all(map(is_, changed, items)) else Array(changed)
 
 
 def _map_nodes(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -235,7 +253,7 @@ def _derive_on_first_use(cls: Any) -> None:
 
     def first_use(self: Node, *args: Any, **kwargs: Any) -> None:
         derived = _derive(cls)
-        for name in ("children", "map_children"):
+        for name in ("_compared", "children", "map_children"):
             if name not in vars(cls):
                 setattr(cls, name, derived[name])
         install(derived["__init__"])
@@ -252,10 +270,11 @@ def field_type(spec: Field) -> Any:
 
 
 def _derive(cls: type[Node]) -> dict[str, Any]:
-    """Write the constructor and the two traversals as straight-line code: none is hotter."""
-    scope: dict[str, Any] = {"_collect": _collect, "_map_nodes": _map_nodes}
+    """Write the constructor and the traversals as straight-line code: none is hotter."""
+    scope: dict[str, Any] = {"_nodes_in": _nodes_in, "_map_nodes": _map_nodes}
+    scope |= {"_map_items": _map_items, "_isinstance": isinstance, "_new": partial(_new, cls)}
     scope["_set_span"] = vars(Node)["span"].__set__
-    parameters, body, visits, mapped = [], [], [], {}
+    parameters, body, children, mapped = [], [], [], {}
     for spec in cls.node_fields:
         name = spec.name
         scope[f"_set_{name}"] = inspect.getattr_static(cls, name).__set__
@@ -266,34 +285,51 @@ def _derive(cls: type[Node]) -> dict[str, Any]:
         declared = field_type(spec)
         scope[f"_type_{name}"], scope[f"_to_{name}"] = declared, _converter(cls, spec, declared)
         parameters.append(name if spec.required else f"{name}=_default_{name}")
-        is_class = isinstance(declared, type) and declared is not Any
-        shortcut = f"{name} if _isinstance({name}, _type_{name}) else " if is_class else ""
-        body.append(f"_set_{name}(self, {shortcut}_to_{name}({name}))")
-        if is_class and issubclass(declared, Node):
-            visits.append(f"found.append(self.{name})")
-            mapped[name] = f"_change(self.{name})"
-        elif not (is_class and issubclass(declared, _PLAIN_TYPES)):
-            items = f"self.{name}" if get_origin(declared) is Sequence else f"(self.{name},)"
-            visits.append(f"if self.{name} is not None: _collect({items}, found)")
-            mapped[name] = f"_map_nodes(self.{name}, _change)"
+        plain = get_args(declared)[0] if get_args(declared)[1:] == (NoneType,) else declared
+        shortcut = f"{name} if _isinstance({name}, _type_{name}) else "
+        body.append(f"_set_{name}(self, {shortcut * _is_class(plain)}_to_{name}({name}))")
+        if (traversals := _traversals(declared, f"self.{name}")) is not None:
+            children.append(traversals[0])
+            mapped[name] = traversals[1]
     body.append("_set_span(self, span)")
     if cls._finish is not Node._finish:
         body.append("self._finish()")
     rebuilt = [name if name in mapped else f"self.{name}" for name in (*cls.argument_names, "span")]
+    compared = (f"({f.name!r}, self.{f.name}, {f.binds})" for f in cls.node_fields if f.compare)
     lines = [
         f"def __init__({', '.join(['self', *parameters, 'span=None'])}):",
         *(f"    {line}" for line in body),
-        "def children(self):",
-        *(f"    {line}" for line in ["found = []", *visits, "return found"]),
+        f"def _compared(self): return [{', '.join(compared)}]",
+        f"def children(self): return [{', '.join(children)}]",
         "def map_children(self, _change):",
         *(f"    {name} = {value}" for name, value in mapped.items()),
         f"    if {' and '.join(f'{name} is self.{name}' for name in mapped) or True}: return self",
-        f"    return self.from_arguments({', '.join(rebuilt)})",
+        f"    __init__(_built := _new(), {', '.join(rebuilt)})",
+        "    return _built",
     ]
-    scope["_isinstance"] = isinstance
     exec("\n".join(lines), scope)
     scope["__init__"].__qualname__ = cls.__name__
     return scope
+
+
+def _is_class(declared: Any, of: type | tuple[type, ...] = object) -> bool:
+    return isinstance(declared, type) and declared is not Any and issubclass(declared, of)
+
+
+def _traversals(declared: Any, value: str) -> tuple[str, str] | None:
+    """Code that lists the nodes in a field, and code that maps them; None if it has none."""
+    origin, parts = get_origin(declared), get_args(declared)
+    if _is_class(declared, Node):
+        return value, f"_change({value})"
+    if origin is Sequence and _is_class(parts[0], Node):
+        return f"*{value}", f"{value} and _map_items({value}, _change)"
+    if _is_class(parts[0] if origin is Sequence else declared, _PLAIN_TYPES):
+        return None
+    is_bare = f"not {value}" if origin in (Mapping, Sequence) else f"{value} is None"
+    return (
+        f"*(() if {is_bare} else _nodes_in({value}))",
+        f"{value} if {is_bare} else _map_nodes({value}, _change)",
+    )
 
 
 def _converter(cls: type[Node], spec: Field, declared: Any) -> Callable[[Any], Any]:

@@ -1,4 +1,4 @@
-"""Walks and rewrites of any IR. None recurses, so a long chain or sum costs no stack."""
+"""Walks and rewrites of any IR. None takes more stack for a long chain or sum than for a short."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ R = TypeVar("R")
 
 Steps = Generator[Any, Any, R]
 """A recursive function for `trampoline`: it yields each recursive call, and is sent its result."""
+_Change = Callable[[Any], Node | None]
+
+_LEVELS = 32
+"""A rewrite recurses this far, which is twice as fast, before it takes to a stack of its own."""
 
 
 def walk(*roots: Node, enter: Callable[[Any], bool] | None = None) -> Iterator[Node]:
@@ -29,7 +33,15 @@ def walk(*roots: Node, enter: Callable[[Any], bool] | None = None) -> Iterator[N
 
 def find(kind: type[N], *roots: Node) -> list[N]:
     """The distinct nodes of one class, parents first."""
-    return [found for found in walk(*roots) if isinstance(found, kind)]
+    seen: dict[int, Node] = {}
+    stack = list(reversed(roots))
+    while stack:  # `walk`, without the cost of a generator
+        current = stack.pop()
+        if (key := id(current)) not in seen:
+            seen[key] = current
+            if not current.is_atom:
+                stack += current.children()[::-1]
+    return [found for found in seen.values() if isinstance(found, kind)]
 
 
 def postorder(root: Node, enter: Callable[[Any], bool] | None = None) -> Iterator[Node]:
@@ -47,12 +59,7 @@ def postorder(root: Node, enter: Callable[[Any], bool] | None = None) -> Iterato
                 stack += [(child, False) for child in reversed(current.children())]
 
 
-def rewrite(
-    root: Node,
-    after: Callable[[Any], Node | None] | None = None,
-    *,
-    before: Callable[[Any], Node | None] | None = None,
-) -> Any:
+def rewrite(root: Node, after: _Change | None = None, *, before: _Change | None = None) -> Any:
     """Rebuild a tree from the leaves up. What does not change stays the same object.
 
     `before` sees a node on the way down; if it gives a replacement, that is final. `after` sees it
@@ -60,27 +67,46 @@ def rewrite(
     rewritten once, so the two must not depend on where it occurs.
     """
     done: dict[int, Node] = {}
+    room = _LEVELS
 
-    def rewritten(child: Node) -> Node:
-        return done[id(child)]
+    def visit(old: Node) -> Node:
+        nonlocal room
+        new = done.get(key := id(old))
+        if new is not None:
+            return new
+        if not room:
+            return _rewrite_deep(old, after, before, done)
+        if before is None or (new := before(old)) is None:
+            room -= 1
+            new = old if old.is_atom else old.map_children(visit)
+            room += 1
+            if after is not None and (replacement := after(new)) is not None:
+                new = replacement
+        done[key] = new
+        return new
 
-    stack: list[tuple[Node, list[Node] | None]] = [(root, None)]
+    result = visit(root)
+    done.clear()  # `visit` refers to itself, so only the collector would free this
+    return result
+
+
+def _rewrite_deep(
+    root: Node, after: _Change | None, before: _Change | None, done: dict[int, Node]
+) -> Node:
+    """`rewrite`, on a stack of its own."""
+    stack = [(root, False)]
     while stack:
-        old, children = stack.pop()
+        old, is_expanded = stack.pop()
         new = old
-        if children is not None:
-            for child in children:
-                if done[id(child)] is not child:
-                    new = old.map_children(rewritten)
-                    break
+        if is_expanded:
+            new = old.map_children(lambda child: done[id(child)])
         elif id(old) in done:
             continue
         elif before is not None and (replacement := before(old)) is not None:
             done[id(old)] = replacement
             continue
-        elif not old.is_atom and (children := old.children()):
-            stack.append((old, children))
-            stack += [(child, None) for child in reversed(children)]
+        elif not old.is_atom:
+            stack += [(old, True), *[(child, False) for child in reversed(old.children())]]
             continue
         replacement = None if after is None else after(new)
         done[id(old)] = new if replacement is None else replacement

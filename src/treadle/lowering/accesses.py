@@ -75,6 +75,7 @@ class Usages(dict[Var, Usage]):
     def __init__(self, body: Stmt, facts: Facts) -> None:
         self._let_bound: set[Var] = set()
         self._repeated: set[Var] = set()
+        self._boxes: dict[tuple[object, ...], list[Span | None]] = {}
         stack = [(body, Place((), (facts,)))]
         while stack:
             stack += reversed(self._visit(*stack.pop()))
@@ -135,15 +136,20 @@ class Usages(dict[Var, Usage]):
     def box(self, accesses: Sequence[Access], depth: int) -> list[Span | None]:
         """What the accesses may touch in one iteration of the `depth` outer loops, guards aside."""
         facts = accesses[0].place.facts[depth]
-        spans = [[self._span(a, i, depth) for i in a.node.indices] for a in accesses]
+        spans = [self._box_of(access, depth) for access in accesses]
         return [_hull(along_axis, facts) for along_axis in zip(*spans, strict=True)]
 
-    def _span(self, access: Access, position: PrimExpr, depth: int) -> Span | None:
-        facts = access.place.facts[-1]
+    def _box_of(self, access: Access, depth: int) -> list[Span | None]:
+        facts, indices = access.place.facts[-1], access.node.indices
+        key = facts, depth, *map(id, indices)
+        if key not in self._boxes:
+            inner = {loop.loop_var: loop.domain for loop in access.place.loops[depth:]}
+            is_fixed = not any(reads_state(domain.extent) for domain in inner.values())
+            self._boxes[key] = [self._span(i, inner, facts) if is_fixed else None for i in indices]
+        return self._boxes[key]
+
+    def _span(self, position: PrimExpr, inner: dict[Var, tir.Range], facts: Facts) -> Span | None:
         if position.dtype.lanes != 1 or reads_state(position) or split_checks(position)[1]:
-            return None
-        inner = {loop.loop_var: loop.domain for loop in access.place.loops[depth:]}
-        if any(reads_state(domain.extent) for domain in inner.values()):
             return None
         span = facts.relaxed(facts.poly(position), inner)
         if span is None or not self._let_bound.isdisjoint(span[0].variables | span[1].variables):
@@ -157,5 +163,6 @@ def _hull(spans: Sequence[Span | None], facts: Facts) -> Span | None:
         return None
     low, high = known[0]
     for first, last in known[1:]:
-        low, high = facts.minimum(low, first), facts.maximum(high, last)
+        if (first, last) != (low, high):
+            low, high = facts.minimum(low, first), facts.maximum(high, last)
     return low, high

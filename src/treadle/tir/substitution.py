@@ -13,6 +13,8 @@ from treadle.tir.expr import PrimExpr, Var
 
 def variables(*roots: Node) -> list[Var]:
     """The variables that occur, bound or free, in order. Buffers' own fields are not searched."""
+    if len(roots) == 1 and roots[0].is_atom:
+        return [roots[0]] if isinstance(roots[0], Var) else []
     return find(Var, *roots)
 
 
@@ -23,13 +25,17 @@ def substitute(root: Node, replacements: Mapping[Any, PrimExpr | Buffer]) -> Any
     """
     if not replacements:
         return root
+    if isinstance(root, PrimExpr) and root.is_atom:
+        return replacements.get(root, root) if isinstance(root, Var) else root
 
     def replace(found: Node) -> Node | None:
+        if not found.is_atom:
+            return None
         if isinstance(found, Var):
             return replacements.get(found)
         if isinstance(found, Buffer):
             return replacements.get(found) or found.map_children(inside_buffer)
-        return None
+        return found
 
     def inside_buffer(part: Node) -> Any:
         if isinstance(part, Var):

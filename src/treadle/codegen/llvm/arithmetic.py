@@ -25,6 +25,8 @@ _PLAIN: dict[type, str] = {
 class Arithmetic(Conversions):
     def binary(self, kind: type, dtype: DataType, a: Value, b: Value) -> Value:
         """The operation of a node class, on operands of type `dtype`."""
+        if dtype.is_int and kind in _PLAIN:
+            return self.plain(_PLAIN[kind], dtype, a, b)
         if issubclass(kind, tir.CmpExpr):
             return self.compare(kind.__name__.lower(), dtype, a, b)
         if dtype.is_handle:
@@ -33,9 +35,8 @@ class Arithmetic(Conversions):
             )
         if dtype.is_float:
             return self.rounded(self._real(kind, dtype, a, b), dtype)
-        if kind in _PLAIN:
-            opcode = "or" if dtype.is_bool and kind is tir.Add else _PLAIN[kind]
-            return self.plain(opcode, dtype, a, b)
+        if kind in _PLAIN:  # on bools
+            return self.plain("or" if kind is tir.Add else _PLAIN[kind], dtype, a, b)
         if kind in (tir.Min, tir.Max):
             return self.intrinsic(
                 f"{'s' if dtype.is_signed else 'u'}{kind.__name__.lower()}", dtype, a, b

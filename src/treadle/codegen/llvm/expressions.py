@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from treadle import tir
 from treadle.codegen.llvm.builder import ModuleBuilder, Value
@@ -22,16 +23,32 @@ from treadle.ir.traversal import Steps, trampoline
 from treadle.tir import IntImm, PrimExpr, Var, builtin
 
 _BYTE = DataType("uint8")
+_ARITHMETIC = tir.BinaryOpExpr, tir.Cast
+_CONSTANTS = IntImm, tir.FloatImm
+_LITERALS = int, str
+_TALLEST_FORMULA = 24
+"""A formula is emitted by recursion."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Formula:
+    """Arithmetic on variables alone. The copies of an unrolled loop share most of it."""
+
+    node: tir.BinaryOpExpr | tir.Cast
+    operands: list[_Formula | Var | Value]
+    variables: tuple[Var, ...]
+    height: int
 
 
 class ExpressionEmitter(Calls):
     def __init__(self, module: ModuleBuilder) -> None:
         super().__init__(module)
-        self._formulas: dict[int, tuple[PrimExpr, frozenset[Var]]] = {}
-        """Each node met so far that is arithmetic on variables alone, and those variables."""
+        self._formulas: dict[int, _Formula] = {}
+        """Each node met so far that is one."""
 
     def expr(self, root: PrimExpr) -> Value:
-        return trampoline(self._operand(root, {}))
+        ready = self._at_hand(root, {})
+        return trampoline(self._operand(root, {})) if ready is None else ready
 
     @contextmanager
     def bound(self, var: Var, value: Value) -> Iterator[None]:
@@ -45,54 +62,75 @@ class ExpressionEmitter(Calls):
 
     def _operand(self, node: PrimExpr, known: dict[int, Value]) -> Steps[Value]:
         """`known` has the parts of this expression that were already emitted."""
-        if isinstance(node, tir.BinaryOpExpr):
-            operands = []
-            for part in (node.a, node.b):
-                ready = self._at_hand(part, known)
-                operands.append((yield self._operand(part, known)) if ready is None else ready)
-            value = self.binary(type(node), node.a.dtype, *operands)
-        elif (ready := self._at_hand(node, known)) is not None:
+        if (ready := self._at_hand(node, known)) is not None:
             return ready
+        if isinstance(node, tir.BinaryOpExpr):
+            a = self._at_hand(node.a, known)
+            a = (yield self._operand(node.a, known)) if a is None else a
+            b = self._at_hand(node.b, known)
+            b = (yield self._operand(node.b, known)) if b is None else b
+            value = self.binary(type(node), node.a.dtype, a, b)
         else:
             value = yield from self._compound(node, known)
         known[id(node)] = value
-        if isinstance(node, tir.BinaryOpExpr | tir.Cast) and self._is_formula(node):
-            self.available[self._key(node)] = value
+        if isinstance(node, _ARITHMETIC):
+            self._note_formula(node)
         return value
 
-    def _is_formula(self, node: PrimExpr) -> bool:
-        if id(node) not in self._formulas:
-            variables: frozenset[Var] = frozenset()
-            for part in node.children():
-                if isinstance(part, Var):
-                    variables |= {part}
-                elif id(part) in self._formulas:
-                    variables |= self._formulas[id(part)][1]
-                elif not part.is_atom:
-                    return False
-            self._formulas[id(node)] = node, variables
-        return True
+    def _note_formula(self, node: tir.BinaryOpExpr | tir.Cast) -> None:
+        operands: list[_Formula | Var | Value] = []
+        variables: set[Var] = set()
+        height = 1
+        for part in node.children():
+            if isinstance(part, Var):
+                operands.append(part)
+                variables.add(part)
+            elif isinstance(part, _CONSTANTS):
+                operands.append(constant(part.value, part.dtype))
+            elif (inner := self._formulas.get(id(part))) and inner.height < _TALLEST_FORMULA:
+                operands.append(inner)
+                variables.update(inner.variables)
+                height = max(height, inner.height + 1)
+            else:
+                return
+        self._formulas[id(node)] = _Formula(node, operands, tuple(variables), height)
 
-    def _key(self, formula: PrimExpr) -> Hashable:
-        """The copies of an unrolled loop share most of each index, which this finds at once."""
-        return id(formula), *map(self.values.get, self._formulas[id(formula)][1])
+    def _evaluated(self, formula: _Formula) -> Value:
+        key = id(formula), *map(self.values.get, formula.variables)
+        if (value := self.available.get(key)) is not None:
+            return value
+        node, operands = formula.node, []
+        for part in formula.operands:
+            if isinstance(part, _Formula):
+                operands.append(self._evaluated(part))
+            else:
+                operands.append(part if isinstance(part, _LITERALS) else self.variable(part))
+        if isinstance(node, tir.BinaryOpExpr):
+            value = self.binary(type(node), node.a.dtype, *operands)
+        else:
+            value = self.cast(operands[0], node.value.dtype, node.dtype)
+        self.available[key] = value
+        return value
 
     def _at_hand(self, node: PrimExpr, known: dict[int, Value]) -> Value | None:
-        if id(node) in self._formulas:
-            return self.available.get(self._key(node))
+        """The value of a node, if that takes no more than a short recursion."""
+        if (formula := self._formulas.get(id(node))) is not None:
+            return self._evaluated(formula)
         if not node.is_atom:
             return known.get(id(node))
         if isinstance(node, Var):
             return self.variable(node)
         if isinstance(node, tir.StringImm):
             return self.module.string(node.value)
-        assert isinstance(node, IntImm | tir.FloatImm)
+        assert isinstance(node, _CONSTANTS)
         return constant(node.value, node.dtype)
 
     def _compound(self, node: PrimExpr, known: dict[int, Value]) -> Steps[Value]:
         match node:
             case tir.BufferLoad():
                 return self.load(node)
+            case tir.Broadcast():
+                return self.broadcast((yield self._operand(node.value, known)), node.dtype)
             case tir.Let():
                 with self.bound(node.var, (yield self._operand(node.value, known))):
                     return (yield self._operand(node.body, {}))  # type: ignore[no-any-return]
@@ -113,8 +151,6 @@ class ExpressionEmitter(Calls):
             case tir.Select():
                 condition, a, b = operands
                 return self.select(condition, node.dtype, a, b, node.condition.dtype.lanes)
-            case tir.Broadcast():
-                return self.broadcast(operands[0], node.dtype)
             case tir.Ramp():
                 base, stride = (self.broadcast(x, node.dtype) for x in operands[:2])
                 steps = literal_vector(register_type(node.dtype.scalar), range(node.dtype.lanes))

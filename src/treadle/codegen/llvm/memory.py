@@ -35,7 +35,8 @@ class Memory(Failures):
         raise NotImplementedError
 
     def index(self, expr: PrimExpr) -> Value:
-        return self.cast(self.expr(expr), expr.dtype, INT64.with_lanes(expr.dtype.lanes))
+        value, dtype = self.expr(expr), expr.dtype
+        return value if dtype is INT64 else self.cast(value, dtype, INT64.with_lanes(dtype.lanes))
 
     def variable(self, var: Var) -> Value:
         if var not in self.values:
@@ -161,6 +162,8 @@ class Memory(Failures):
     def _after_checks(self, access: A) -> A:
         """Emit the checks that ride on an access, and give the access without them."""
         index, riding = split_checks(access.indices[0])
+        if not riding:
+            return access
         checks = iter(riding)
         for message, position, extent in zip(checks, checks, checks, strict=True):
             assert isinstance(message, tir.StringImm)
@@ -182,7 +185,7 @@ class Memory(Failures):
                 message.value,
                 [self.across_lanes("umax", wide, culprit), limit],
             )
-        return access.replace(indices=[index]) if riding else access
+        return access.replace(indices=[index])
 
 
 def _is_dense(ramp: tir.Ramp) -> bool:
