@@ -171,3 +171,11 @@ def test_padding_between_convolutions(case, widths, value, is_folded):
     assert ("nn.pad" not in RecognizeComposites()(net.mod).script()) == is_folded
     conv = functional.conv2d
     net.matches(lambda x, a, b: conv(functional.pad(conv(x, a), widths, value=value), b, stride=2))
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [((30, 701, 3, 3), 2), ((24, 400, 5, 3), 1)])
+def test_a_deep_window_is_taken_in_slices(case, kernel, stride):
+    layer = case(
+        lambda x, w: op.nn.conv2d(x, w, stride, 1), ("n", kernel[1], 9, 7), weights=[kernel]
+    )
+    layer.matches(lambda x, w: functional.conv2d(x, w, None, stride, 1), {"n": 1}, {"n": 5})

@@ -93,3 +93,17 @@ def test_a_wide_layer_over_a_symbolic_batch_of_fixed_sequences(case, length):
         lambda x, w, b: op.matmul(x, w) + b, ("n", length, 768), weights=[(768, 768), (768,)]
     )
     layer.matches(lambda x, w, b: x @ w + b, {"n": 0}, {"n": 1}, {"n": 3})
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize(("depth", "columns"), [(12288, 48), (10007, 53), (16386, 9)])
+def test_a_deep_sum_is_taken_in_slices(case, depth, columns, activation):
+    layer = case(
+        lambda x, skip, w: getattr(op.nn, activation)(op.matmul(x, w) + skip),
+        ("m", depth),
+        ("m", columns),
+        weights=[(depth, columns)],
+    )
+    layer.matches(
+        lambda x, skip, w: getattr(functional, activation)(x @ w + skip), *ROWS, {"m": 301}
+    )

@@ -26,6 +26,7 @@ from treadle.relax.op.nn.scaled_attention import Attention, SafeAttention
 from treadle.target import Cpu
 from treadle.te.topi.nn.scaled_attention import attention_shape
 from treadle.te.topi.nn.window import SPATIAL
+from treadle.tir.op import ceildiv
 
 # What moving one element costs, in the time of one FMA of a whole vector.
 _WEIGHT_COST = 1.5  # from main memory
@@ -44,6 +45,12 @@ def ChooseAlgorithms(cpu: Cpu) -> Pass:
 
 def _is_float32(call: Call) -> bool:
     return {dtype_of(x) for x in (call, *call.args)} == {FLOAT32}
+
+
+def _patches(call: Call, side: int = 1) -> int | None:
+    """How many squares of this side cover the images that a convolution gives."""
+    batch, *image, _ = extents(call)
+    return known(math.prod((ceildiv(n, side) for n in image), start=batch))
 
 
 @dataclass(frozen=True)
@@ -77,14 +84,15 @@ class _Chooser:
                 return grouped
             is_done = conv["kernel_layout"] == wanted
             return None if is_done else plain(data, op.permute_dims(weight, axes))
-        width = panel_width(self.cpu, dtype_of(call), columns)
         if not isinstance(conv, Conv):  # each tap of a transposed one is a product of its own
+            width = panel_width(self.cpu, dtype_of(call), columns)
             panels = pack_panels(weight, axes, width, conv.rank)
             return packed_conv(data, panels, plain, columns, conv.rank)
         if spread := self._spread(graph, call, plain, axes, columns):
             return spread
         if isinstance(weight, Constant) and (tile := self._winograd_tile(call, conv, axes)):
-            return self._winograd(call, conv, axes, tile, width)
+            return self._winograd(call, conv, axes, tile)
+        width = panel_width(self.cpu, dtype_of(call), columns, _patches(call))
         return packed_conv(data, pack_panels(weight, axes, width), plain, columns)
 
     def _grouped(self, call: Call, plain: Conv, axes: list[int]) -> Expr | None:
@@ -150,7 +158,7 @@ class _Chooser:
 
         return min([None, *winograd.TILES], key=cost)
 
-    def _winograd(self, call: Call, conv: Conv, axes: list[int], tile: int, width: int) -> Expr:
+    def _winograd(self, call: Call, conv: Conv, axes: list[int], tile: int) -> Expr:
         (data, weight), side = call.args, tile + winograd.TAPS - 1
         inputs, outputs = (extents(weight)[axis] for axis in axes[2:])
         taps = op.reshape(
@@ -159,6 +167,7 @@ class _Chooser:
         transformed = op.matmul(const(winograd.kernel_transform(tile), FLOAT32), taps)
         matrices = op.reshape(transformed, ShapeExpr([side, side, inputs, outputs]))
         patches = winograd.winograd_image(data, tile, conv.padding)
+        width = panel_width(self.cpu, FLOAT32, known(outputs), _patches(call, tile))
         products = winograd.winograd_product(
             patches, pack_panels(matrices, range(4), width, 2), outputs
         )

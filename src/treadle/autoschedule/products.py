@@ -15,7 +15,10 @@ from treadle import tir
 from treadle.autoschedule.choices import choose
 from treadle.autoschedule.registers import panel_width, tile_rows
 from treadle.autoschedule.stages import Stage, extent_of, known, share_out
+from treadle.ir.traversal import find
+from treadle.lowering.elementary import FLOAT32_FORMULAS
 from treadle.lowering.prefetch import PREFETCH_AHEAD, PREFETCH_EARLY
+from treadle.lowering.slices import SLICES
 from treadle.schedule import BlockRV, LoopRV, Schedule
 from treadle.target import Cpu
 from treadle.tir import BufferLoad, PrimExpr, Var, op
@@ -96,7 +99,7 @@ class Product:
         """The rows and columns of a register tile."""
         dtype = self.stage.store.buffer.dtype
         lanes = cpu.lanes(dtype)
-        width = self.panel or panel_width(cpu, dtype, self.column_count)
+        width = self.panel or panel_width(cpu, dtype, self.column_count, self.row_count)
         height = tile_rows(cpu, math.ceil(width / lanes), self.row_count)
         panels = math.ceil((self.column_count or 0) / width)
         if self.row_count == 1 and not 0 < panels < 16:
@@ -137,8 +140,11 @@ def schedule_product(stage: Stage, epilogue: Stage | None, cpu: Cpu) -> None:
         _pack(product, columns, depth, cpu)
     fill_registers(sch, stage.rv, sums, tile, cpu)
     _finish(epilogue, depth + len(tiles), cpu)
-    if tiles and product.panel == width and choose("prefetch", (True, False)):
-        sch.annotate(tiles[0], PREFETCH_AHEAD, product.depth * width)
+    if tiles and product.panel == width:
+        if (slices := _slices(product, width, cpu)) > 1:
+            sch.annotate(tiles[0], SLICES, slices)
+        if choose("prefetch", (True, False)):
+            sch.annotate(tiles[0], PREFETCH_AHEAD, product.depth // slices * width)
     share_out(sch, tasks, stage.work)
 
 
@@ -191,8 +197,18 @@ def _in_blocks(
     stay = weights <= min(budget, _STREAMED_BYTES * (product.row_count or _GUESSED_ROWS))
     if choose("stream rows", (stay, not stay)):
         return [tiles], []  # all the panels stay in the cache, so the rows can stream by
-    count, most = sch.get(tiles).extent, max(_TILES_FOR_A_PANEL, budget // (height * line))
+    count, most = sch.get(tiles).extent, max(2 * _TILES_FOR_A_PANEL, budget // (height * line))
     return _parted(sch, tiles, op.ceildiv(count, 2 * most) * 2)
+
+
+def _slices(product: Product, width: int, cpu: Cpu) -> int:
+    """In how many parts the tiles meet a panel, so that a part shares the cache with the next."""
+    size = product.depth * width * product.vectors.dtype.itemsize
+    wanted = math.ceil(size * choose("slices in L2", (4, 2, 8, 0)) / cpu.l2_bytes)
+    outermost = product.count(product.stage.reduced[:1])
+    if wanted < 2 or not outermost:
+        return 1
+    return math.ceil(outermost / max(outermost // wanted, 1))
 
 
 def _for_each_copy(
@@ -256,18 +272,26 @@ def fill_registers(
     if steps is not None and steps <= unrolled:
         sch.unroll(sums[-1])
     elif steps is not None and steps % 2 == 0:
-        # A step of a large tile hides the loop's own cost, and is slow to compile many times over.
-        options = (4, 2, 8, 1) if cpu.vector_registers == 16 else (2, 4, 8, 1)
-        times = choose("unroll sum", (n for n in options if steps % n == 0))
+        # A step of a tile hides the loop's own cost, and is slow to compile many times over.
+        times = choose("unroll sum", (n for n in (2, 4, 8, 1) if steps % n == 0))
         sch.unroll(sch.split(sums[-1], [None, times])[1])
 
 
 def _finish(epilogue: Stage, depth: int, cpu: Cpu) -> None:
     """Schedule the loops that an epilogue has inside the `depth` that it shares with its sum."""
     sch = epilogue.sch
-    in_registers(sch, list(epilogue.now().loops(depth).values()), epilogue, cpu)
+    tile = list(epilogue.now().loops(depth).values())
+    if len(tile) == 2 and _is_long(epilogue):
+        sch.vectorize(tile[-1])  # the vectors of one row are enough to hide each other's latency
+    else:
+        in_registers(sch, tile, epilogue, cpu)
     if (own := sch.get_loops(epilogue.rv)[depth:]) and choose("prefetch results", (True, False)):
         sch.annotate(own[0], PREFETCH_EARLY, 1)
+
+
+def _is_long(stage: Stage) -> bool:
+    """Whether it has a formula so long that a copy for each row would only spill registers."""
+    return any(call.op in FLOAT32_FORMULAS for call in find(tir.Call, stage.store.value))
 
 
 def in_registers(sch: Schedule, tile: list[LoopRV], stage: Stage, cpu: Cpu) -> None:

@@ -22,6 +22,7 @@ from treadle.lowering.prefetch import insert_prefetches
 from treadle.lowering.reductions import vectorize_reductions
 from treadle.lowering.signature import flat_parameters, signature_facts
 from treadle.lowering.simplify import simplify_statements
+from treadle.lowering.slices import slice_sums
 from treadle.lowering.vectorize import vectorize_loops
 from treadle.lowering.views import remove_views
 from treadle.tir import PrimFunc, Stmt
@@ -90,6 +91,7 @@ InstrumentBoundCheckers = Step("InstrumentBoundCheckers", add_checks, _PLACED)
 FlattenBuffer = Step("FlattenBuffer", flatten_buffers, [LowerMatchBuffer])
 FlattenLinear = replace(FlattenBuffer, rewrite=partial(flatten_buffers, linear=True))
 Simplify = Step("Simplify", simplify_statements, takes_facts=True, is_optional=True)
+SliceSums = Step("SliceSums", slice_sums, [*_PLACED, FlattenBuffer], is_optional=True)
 InjectPrefetch = Step(
     "InjectPrefetch", insert_prefetches, [*_PLACED, FlattenBuffer], is_optional=True
 )
@@ -114,6 +116,7 @@ STEPS = (
     InstrumentBoundCheckers,
     FlattenLinear,
     Simplify,
+    SliceSums,
     InjectPrefetch,
     VectorizeLoop,
     LowerIntrin,

@@ -50,29 +50,32 @@ def _prefetching_early(steps: tir.SeqStmt) -> Stmt | None:
     if not marked:
         return None
     nest = list(walk_statements(marked[0]))
-    loops = [x for x in nest if isinstance(x, For) and x.kind == ForKind.UNROLLED]
-    lanes = [x for x in nest if isinstance(x, For) and x.kind == ForKind.VECTORIZED]
-    if len(loops + lanes) != sum(isinstance(x, For | tir.LetStmt) for x in nest):
+    tile = [x for x in nest if isinstance(x, For) and isinstance(x.extent, IntImm)]
+    if len(tile) != sum(isinstance(x, For | tir.LetStmt) for x in nest):
         return None
+    loops = [x for x in tile if x.kind != ForKind.VECTORIZED]
+    lanes = [x for x in tile if x.kind == ForKind.VECTORIZED]
+    width = max((x.extent.value for x in lanes if isinstance(x.extent, IntImm)), default=1)
     private = {x.buffer.data for x in find(tir.BufferStore, *steps.seq[:-1])}
     # A fetch comes before all of `steps`, where what they define does not exist yet.
-    known = {*undefined_vars(steps), *(loop.loop_var for loop in loops + lanes)}
+    known = {*undefined_vars(steps), *(loop.loop_var for loop in tile)}
     private |= {x.buffer_var for x in walk_statements(steps) if isinstance(x, tir.Allocate)}
     store = next(x for x in nest if isinstance(x, tir.BufferStore))
     moving = {loop.loop_var for loop in loops}
     accesses: list[tir.BufferStore | BufferLoad] = [store, *find(BufferLoad, store.value)]
     fetches = [
-        prefetch(x.buffer[_at_first(x.indices[0], lanes)], x is store)
+        prefetch(x.buffer[_at_first(x.indices[0], lanes) + offset], x is store)
         for x in accesses
         if x.buffer.data not in private
         and moving <= set(tir.variables(*x.indices)) <= known
         and not reads_state(x.indices[0])
+        for offset in range(0, width, ALIGNMENT // x.buffer.dtype.itemsize)
     ]
     early = tir.sequence(fetches)
     for loop in reversed(loops):
         fresh = tir.Var(loop.loop_var.name, loop.loop_var.dtype)
         body = tir.substitute(early, {loop.loop_var: fresh})
-        early = For(fresh, loop.min, loop.extent, loop.kind, body)
+        early = For(fresh, loop.min, loop.extent, ForKind.UNROLLED, body)
     rest = rewrite_statements(steps, lambda x: x.replace(annotations={}) if _is_marked(x) else None)
     return tir.sequence([early, rest])
 
@@ -88,9 +91,12 @@ def _prefetching(loop: Stmt, tiles: For) -> Stmt | None:
     inner = find(For, loop.body)
     if any(part.kind == ForKind.SERIAL for part in inner):
         return None
+    private = {x.buffer_var for x in walk_statements(tiles) if isinstance(x, tir.Allocate)}
     for load in find(BufferLoad, loop.body):
         used = set(tir.variables(load))
         if tiles.loop_var in used or loop.loop_var not in used or len(load.indices) != 1:
+            continue
+        if load.buffer.data in private:
             continue
         here, panel = (_at_first(load.indices[0], loops) for loops in (inner, find(For, tiles)))
         step = Facts().simplify(tir.substitute(here, {loop.loop_var: loop.loop_var + 1}) - here)
