@@ -65,6 +65,13 @@ def poison(pointer: PrimExpr, size: PrimExpr) -> Stmt:
     return tir.Evaluate(builtin.call_extern(HANDLE, "memset", pointer, _POISON, size))
 
 
+def is_poison(stmt: Stmt) -> bool:
+    match stmt:
+        case tir.Evaluate(value=tir.Call(args=[tir.StringImm(value="memset"), _, fill, _])):
+            return isinstance(fill, tir.IntImm) and fill.value == _POISON
+    return False
+
+
 def _poisoned(allocation: tir.Allocate) -> Stmt:
     extents = (tir.op.maximum(extent, 0) for extent in allocation.extents)
     size = math.prod(extents, start=tir.index(allocation.dtype.itemsize))

@@ -1,0 +1,161 @@
+"""Puts a barrier wherever one thread of a block may touch what another has, and one of them writes.
+
+The iterations of a bound loop are independent by declaration. So in global memory, only accesses
+under different bound loops can conflict. In shared memory any two can, unless they use one index
+that differs from thread to thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from treadle import tir
+from treadle.arith import AffineMap
+from treadle.arith.facts import reads_state
+from treadle.ir.node import Node
+from treadle.ir.structural import structural_equal
+from treadle.ir.traversal import Steps, find, trampoline, walk
+from treadle.lowering.gpu.intrinsics import WARP_PRODUCT, barrier, is_barrier
+from treadle.lowering.gpu.threads import (
+    LOCAL,
+    PER_BLOCK,
+    SHARED,
+    THREAD,
+    VIRTUAL,
+    rewrite_launches,
+    scope_of,
+    tag_of,
+)
+from treadle.lowering.statements import walk_statements
+from treadle.tir import For, IntImm, PrimExpr, Stmt, Var, builtin
+
+
+@dataclass(frozen=True, eq=False)
+class _Touch:
+    pointer: Var
+    indices: Sequence[PrimExpr] | None
+    """None if it is not known which elements."""
+    writes: bool
+    loops: Sequence[For]
+
+    @cached_property
+    def threads(self) -> list[Var]:
+        real = {tag_of(x): x.loop_var for x in self.loops if tag_of(x).startswith(THREAD)}
+        return [*real.values(), *(x.loop_var for x in self.loops if VIRTUAL in tag_of(x))]
+
+    @cached_property
+    def is_threads_own(self) -> bool:
+        assert self.indices is not None
+        domains = {loop.loop_var: loop.domain for loop in self.loops}
+        mapping = AffineMap(self.indices, domains)
+        return all(x.dtype.lanes == 1 for x in self.indices) and all(
+            map(mapping.determines, self.threads)
+        )
+
+    def conflicts_with(self, other: _Touch) -> bool:
+        if self.pointer is not other.pointer or self is other or not (self.writes or other.writes):
+            return False
+        if self.threads != other.threads:
+            return True
+        if scope_of(self.pointer) not in (SHARED, PER_BLOCK):
+            return False
+        is_alike = self.indices is not None and structural_equal(self.indices, other.indices)
+        return not (is_alike and self.is_threads_own)
+
+
+@dataclass(frozen=True)
+class _Exposure:
+    """What a statement touches before its first barrier, and after its last."""
+
+    first: Sequence[_Touch] = ()
+    last: Sequence[_Touch] = ()
+    always_waits: bool = False
+
+    def then(self, later: _Exposure) -> _Exposure:
+        return _Exposure(
+            self.first if self.always_waits else [*self.first, *later.first],
+            later.last if later.always_waits else [*self.last, *later.last],
+            self.always_waits or later.always_waits,
+        )
+
+    def races_with(self, later: _Exposure) -> bool:
+        return any(a.conflicts_with(b) for a in self.last for b in later.first)
+
+
+_WAIT = _Exposure(always_waits=True)
+
+
+def insert_barriers(body: Stmt) -> Stmt:
+    return rewrite_launches(body, lambda launch: trampoline(_Launch(launch).visit(launch, ()))[0])
+
+
+class _Launch:
+    def __init__(self, launch: For) -> None:
+        self._named = {s.var for s in walk_statements(launch) if isinstance(s, tir.LetStmt)}
+        self._written = {t.pointer for t in self._touches(launch, ()) if t.writes}
+
+    def _touches(self, root: Node, loops: Sequence[For]) -> Iterator[_Touch]:
+        for node in walk(root):
+            if isinstance(node, tir.BufferLoad | tir.BufferStore):
+                is_known = self._named.isdisjoint(tir.variables(*node.indices))
+                is_known &= not any(map(reads_state, node.indices))
+                writes = isinstance(node, tir.BufferStore)
+                yield _Touch(node.buffer.data, node.indices if is_known else None, writes, loops)
+            elif isinstance(node, tir.Call) and not builtin.is_pure(node):
+                for handle in (arg for arg in node.args if arg.dtype.is_handle):
+                    elements = (load.buffer.data for load in find(tir.BufferLoad, handle)[:1])
+                    for pointer in (*elements, *tir.variables(handle)):
+                        yield _Touch(pointer, None, node.op is not WARP_PRODUCT, loops)
+
+    def _own(self, stmt: Stmt, loops: Sequence[For]) -> _Exposure:
+        """What a statement touches, apart from the statements in it."""
+        is_leaf = isinstance(stmt, tir.BufferStore)
+        roots = [stmt] if is_leaf else [x for x in stmt.children() if isinstance(x, PrimExpr)]
+        touches = [
+            touch
+            for root in roots
+            for touch in self._touches(root, loops)
+            if touch.pointer in self._written and scope_of(touch.pointer) != LOCAL
+        ]
+        return _Exposure(touches, touches)
+
+    def visit(self, stmt: Stmt, loops: Sequence[For]) -> Steps[tuple[Stmt, _Exposure]]:
+        if is_barrier(stmt):
+            return stmt, _WAIT
+        own, parts = self._own(stmt, loops), []
+        if isinstance(stmt, tir.SeqStmt):
+            for part in stmt.seq:
+                part, exposure = _after(own, *(yield self.visit(part, loops)))
+                parts.append(part)
+                own = own.then(exposure)
+            return tir.sequence(parts), own
+        inside, exposures = [*loops, stmt] if isinstance(stmt, For) else loops, []
+        repeats = isinstance(stmt, For | tir.While) and not tag_of(stmt)
+        for child in stmt.children():
+            if isinstance(child, Stmt):
+                child, exposure = _after(own, *(yield self.visit(child, inside)))
+                if repeats:
+                    child, exposure = _after(exposure, child, exposure)
+                if isinstance(stmt, tir.While) and exposure.races_with(own):
+                    child, exposure = tir.sequence([child, barrier()]), exposure.then(_WAIT)
+                parts.append(child)
+                exposures.append(exposure if _runs(stmt) else replace(exposure, always_waits=False))
+        for exposure in exposures:
+            own = own.then(exposure)
+        changed = iter(parts)
+        return stmt.map_children(lambda c: next(changed) if isinstance(c, Stmt) else c), own
+
+
+def _after(earlier: _Exposure, stmt: Stmt, exposure: _Exposure) -> tuple[Stmt, _Exposure]:
+    if not earlier.races_with(exposure):
+        return stmt, exposure
+    return tir.sequence([barrier(), stmt]), _WAIT.then(exposure)
+
+
+def _runs(stmt: Stmt) -> bool:
+    """Whether the statement in this one is sure to be reached."""
+    if isinstance(stmt, For):
+        return bool(tag_of(stmt)) or (isinstance(stmt.extent, IntImm) and stmt.extent.value > 0)
+    return not isinstance(stmt, tir.IfThenElse | tir.While)
