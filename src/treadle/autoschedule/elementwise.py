@@ -31,9 +31,7 @@ def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
         vectors, run = sch.split(run, [None, choose("vector width", widths)])
         sch.vectorize(run)
         outer.append(vectors)
-        if (across := _transposed_axis(stage)) is not None and across in set(
-            stage.spatial[:-count]
-        ):
+        if (across := transposed_axis(stage)) is not None and across in set(stage.spatial[:-count]):
             # A square tile uses all of each cache line that it gathers from.
             at = order.index(loops[across])
             outer[at], rows = sch.split(outer[at], [None, cpu.lanes(widest)])
@@ -41,7 +39,7 @@ def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
     share_out(sch, outer, stage.work, guess=64)  # the loop over vectors is best left unfused
 
 
-def _transposed_axis(stage: Stage) -> Var | None:
+def transposed_axis(stage: Stage) -> Var | None:
     """The axis along which an operand is contiguous, if the result's last axis strides over it."""
     for load in stage.loads:
         moving = [used for i in load.indices if (used := stage.extents.keys() & tir.variables(i))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from treadle import tir
@@ -16,16 +17,14 @@ _MAX_NODES = 4000
 """No value is copied into its readers beyond this size: a chain of reuses would explode."""
 
 
-def inline_stages(stages: list[Stage], local: set[tir.Buffer]) -> list[Stage]:
+def inline_stages(
+    stages: list[Stage], local: set[tir.Buffer], is_wanted: Callable[[Stage, list[Stage]], bool]
+) -> list[Stage]:
     """Inline what should be, last stage first, and return the rest. Only `local` results can go."""
     kept: list[Stage] = []
     for stage in reversed(stages):
         readers = [other for other in kept if other.loads_of(stage)]
-        if (
-            not stage.is_reduction
-            and stage.store.buffer in local
-            and _is_worth_inlining(stage, readers)
-        ):
+        if not stage.is_reduction and stage.store.buffer in local and is_wanted(stage, readers):
             with suppress(ScheduleError):
                 stage.sch.compute_inline(stage.rv)
                 kept = [other.now() if other in readers else other for other in kept]
@@ -34,7 +33,13 @@ def inline_stages(stages: list[Stage], local: set[tir.Buffer]) -> list[Stage]:
     return kept
 
 
-def _is_worth_inlining(stage: Stage, readers: list[Stage]) -> bool:
+def is_small_enough(stage: Stage, readers: list[Stage]) -> bool:
+    """All that matters on a GPU, where arithmetic is cheaper than a pass over memory."""
+    copies = sum(len(reader.loads_of(stage)) for reader in readers)
+    return copies * len(list(walk(stage.store.value))) <= _MAX_NODES
+
+
+def is_worth_inlining(stage: Stage, readers: list[Stage]) -> bool:
     value = stage.store.value
     if isinstance(value, tir.BufferLoad) or value.is_atom:
         return True
@@ -55,4 +60,4 @@ def _is_worth_inlining(stage: Stage, readers: list[Stage]) -> bool:
         )
         and sum(isinstance(node, tir.BinaryOpExpr) and node.dtype.is_float for node in nodes) <= 2
     )
-    return len(distinct) <= (2 if is_cheap else 1) and len(nodes) * len(reads) <= _MAX_NODES
+    return len(distinct) <= (2 if is_cheap else 1) and is_small_enough(stage, readers)

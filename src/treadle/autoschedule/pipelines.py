@@ -111,7 +111,7 @@ class Pipeline:
         last = self.stages[0]
         places = {last: axis.variable, **axis.names}
         largest = max(places, key=lambda stage: len(stage.extents))
-        if axis.step > 1 or not _reads_along(largest, places[largest]):
+        if axis.step > 1 or not reads_along(largest, places[largest]):
             return axis.step
         lanes = cpu.lanes(last.store.buffer.dtype)
         if not any(stage.is_reduction for stage in self.stages):
@@ -121,7 +121,7 @@ class Pipeline:
         return choose("tile width", widths) if extent % lanes == 0 else lanes
 
 
-def _reads_along(stage: Stage, var: Var) -> bool:
+def reads_along(stage: Stage, var: Var) -> bool:
     """Whether a variable runs along the last axis of the largest tensor that a stage reads."""
 
     def moving(load: tir.BufferLoad) -> list[set[Var]]:
@@ -142,13 +142,13 @@ def _vectorize(stage: Stage, depth: int, cpu: Cpu) -> None:
     if not sums:
         stage.arrange(spatial)
         _vectorize_map(stage, spatial, has_columns, cpu)
-    elif has_columns and (Product.of(stage) or _reads_along(stage, stage.spatial[-1])):
+    elif has_columns and (Product.of(stage) or reads_along(stage, stage.spatial[-1])):
         _vectorize_across(stage, spatial, sums, cpu)
     else:
         stage.arrange([*spatial, *sums])
         sch.decompose_reduction(stage.rv, sums[0])
         lanes, steps = cpu.lanes(stage.store.buffer.dtype), extent_of(sch, sums[-1]) or math.inf
-        if steps >= lanes // 2 and _reads_along(stage, stage.reduced[-1]):
+        if steps >= lanes // 2 and reads_along(stage, stage.reduced[-1]):
             guess = _PARTIAL_SUMS if steps > 8 * lanes else 1
             sums_at_once = choose("partial sums", (guess, 2, 4, 8, 1))
             sch.annotate(sums[-1], REDUCTION_LANES, lanes * sums_at_once)

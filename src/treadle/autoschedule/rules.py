@@ -8,17 +8,17 @@ from collections.abc import Callable
 from treadle import tir
 from treadle.autoschedule.elementwise import schedule_elementwise
 from treadle.autoschedule.index_types import with_one_index_type
-from treadle.autoschedule.inlining import inline_stages
+from treadle.autoschedule.inlining import inline_stages, is_worth_inlining
 from treadle.autoschedule.pipelines import Pipeline
 from treadle.autoschedule.products import Product, schedule_product
 from treadle.autoschedule.stages import Stage
 from treadle.autoschedule.windows import Window, schedule_window
 from treadle.errors import ScheduleError
+from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
-from treadle.passes.peephole import same_extents
 from treadle.schedule import Schedule
-from treadle.target import Cpu
+from treadle.target import Cpu, Gpu
 from treadle.tir import ForKind, PrimFunc
 
 IS_SCHEDULED = "tir.is_scheduled"
@@ -28,15 +28,18 @@ _Rule = tuple[list[Stage], Callable[[Schedule], None]]
 
 _enabled = PassContext.declare_option("treadle.default_schedules", True)
 _log = logging.getLogger("treadle.autoschedule")
+_scheduled_for_gpu = late("treadle.autoschedule.gpu:scheduled")  # a CPU's build does not need it
 
 
-def ApplyDefaultSchedules(cpu: Cpu) -> Pass:
-    """Schedule each kernel that nobody has scheduled."""
+def ApplyDefaultSchedules(cpu: Cpu, gpu: Gpu | None = None) -> Pass:
+    """Schedule each kernel that nobody has scheduled: for `gpu`, unless it names another device."""
 
     def apply(func: PrimFunc, mod: IRModule, ctx: PassContext) -> PrimFunc:
         if not _enabled() or not is_unscheduled(func):
             return func
-        return default_schedule(func, cpu).mod["main"].with_attr(IS_SCHEDULED, True)  # type: ignore[no-any-return]
+        own = Gpu.of_kernel(func.attrs, gpu)
+        func = _scheduled_for_gpu(func, own) if own else default_schedule(func, cpu).mod["main"]
+        return func.with_attr(IS_SCHEDULED, True)
 
     return FunctionPass(PrimFunc, apply, PassInfo(1, "ApplyDefaultSchedules"))
 
@@ -67,7 +70,8 @@ def default_schedule(func: PrimFunc, cpu: Cpu) -> Schedule:
     local = set(func.body.block.alloc_buffers)
     root = sch.get_block(func.body.block.name_hint)
     blocks = (Stage.of(sch, rv) for rv in sch.get_child_blocks(root))
-    everything = waiting = inline_stages([stage for stage in blocks if stage.is_regular], local)
+    regular = [stage for stage in blocks if stage.is_regular]
+    everything = waiting = inline_stages(regular, local, is_worth_inlining)
     while waiting:
         taken, rule = _next_rule(waiting, everything, local, cpu)
         waiting = [stage for stage in waiting if stage not in taken]
@@ -115,7 +119,7 @@ def _next_rule(
     if rule := tiled(last, None):
         return rule
     match [stage for stage in earlier if last.loads_of(stage)]:
-        case [source] if source in feeding(last) and _finishes(last, source):
+        case [source] if source in feeding(last) and last.finishes(source):
             if rule := tiled(source, last):
                 return [last, *rule[0]], rule[1]
     pipeline = Pipeline(last)
@@ -129,18 +133,3 @@ def _next_rule(
 
 def _now(stage: Stage | None, sch: Schedule) -> Stage | None:
     return stage and stage.now(sch)
-
-
-def _finishes(stage: Stage, product: Stage) -> bool:
-    """Whether each element of a stage needs only the same element of a product."""
-    own = stage.spatial
-    for load in stage.loads_of(product):
-        read = [
-            i
-            for i in load.indices
-            if not isinstance(i, tir.IntImm) and (i in stage.extents or not isinstance(i, tir.Var))
-        ]
-        if len(read) != len(own) or any(a is not b for a, b in zip(read, own, strict=True)):
-            return False
-    shapes = ([x.extents[var] for var in x.spatial] for x in (stage, product))
-    return not stage.is_reduction and same_extents(*shapes)

@@ -11,6 +11,7 @@ from treadle import tir
 from treadle.arith import Facts, Poly
 from treadle.autoschedule.choices import choose
 from treadle.ir.traversal import find
+from treadle.passes.peephole import same_extents
 from treadle.schedule import BlockRV, LoopRV, Schedule
 from treadle.tir import BufferLoad, IntImm, IterVar, PrimExpr, Var
 
@@ -71,6 +72,20 @@ class Stage:
 
     def loads_of(self, producer: Stage) -> list[BufferLoad]:
         return [load for load in self.loads if load.buffer is producer.store.buffer]
+
+    def finishes(self, product: Stage) -> bool:
+        """Whether each element of this stage needs only the same element of a product."""
+        own = self.spatial
+        for load in self.loads_of(product):
+            read = [
+                i
+                for i in load.indices
+                if not isinstance(i, IntImm) and (i in self.extents or not isinstance(i, Var))
+            ]
+            if len(read) != len(own) or any(a is not b for a, b in zip(read, own, strict=True)):
+                return False
+        shapes = ([x.extents[var] for var in x.spatial] for x in (self, product))
+        return not self.is_reduction and same_extents(*shapes)
 
     @cached_property
     def extents(self) -> dict[Var, PrimExpr]:

@@ -16,7 +16,7 @@ from treadle.ir.expr import BaseFunc
 from treadle.ir.module import IRModule
 from treadle.ir.transform import Pass, PassContext, Sequential
 from treadle.runtime.executable import Executable
-from treadle.target import Cpu, Target
+from treadle.target import Cpu, Gpu, Target
 
 
 def as_module(program: IRModule | BaseFunc) -> IRModule:
@@ -43,12 +43,13 @@ def build(
         require_lowered(mod)
     declared = (f.attrs["target"] for f in mod.functions.values() if "target" in f.attrs)
     chosen = Target(target or Target.current() or next(declared, "cpu"))
-    cpu = Cpu.of(chosen)
-    *early, schedule = passes = build_passes(cpu, pipeline)
+    cpu, gpu = Cpu.of(chosen), Gpu.of(chosen)
+    *early, schedule = passes = build_passes(chosen, pipeline)
     progress = partial(report, "Generating code")
     if kernel_passes or PassContext.current().instruments:  # these see all kernels scheduled
-        return link(optimised(mod, chosen, [*passes, *kernel_passes]), cpu, progress)
-    return link(optimised(mod, chosen, early), cpu, progress, schedule=Sequential([schedule]))
+        return link(optimised(mod, chosen, [*passes, *kernel_passes]), cpu, progress, gpu=gpu)
+    mod = optimised(mod, chosen, early)
+    return link(mod, cpu, progress, gpu=gpu, schedule=Sequential([schedule]))
 
 
 def optimised(

@@ -14,6 +14,7 @@ from pathlib import Path
 import llvmlite
 
 import treadle
+from treadle.backend import nvrtc
 from treadle.errors import Error
 from treadle.ir.expr import Op
 from treadle.ir.late import late
@@ -23,7 +24,7 @@ from treadle.ir.transform import PassContext
 from treadle.ir.traversal import find
 from treadle.runtime import artifact
 from treadle.runtime.executable import Executable
-from treadle.target import Cpu
+from treadle.target import Cpu, Gpu, Target
 
 CAPACITY = 8 << 30
 """Past this many bytes, the entries that were used longest ago are removed."""
@@ -37,14 +38,16 @@ def directory() -> Path:
     return Path(os.environ.get("TREADLE_CACHE_DIR") or _user_cache_dir("treadle")).expanduser()
 
 
-def cached(mod: IRModule, cpu: Cpu, tuning: str, build: Callable[[], Executable]) -> Executable:
+def cached(
+    mod: IRModule, target: Target, tuning: str, build: Callable[[], Executable]
+) -> Executable:
     """What `build` gives, from the cache if it is there. A damaged entry is built again.
 
     `tuning` identifies the tuning records that `build` may use.
     """
     if PassContext.current().instruments or _depends_on_user_code(mod):
         return build()
-    path = directory() / f"{_key(mod, cpu, tuning)}.cached"
+    path = directory() / f"{_key(mod, target, tuning)}.cached"
     with suppress(Error):
         executable = artifact.read(path)
         with suppress(OSError):
@@ -75,10 +78,12 @@ def _depends_on_user_code(mod: IRModule) -> bool:
     return bool(changed) and not changed.isdisjoint(find(Op, *mod.functions.values()))
 
 
-def _key(mod: IRModule, cpu: Cpu, tuning: str) -> str:
+def _key(mod: IRModule, target: Target, tuning: str) -> str:
     ctx = PassContext.current()
     options = ctx.opt_level, ctx.required_pass, ctx.disabled_pass, sorted(ctx.config.items())
-    machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(cpu)]
+    machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(Cpu.of(target))]
+    if gpu := Gpu.of(target):
+        machine += [gpu, nvrtc.architecture(gpu) if gpu.kind == "cuda" else ""]
     parts = digest(mod), machine, options, tuning, _compiler()
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 

@@ -18,7 +18,7 @@ from treadle.runtime.distributed.collectives import require_workers
 from treadle.runtime.distributed.mpi import world
 from treadle.runtime.executable import Executable
 from treadle.runtime.model import Model, ShardedModel
-from treadle.target import Cpu, Target
+from treadle.target import Cpu, Gpu, Target
 
 
 def compile(
@@ -41,12 +41,13 @@ def compile(
     """
     if not isinstance(dims, Mapping | None):
         raise BadTypeError(f"`dims` is a dict from a size's name to its value, not {dims!r}")
-    cpu = Cpu.of(Target(target))
+    chosen = Target(target)
+    Cpu.of(chosen), Gpu.of(chosen)  # a wrong target is refused before the model is read
     report("Importing", 0, 1)
     mod = import_source(source, dims or {})
     if (sharding := Sharding.of(mod, mesh, shard)) is not None:
         return _compile_part(sharding, target, cache)
-    return Model(_executable(mod, partial(build, mod, target), cpu, cache))
+    return Model(_executable(mod, partial(build, mod, target), chosen, cache))
 
 
 def _compile_part(sharding: Sharding, target: Any, cache: bool) -> Model:
@@ -57,10 +58,14 @@ def _compile_part(sharding: Sharding, target: Any, cache: bool) -> Model:
 
     key = sharding.mod.with_attr("rank", rank)
     with world().together():
-        executable = _executable(key, make, Cpu.of(Target(target)), cache)
+        executable = _executable(key, make, Target(target), cache)
     return ShardedModel(executable, sharding.mesh.shape)
 
 
-def _executable(mod: IRModule, make: Callable[[], Executable], cpu: Cpu, cache: bool) -> Executable:
+def _executable(
+    mod: IRModule, make: Callable[[], Executable], target: Target, cache: bool
+) -> Executable:
+    if not cache:
+        return make()
     with tuned.database() as records:  # read once, so that the key and the build see the same
-        return cached(mod, cpu, records.fingerprint(cpu), make) if cache else make()
+        return cached(mod, target, records.fingerprint(Cpu.of(target)), make)

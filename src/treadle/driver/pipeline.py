@@ -15,20 +15,17 @@ from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequen
 from treadle.passes.narrowing import NarrowToUses
 from treadle.passes.python_calls import KeepPythonCalls
 from treadle.passes.symbols import ExposeEntryPoints
-from treadle.target import Cpu, Target
+from treadle.runtime.device import GPUS
+from treadle.target import Cpu, Gpu, Target
 
 _Factory = Callable[..., Pass]
 _PIPELINES: dict[str, _Factory] = {}
 _DEFAULT = ("default", "default_build")
 
-# The search, and the printer that it uses, are no part of a plain build.
+# The search, the printer that it uses and a GPU's rules are no part of a plain build.
 _tune = late("treadle.tuning.passes:MetaScheduleTuneIRMod")
 _apply_database = late("treadle.tuning.passes:MetaScheduleApplyDatabase")
-
-
-def default_passes(cpu: Cpu) -> list[Pass]:
-    """They take a module at any stage, even one that they have made."""
-    return [*_graph_passes(cpu), *_schedule_passes(cpu)]
+_choose_for_gpu = late("treadle.autoschedule.gpu:ChooseAlgorithms")
 
 
 def simplifying_passes() -> list[Pass]:
@@ -47,11 +44,16 @@ def simplifying_passes() -> list[Pass]:
     ]
 
 
-def _graph_passes(cpu: Cpu | None) -> list[Pass]:
-    """From operators to fused kernels. Without a processor, nothing is chosen for one."""
+def _graph_passes(target: Target) -> list[Pass]:
+    """From operators to fused kernels. They take a module at any stage, even one that they made."""
+    choices = []
+    if _can_be_built(target):
+        gpu = Gpu.of(target)
+        choose = _choose_for_gpu(gpu) if gpu else autoschedule.ChooseAlgorithms(Cpu.of(target))
+        choices = [autoschedule.ChannelsLast(), choose]
     return [
         *simplifying_passes(),
-        *([autoschedule.ChannelsLast(), autoschedule.ChooseAlgorithms(cpu)] if cpu else []),
+        *choices,
         passes.EliminateCommonSubexpr(),
         passes.FoldConstant(),
         passes.LegalizeOps(keep_views=True, name_extents=True),
@@ -62,17 +64,20 @@ def _graph_passes(cpu: Cpu | None) -> list[Pass]:
     ]
 
 
-def _schedule_passes(cpu: Cpu) -> list[Pass]:
-    return [ApplyTunedSchedules(cpu), autoschedule.ApplyDefaultSchedules(cpu)]
+def _schedule_passes(target: Target) -> list[Pass]:
+    """Only a processor's kernels are tuned."""
+    cpu, gpu = Cpu.of(target), Gpu.of(target)
+    tuned = [] if gpu else [ApplyTunedSchedules(cpu)]
+    return [*tuned, autoschedule.ApplyDefaultSchedules(cpu, gpu)]
 
 
-def build_passes(cpu: Cpu, pipeline: Pass | str | None = "default") -> list[Pass]:
+def build_passes(target: Target, pipeline: Pass | str | None = "default") -> list[Pass]:
     """The passes of a build. Another pipeline, or none, is followed by what the back end needs.
 
     The last gives each kernel its default schedule.
     """
     if pipeline in _DEFAULT:
-        return default_passes(cpu)
+        return [*_graph_passes(target), *_schedule_passes(target)]
     if not isinstance(pipeline, Pass | str | None):
         raise BadTypeError(f"a pipeline is a pass or a name, not {type(pipeline).__name__}")
     chosen = get_pipeline(pipeline) if isinstance(pipeline, str) else pipeline
@@ -81,7 +86,7 @@ def build_passes(cpu: Cpu, pipeline: Pass | str | None = "default") -> list[Pass
         *([] if chosen is None else [chosen]),
         passes.LambdaLift(),
         passes.LegalizeOps(keep_views=True, name_extents=True),
-        *_schedule_passes(cpu),
+        *_schedule_passes(target),
     ]
 
 
@@ -154,36 +159,38 @@ def static_shape_tuning_pipeline(
 
 
 def get_default_pipeline(target: Any) -> Pass:
-    """The four stages below, in a row. For a processor, that is what a build runs."""
+    """The four stages below, in a row. That is what a build runs."""
     stages = library_dispatch_passes, legalize_passes, dataflow_lower_passes, finalize_passes
     return Sequential([step for stage in stages for step in stage(target)], name="default_pipeline")
 
 
-def _processor(target: Any) -> Cpu | None:
-    """None stands for a GPU, whose kernels are left for their user to schedule."""
+def _can_be_built(target: Any) -> bool:
+    """False for another kind of GPU, whose kernels are left for their user to schedule."""
     chosen = Target(target)
-    if chosen.kind.name != "llvm" and "gpu" not in chosen.keys:
+    if chosen.kind.name in ("llvm", "c", *GPUS):
+        return True
+    if "gpu" not in chosen.keys:
         raise BadValueError(f"a pipeline for {chosen.kind.name} is not yet supported: use llvm")
-    return Cpu.of(chosen) if chosen.kind.name == "llvm" else None
+    return False
 
 
 def library_dispatch_passes(target: Any) -> list[Pass]:
     """None, since no operator is handed to a library."""
-    _processor(target)
+    _can_be_built(target)
     return []
 
 
 def legalize_passes(target: Any) -> list[Pass]:
     """Simplify, choose algorithms, lower and fuse."""
-    return _graph_passes(_processor(target))
+    return _graph_passes(Target(target))
 
 
 def dataflow_lower_passes(target: Any) -> list[Pass]:
     """None, since the back end takes dataflow blocks as they are."""
-    _processor(target)
+    _can_be_built(target)
     return []
 
 
 def finalize_passes(target: Any) -> list[Pass]:
     """Schedule the kernels."""
-    return _schedule_passes(cpu) if (cpu := _processor(target)) else []
+    return _schedule_passes(Target(target)) if _can_be_built(target) else []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from treadle.dtype import DataType
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.runtime import host
+from treadle.runtime.device import GPUS
 from treadle.target.extensions import amended
 from treadle.target.target import Target
 
@@ -43,9 +44,13 @@ class Cpu:
 
     @classmethod
     def of(cls, target: Target) -> Cpu:
-        """A target that names no processor stands for this machine's."""
+        """A target that names no processor stands for this machine's. A GPU's is its host."""
+        if target.kind.name in GPUS:
+            return cls.of(Target(target.host or "cpu"))
         if target.kind.name not in ("llvm", "c"):
-            raise UnsupportedError(f"Treadle cannot build for {target.kind.name}; use cpu or llvm")
+            raise UnsupportedError(
+                f"Treadle cannot build for {target.kind.name}; use cpu, cuda or opencl"
+            )
         for option in sorted(target.attrs.keys() - _OPTIONS):
             raise BadValueError(
                 f"a CPU has no option {option!r}; it has {', '.join(sorted(_OPTIONS))}"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import BadValueError
+from treadle.runtime.device import GPUS
 from treadle.target.target import Target
 
 WARP = 32
@@ -17,8 +19,8 @@ _SWITCHES = "tensor-cores", "graphs"
 _IGNORED = """device image_base_address_alignment l2_cache_size_bytes libs max_function_args mcpu
     model registers_per_block target_device_type texture_spatial_limit thread_warp_size"""
 _OPTIONS = frozenset(["arch", *_LIMITS, *_SWITCHES, *_IGNORED.split()])
-_DEFAULTS = {"cuda": (1024, 48 << 10), "opencl": (256, 32 << 10)}
-"""The threads and the bytes of shared memory that every device of a kind grants a block."""
+_SHARED_BYTES = {"cuda": 48 << 10, "opencl": 32 << 10}
+"""What every device of a kind grants a block."""
 _FIRST_WITH_TENSOR_CORES = 80
 """The oldest architecture that multiplies 16×16 by 16×8 in both 16-bit floats."""
 
@@ -38,7 +40,7 @@ class Gpu:
     def of(cls, target: Target) -> Gpu | None:
         """None for a target that is neither CUDA nor OpenCL."""
         kind, options = target.kind.name, target.attrs
-        if kind not in _DEFAULTS:
+        if kind not in GPUS:
             return None
         for option in sorted(options.keys() - _OPTIONS):
             raise BadValueError(
@@ -52,8 +54,15 @@ class Gpu:
                 raise BadValueError(f"an architecture is named as in sm_90, not {arch!r}")
             if tensor_cores and int(number[1]) < _FIRST_WITH_TENSOR_CORES:
                 raise BadValueError(f"-tensor-cores needs sm_80 or later, not {arch}")
-        most_threads = min(filter(None, [threads, block]), default=_DEFAULTS[kind][0])
-        return cls(kind, most_threads, shared or _DEFAULTS[kind][1], arch, tensor_cores, graphs)
+        most_threads = min(filter(None, [threads, block]), default=target.max_num_threads)
+        return cls(kind, most_threads, shared or _SHARED_BYTES[kind], arch, tensor_cores, graphs)
+
+    @classmethod
+    def of_kernel(cls, attrs: Mapping[str, Any], default: Gpu | None) -> Gpu | None:
+        """Where a kernel with these attributes runs, in a build for `default`."""
+        if attrs.get("tir.is_host_func"):
+            return None
+        return cls.of(Target(attrs["target"])) if "target" in attrs else default
 
 
 def _limit(name: str, value: Any) -> int | None:

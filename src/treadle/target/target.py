@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from treadle.errors import BadTypeError, BadValueError
-from treadle.runtime.device import DEVICE_TYPES
+from treadle.runtime.device import DEVICE_TYPES, GPUS, Device
+from treadle.runtime.device import device as named_device
 
 _KINDS = {
     "llvm": ("cpu",),
@@ -20,7 +21,23 @@ _KINDS = {
     "nvptx": ("cuda", "gpu"),
     **{name: (name, "gpu") for name in ("cuda", "opencl", "rocm", "vulkan", "metal", "webgpu")},
 }
-"""Each kind that a program may name, with its default keys. `llvm` and `c` can be built."""
+"""Each kind that a program may name, with its default keys. `llvm`, `c` and `GPUS` are built."""
+
+_NVIDIA = {
+    53: "jetson-nano",
+    61: "geforce-gtx-1080 geforce-gtx-1080-ti",
+    70: "nvidia-v100",
+    75: "nvidia-t4 geforce-rtx-2070 geforce-rtx-2080 geforce-rtx-2080-ti",
+    80: "nvidia-a100",
+    86: "nvidia-a10 geforce-rtx-3070 geforce-rtx-3080 geforce-rtx-3090 geforce-rtx-3090-ti",
+    89: "geforce-rtx-4080 geforce-rtx-4090",
+    90: "nvidia-h100",
+}
+_TAGS = {
+    f"nvidia/{name}": {"kind": "cuda", "arch": f"sm_{arch}", "tag": f"nvidia/{name}"}
+    for arch, names in _NVIDIA.items()
+    for name in names.split()
+}
 
 _LIST_OPTIONS = ("keys", "mattr", "libs")
 
@@ -53,6 +70,21 @@ class Target:
         return cls(value)
 
     @classmethod
+    def from_device(cls, device: Device | str) -> Target:
+        """What builds for a device of this machine, with the limits that it reports."""
+        found = named_device(device) if isinstance(device, str) else device
+        found.require()
+        if found.type not in GPUS:
+            return cls(found.type)
+        limits = {
+            "max_num_threads": found.max_threads_per_block,
+            "max_shared_memory_per_block": found.max_shared_memory_per_block,
+        }
+        if found.type == "cuda":
+            limits["arch"] = f"sm_{found.compute_version.replace('.', '')}"
+        return cls({"kind": found.type, **limits})
+
+    @classmethod
     def current(cls, allow_none: bool = True) -> Target | None:
         """The target of the innermost `with` statement."""
         if not cls._stack.get() and not allow_none:
@@ -73,6 +105,19 @@ class Target:
     @property
     def mattr(self) -> list[str]:
         return list(self.attrs.get("mattr", ()))
+
+    @property
+    def arch(self) -> str:
+        return str(self.attrs.get("arch", ""))
+
+    @property
+    def max_num_threads(self) -> int:
+        """In a block. By default, as many as every device of the kind grants."""
+        return int(self.attrs.get("max_num_threads", 1024 if "cuda" in self.keys else 256))
+
+    @property
+    def thread_warp_size(self) -> int:
+        return int(self.attrs.get("thread_warp_size", 32 if "cuda" in self.keys else 1))
 
     @staticmethod
     def list_kinds() -> list[str]:
@@ -114,7 +159,7 @@ def _config(target: Any) -> dict[str, Any]:
         kind, *options = shlex.split(target)
     except ValueError as error:
         raise BadValueError(f"cannot read the target {target!r}: {error}") from None
-    config: dict[str, Any] = {"kind": kind}
+    config: dict[str, Any] = dict(_TAGS.get(kind, {"kind": kind}))
     for option in options:
         if not option.startswith("-"):
             raise BadValueError(f"a target's option looks like -name=value, not {option!r}")

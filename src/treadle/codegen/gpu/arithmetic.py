@@ -53,7 +53,7 @@ class Arithmetic:
             return Value(f"{self.prelude.reinterpreted('u32', 'float')}({bits:#x}U)", "float").to(
                 kind
             )
-        text = np.format_float_scientific(held[()], trim="0") + "f" * (kind == "float")
+        text = np.format_float_scientific(held.flat[0], trim="0") + "f" * (kind == "float")
         return Value(f"({text})" if text.startswith("-") else text, kind)
 
     # Conversions
@@ -143,6 +143,10 @@ class Arithmetic:
             return anything(f"({a} {dict(zip('+-*', '|^&', strict=True))[symbol]} {b})", BOOL)
         corners = [apply(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
         low, high = min(corners), max(corners)
+        if least <= low == high <= most:
+            return self.constant(low, dtype)
+        if kind is not tir.Mul and b.low == b.high == 0:
+            return a
         is_index = a.is_index and b.is_index and dtype in (INT32, INT64)
         if is_index:
             low, high = min(max(low, least), most), max(min(high, most), least)

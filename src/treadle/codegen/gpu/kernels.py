@@ -64,8 +64,8 @@ class _KernelPrinter(ExpressionPrinter):
             self.line("extern __shared__ __align__(16) u8 pool[];")
         self.pointers[function.shared] = Pointer("pool", SHARED, "")
         parameters += map(self._parameter, function.params)
-        if self._reads_integers():
-            self.line("if (fault->site != 0 && fault->site != site) return;")
+        if self._reads_integers():  # the record is cleared only where some launch can fail
+            self.line("if (site > 1 && fault->site != 0 && fault->site != site) return;")
         if self.is_sound:
             self.line(f"bool {self.is_sound} = true;")
         trampoline(self._stmt(function.body))

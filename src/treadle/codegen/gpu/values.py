@@ -30,7 +30,10 @@ class Value(NamedTuple):
         return self.text
 
     def to(self, kind: str) -> Value:
-        return self if kind == self.kind else self._replace(text=f"(({kind}){self})", kind=kind)
+        if kind == self.kind:
+            return self
+        is_literal = kind == "u32" and self.text.isdecimal()
+        return self._replace(text=f"{self}U" if is_literal else f"(({kind}){self})", kind=kind)
 
 
 class Pointer(NamedTuple):

@@ -47,8 +47,8 @@ class WarpTile(NamedTuple):
     def product(self, sums: BufferLoad, lane: PrimExpr, a: BufferLoad, b: BufferLoad) -> PrimExpr:
         """Each array is given by its first element."""
         operands = [x for one in (a, b) for x in (builtin.address_of(one), one.buffer.strides[0])]
-        tile = tir.const(0, self.dtype), self.rows, self.columns, self.is_transposed
-        arguments = builtin.address_of(sums), lane, *operands, *tile
+        sides = map(tir.const, (self.rows, self.columns, self.is_transposed))
+        arguments = builtin.address_of(sums), lane, *operands, tir.const(0, self.dtype), *sides
         return builtin.call_intrin("void", WARP_PRODUCT, *arguments)
 
     @staticmethod

@@ -142,8 +142,8 @@ class _Sharing:
         kept = [c for c in op.conjuncts(realize.predicate) if not firsts.keys() & tir.variables(c)]
         if any(scope_of(target.buffer.data) != LOCAL for target in reduction.targets):
             kept.append(op.equal(self._lane, 0))
-        return BlockRealize(
-            [tir.substitute(value, firsts) for value in realize.iter_values],
-            op.all(*kept),
-            realize.block.replace(body=reduction.update(reduction.targets, self._partials)),
-        )
+        block = realize.block.replace(body=reduction.update(reduction.targets, self._partials))
+        if _bound_to(realize, is_reduced=True) <= firsts.keys():  # these were all the terms
+            block = block.replace(init=None, body=reduction.init(reduction.targets, self._partials))
+        values = [tir.substitute(value, firsts) for value in realize.iter_values]
+        return BlockRealize(values, op.all(*kept), block)

@@ -194,7 +194,7 @@ def _bound(body: Stmt) -> list[Var]:
     found = []
     for node in walk(body):
         match node:
-            case For(loop_var=var) | tir.LetStmt(var=var) | tir.Let(var=var):
+            case For(loop_var=var) | tir.IterVar(var=var) | tir.LetStmt(var=var) | tir.Let(var=var):
                 found.append(var)
             case tir.Allocate(buffer_var=var) | tir.AllocateConst(buffer_var=var):
                 found.append(var)

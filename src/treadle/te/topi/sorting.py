@@ -35,15 +35,20 @@ def sort_key(value: PrimExpr) -> PrimExpr:
 
 
 def emit_sort(
-    code: Procedure, length: PrimExpr, key: Callable[[PrimExpr], PrimExpr], wanted: PrimExpr
+    code: Procedure,
+    length: PrimExpr,
+    key: Callable[[PrimExpr], PrimExpr],
+    wanted: PrimExpr,
+    room: PrimExpr | None = None,
 ) -> Callable[[PrimExpr], PrimExpr]:
     """Emit a merge sort of `length` keys. Return where the key of each of the first ranks was.
 
-    No merge goes beyond `wanted` elements, so the time is O(length log wanted).
+    No merge goes beyond `wanted` elements, so the time is O(length log wanted). A length that
+    depends on data needs a bound, `room`, since a GPU's thread cannot allocate.
     """
-    length, wanted = shapes.wide([length, wanted])
-    keys = code.allocate(key(ZERO).dtype, [2, length], "keys")
-    places = code.allocate(INT64, [2, length], "places")
+    length, wanted, room = shapes.wide([length, wanted, length if room is None else room])
+    keys = code.allocate(key(ZERO).dtype, [2, room], "keys")
+    places = code.allocate(INT64, [2, room], "places")
     with code.grid([length]) as [i]:
         keys[0, i], places[0, i] = key(i), i
     run, side, cursor = code.cell("run", 1), code.cell("side", 0), code.cell("cursor", 0)
@@ -87,7 +92,8 @@ def _emit_selection(
     with code.grid([length]) as [i], code.if_scope(key(i) <= bound):
         candidates[found[0]] = i
         found[0] = found[0] + 1
-    place = emit_sort(code, code.let("count", found[0]), lambda n: key(candidates[n]), wanted)
+    count = code.let("count", found[0])
+    place = emit_sort(code, count, lambda n: key(candidates[n]), wanted, length)
     return lambda rank: candidates[place(rank)]
 
 

@@ -1,0 +1,50 @@
+"""Chooses the layout of a convolution's weights, and fused attention."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from treadle.autoschedule.gpu.attention import QUERIES, THREADS, BlockAttention, keys_at_once
+from treadle.autoschedule.layouts import operator_names
+from treadle.autoschedule.stages import known
+from treadle.ir.transform import Pass
+from treadle.passes.peephole import Graph, dtype_of, extents, peephole_pass
+from treadle.relax import op
+from treadle.relax.expr import Call, Expr
+from treadle.relax.op.definition import operator_of
+from treadle.relax.op.nn.convolution import Convolving
+from treadle.relax.op.nn.scaled_attention import Attention
+from treadle.target import Gpu, Target
+from treadle.te.topi.nn.scaled_attention import attention_shape
+from treadle.te.topi.nn.window import SPATIAL
+
+
+def ChooseAlgorithms(gpu: Gpu) -> Pass:
+    convolutions = [(name, _convolution) for name in operator_names(Convolving)]
+    attentions = [(name, partial(_attention, gpu)) for name in operator_names(Attention)]
+    return peephole_pass("ChooseAlgorithms", convolutions, attentions)
+
+
+def _convolution(graph: Graph, call: Call) -> Expr | None:
+    """With the channels last, the weights are a matrix whose rows follow a patch's elements."""
+    conv, (data, weight) = operator_of(call), call.args
+    assert isinstance(conv, Convolving)
+    given, wanted = conv["kernel_layout"], f"{SPATIAL[conv.rank]}IO"
+    if not conv["data_layout"].endswith("C") or given == wanted or len(given) != len(wanted):
+        return None
+    permuted = op.permute_dims(weight, [given.index(name) for name in wanted])
+    return conv.replace(kernel_layout=wanted)(data, permuted)
+
+
+def _attention(gpu: Gpu, graph: Graph, call: Call) -> Expr | None:
+    query, _, value, *_ = shapes = list(map(extents, call.args))
+    queries, depth, features = map(known, (query[1], query[3], value[3]))
+    if attention_shape(*shapes)[1] or not (depth and features) or dtype_of(call).bits > 32:
+        return None
+    if (queries is not None and queries < QUERIES // 4) or gpu.max_threads < THREADS:
+        return None
+    vdevice = getattr(call.struct_info, "vdevice", None)
+    if vdevice is not None and Gpu.of(Target(vdevice.target)) is None:
+        return None
+    keys = keys_at_once(depth, features, gpu.shared_bytes)
+    return None if keys is None else BlockAttention(operator_of(call), keys)(*call.args)

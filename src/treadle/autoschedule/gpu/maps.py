@@ -1,0 +1,57 @@
+"""The rule for a stage that reduces nothing: neighbouring threads take neighbouring elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.autoschedule.elementwise import transposed_axis
+from treadle.autoschedule.stages import Stage, extent_of, known
+from treadle.runtime.gpu.program import POINTER_ALIGNMENT
+from treadle.schedule import LoopRV, Schedule
+from treadle.target import Gpu
+
+THREADS = 256
+"""In a block: enough to hide latency, and few enough for several blocks to share a processor."""
+_SECTOR = 32
+"""The fewest bytes that a GPU reads from its memory."""
+_WORTH_VECTORS = 1 << 15
+"""With fewer elements than this, vectors would leave processors without threads."""
+
+
+def schedule_map(stage: Stage, gpu: Gpu) -> None:
+    sch, loops = stage.sch, stage.loops()
+    if not stage.spatial:
+        return
+    order, inner = [loops[var] for var in stage.spatial], []
+    lanes = POINTER_ALIGNMENT // max(x.buffer.dtype.itemsize for x in stage.accesses)
+    length = known(stage.extents[stage.spatial[-1]])
+    if stage.work >= _WORTH_VECTORS and lanes > 1 and length and length % lanes == 0:
+        order[-1], *inner = sch.split(order[-1], [None, lanes])
+    if (across := transposed_axis(stage)) in set(stage.spatial[:-1]):
+        # The threads of a warp then use all of each sector that they gather from.
+        count = _SECTOR // stage.store.buffer.dtype.itemsize
+        if (known(stage.extents[across]) or 1) % count == 0:
+            at = stage.spatial.index(across)
+            order[at], rows = sch.split(order[at], [None, count])
+            order.append(rows)
+    stage.arrange([*order, *inner])
+    spread(sch, order, min(THREADS, gpu.max_threads))
+    for loop in inner:
+        sch.vectorize(loop)
+
+
+def spread(sch: Schedule, loops: Sequence[LoopRV], threads: int, axis: str = "x") -> LoopRV:
+    """Deal the iterations of some loops out to blocks of so many threads. Give the inner loop."""
+    whole = fused(sch, loops)
+    threads = min(threads, extent_of(sch, whole) or threads)
+    if threads == 1:
+        sch.bind(whole, "blockIdx.x")
+        return whole
+    blocks, inner = sch.split(whole, [None, threads])
+    sch.bind(blocks, "blockIdx.x")
+    sch.bind(inner, f"threadIdx.{axis}")
+    return inner
+
+
+def fused(sch: Schedule, loops: Sequence[LoopRV]) -> LoopRV:
+    return sch.fuse(*loops) if len(loops) > 1 else loops[0]

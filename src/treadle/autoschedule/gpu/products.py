@@ -1,0 +1,132 @@
+"""A matrix product or a convolution in tiles of shared memory, with the stage that finishes it.
+
+A block takes one tile of the result, and goes along the depth in steps. While it multiplies the
+operands of one step, those of the next are on their way into registers. No schedule says that, nor
+numbers several axes through at no cost in proofs, so this is written as loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from treadle import tir
+from treadle.autoschedule.gpu.contraction import Axes, Contraction, Factor
+from treadle.autoschedule.gpu.multipliers import Multiplier, multiplier_for
+from treadle.autoschedule.gpu.writing import Launch
+from treadle.autoschedule.stages import Stage
+from treadle.ir.node import Node
+from treadle.ir.traversal import rewrite
+from treadle.runtime.gpu.program import POINTER_ALIGNMENT
+from treadle.target import Gpu
+from treadle.tir import PrimExpr, Stmt, Var, op
+from treadle.tir.ir_builder import BufferVar, IRBuilder
+
+_Point = Mapping[Var, PrimExpr]
+
+
+def tiled_product(product: Contraction, epilogue: Stage | None, gpu: Gpu) -> Stmt:
+    launch = Launch(code := IRBuilder())
+    unit = multiplier_for(product, gpu)
+    rows, columns, step = unit.tile
+    down, across = op.ceildiv(product.a.side.count, rows), op.ceildiv(product.b.side.count, columns)
+    with launch.bound("blockIdx.x", product.batch.count * down * across) as block:
+        batch = product.batch.at(block // across // down)
+        top, left = block // across % down * rows, block % across * columns
+        a = _Operand(launch, unit, product.depth, product.a, batch, top, rows, is_first=True)
+        b = _Operand(launch, unit, product.depth, product.b, batch, left, columns, is_first=False)
+        with launch.bound("threadIdx.x", unit.threads) as thread:
+            sums = unit.zeroed(launch)
+            staged = [(x, x.registers()) for x in (a, b)]
+            for operand, held in staged:
+                operand.fetch(held, thread, tir.index(0))
+            with launch.loop(op.ceildiv(product.depth.count, step)) as done:
+                for operand, held in staged:
+                    operand.publish(held, thread)
+                for operand, held in staged:
+                    operand.fetch(held, thread, (done + 1) * step)
+                unit.multiply(launch, sums, thread, a.tile, b.tile)
+            lanes = product.b.side.lanes(unit.run)
+            with unit.results(launch, sums, thread, lanes) as (row, vector, value):
+                row, vector = top + row, left // lanes + vector
+                is_inside = row < product.a.side.count, vector * lanes < product.b.side.count
+                with code.if_scope(op.all(*is_inside)), launch.lanes(lanes) as lane:
+                    at = batch | product.a.side.at(row) | product.b.side.at(vector, lanes, lane)
+                    code.emit(_finish(product, epilogue, at, value(lane)))
+    return code.get()
+
+
+def _evaluated(node: Node, stage: Stage, point: _Point) -> PrimExpr:
+    """A point counts from the start of each axis, and leaves out those of one value."""
+    values = {
+        axis.var: (axis.domain.min + point.get(axis.var, 0)).astype(axis.var.dtype)
+        for axis in stage.block.iter_vars
+    }
+    return tir.substitute(node, values)  # type: ignore[no-any-return]
+
+
+def _finish(product: Contraction, epilogue: Stage | None, at: _Point, total: PrimExpr) -> Node:
+    stage = product.stage
+    if not (isinstance(product.start, tir.IntImm | tir.FloatImm) and product.start.value == 0):
+        total += _evaluated(product.start, stage, at)
+    if epilogue is None:
+        return _evaluated(stage.store.replace(value=total), stage, at)
+    own = {mine: at[theirs] for mine, theirs in zip(epilogue.spatial, stage.spatial, strict=True)}
+
+    def summed(node: Node) -> PrimExpr | None:
+        is_sum = isinstance(node, tir.BufferLoad) and node.buffer is stage.store.buffer
+        return total if is_sum else None
+
+    return _evaluated(rewrite(epilogue.store, before=summed), epilogue, own)
+
+
+class _Operand:
+    """A factor's tile, which the threads fetch together, in vectors along its lines in memory."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        unit: Multiplier,
+        depth: Axes,
+        factor: Factor,
+        batch: _Point,
+        first: PrimExpr,
+        length: int,
+        is_first: bool,
+    ) -> None:
+        self._launch, self._unit, self._batch, self._first = launch, unit, batch, first
+        self._runs_deep, self._value = factor.runs_deep, unit.held(factor.value)
+        self._side, self._depth, step = factor.side, depth, unit.tile.depth
+        self._lines, line = (length, step) if factor.runs_deep else (step, length)
+        most = min(POINTER_ALIGNMENT // self._value.dtype.itemsize, line)
+        self._lanes = (depth if factor.runs_deep else factor.side).lanes(most)
+        self._vectors = line // self._lanes
+        self._turns = -(-self._lines * self._vectors // unit.threads)
+        self.tile = unit.operand(launch, length, factor.runs_deep, is_first)
+
+    def registers(self) -> BufferVar:
+        return self._launch.registers("fetched", self._value.dtype, self._turns, self._lanes)
+
+    def _place(self, thread: PrimExpr, turn: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+        """The line, and the vector within it."""
+        number = turn * self._unit.threads + thread
+        return number // self._vectors, number % self._vectors
+
+    def fetch(self, held: BufferVar, thread: PrimExpr, reached: PrimExpr) -> None:
+        """What lies beyond the operand is zero."""
+        ends = [(self._side, self._first), (self._depth, reached)]
+        (outer, top), (inner, left) = ends if self._runs_deep else reversed(ends)
+        with self._launch.unrolled(self._turns) as [turn], self._launch.lanes(self._lanes) as lane:
+            line, vector = self._place(thread, turn)
+            line, vector = top + line, left // self._lanes + vector
+            at = {**self._batch, **outer.at(line), **inner.at(vector, self._lanes, lane)}
+            is_inside = op.all(line < outer.count, vector * self._lanes < inner.count)
+            value = _evaluated(self._value, self._side.stage, at)
+            held[turn, lane] = op.if_then_else(is_inside, value, tir.const(0, value.dtype))
+
+    def publish(self, held: BufferVar, thread: PrimExpr) -> None:
+        launch = self._launch
+        with launch.unrolled(self._turns) as [turn]:
+            line, vector = self._place(thread, turn)
+            with launch.code.if_scope(line < self._lines), launch.lanes(self._lanes) as lane:
+                at = [line, vector * self._lanes + lane]
+                self.tile.store(*(at if self._runs_deep else at[::-1]), value=held[turn, lane])
