@@ -67,11 +67,7 @@ def test_operators_keep_the_promise():
             continue  # the reference knows only the shape of the whole
 
         def compute(operands, like=(), row=row):
-            wide = (x.astype(float) if x.dtype.kind == "f" else x for x in operands)
-            result = row.reference(*wide)
-            results = list(
-                map(np.asarray, result if isinstance(result, list | tuple) else [result])
-            )
+            results = row.expected(operands)
             if any(a.shape != b.shape for a, b in zip(results, like, strict=False)):
                 raise ValueError("the reference has the shape of the whole built in")
             return results

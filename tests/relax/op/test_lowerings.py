@@ -3,11 +3,11 @@
 import inspect
 from itertools import product
 
-import numpy as np
 import pytest
 import table
+from programs_of_rows import IS_CONSTANT, ROWS_PER_MODULE, check, module_of
 
-from treadle import compile, relax, te, tir
+from treadle import compile, relax, te
 from treadle.ir.expr import Op
 from treadle.ir.transform import PassContext
 from treadle.passes.kernel_calls import has_extents
@@ -15,61 +15,13 @@ from treadle.relax import op
 from treadle.relax.op.definition import Operator, operator_of
 from treadle.relax.sizes import leaves
 
-ROWS_PER_MODULE = 20
-IS_CONSTANT = {
-    "static": lambda position: False,
-    "symbolic": lambda position: False,
-    "constant": lambda position: True,
-    "first-constant": lambda position: position == 0,
-    "rest-constant": lambda position: position > 0,
-}
-"""For each way of building a row, which of its operands are constants and not fed."""
 NOT_COMPUTED = op.builtin, op.ccl, op.core, op.inspect, op.memory, op.vm
 FAMILIES = table.families()
 ROWS = {f"{family}-{row.name}": row for family, rows in FAMILIES.items() for row in rows}
 
 
-def expected_of(row):
-    widened = [x.astype("float64") if x.dtype.kind == "f" else x for x in row.operands]
-    with np.errstate(all="ignore"):
-        result = row.reference(*widened)
-    return list(map(np.asarray, result if isinstance(result, list | tuple) else [result]))
-
-
-def build_function(builder, name, rows, mode):
-    """A function with the results of all rows. Equal extents share one symbolic size."""
-    sizes, params, fed = {}, [], []
-
-    def operand(row, position, array):
-        if IS_CONSTANT[mode](position):
-            return relax.const(array)
-        shape = array.shape
-        if mode == "symbolic":
-            shape = [
-                n if n in row.fixed else sizes.setdefault(n, tir.SizeVar(f"n{n}", "int64"))
-                for n in shape
-            ]
-        params.append(relax.Var(f"x{len(params)}", relax.TensorStructInfo(shape, array.dtype)))
-        fed.append(array)
-        return params[-1]
-
-    operands = [[operand(row, *given) for given in enumerate(row.operands)] for row in rows]
-    with builder.function(name, params):
-        with builder.dataflow():
-            results = []
-            for row, given in zip(rows, operands, strict=True):
-                value = builder.emit(row.build(*given))
-                fields = getattr(value.struct_info, "fields", None)
-                results += [value[n] for n in range(len(fields))] if fields else [value]
-            output = builder.emit_output(relax.Tuple(results))
-        builder.emit_func_output(output)
-    return fed
-
-
 def calls_of(row, mode):
-    builder = relax.BlockBuilder()
-    build_function(builder, "main", [row], mode)
-    values = [binding.value for binding in builder.get()["main"].body.bindings]
+    values = [binding.value for binding in module_of([row], mode)[0]["main"].body.bindings]
     return [value for value in values if operator_of(value) is not None]
 
 
@@ -111,19 +63,7 @@ def test_the_rule_and_the_lowering_agree(row, mode):
         infos = [relax.TensorStructInfo(x.shape, x.dtype) for x in tensors]
         assert infos == list(getattr(call.struct_info, "fields", [call.struct_info]))
     if mode == "static":
-        assert [tuple(x.shape) for x in tensors] == [x.shape for x in expected_of(row)]
-
-
-def run(rows, mode):
-    builder = relax.BlockBuilder()
-    fed = build_function(builder, "main", rows, mode)
-    # Scheduling kernels whose every extent is symbolic would double the time of this file.
-    # They run with every access checked instead.
-    is_plain = mode == "symbolic"
-    config = {"treadle.default_schedules": not is_plain, "tir.instrument_bound_checkers": is_plain}
-    with PassContext(config=config):
-        results = compile(builder.get(), cache=False)(*fed)
-    return results if isinstance(results, tuple) else (results,)
+        assert [tuple(x.shape) for x in tensors] == [x.shape for x in row.expected()]
 
 
 def modules():
@@ -137,13 +77,10 @@ def modules():
 
 @pytest.mark.parametrize(("rows", "mode"), list(modules()))
 def test_values(rows, mode):
-    expected = [(row.name, value) for row in rows for value in expected_of(row)]
-    for actual, (name, value) in zip(run(rows, mode), expected, strict=True):
-        assert actual.shape == value.shape, name
-        if actual.dtype.kind != "f":
-            np.testing.assert_array_equal(actual, value, err_msg=name)
-            continue
-        with np.errstate(over="ignore"):
-            rounded = value.astype(actual.dtype)
-        slack = {"float16": 1e-3, "float32": 1e-5, "float64": 1e-13}[actual.dtype.name]
-        np.testing.assert_allclose(actual, rounded, rtol=2 * slack, atol=slack, err_msg=name)
+    mod, fed = module_of(rows, mode)
+    # Scheduling kernels whose every extent is symbolic would double the time of this file.
+    # They run with every access checked instead.
+    is_plain = mode == "symbolic"
+    config = {"treadle.default_schedules": not is_plain, "tir.instrument_bound_checkers": is_plain}
+    with PassContext(config=config):
+        check(rows, compile(mod, cache=False)(*fed))

@@ -12,7 +12,7 @@ from treadle.autoschedule.gpu.products import tiled_product
 from treadle.autoschedule.gpu.rows import Rows, schedule_opaque
 from treadle.autoschedule.index_types import with_one_index_type
 from treadle.autoschedule.inlining import inline_stages, is_small_enough
-from treadle.autoschedule.stages import Stage
+from treadle.autoschedule.stages import Stage, known
 from treadle.errors import ScheduleError
 from treadle.ir.traversal import find
 from treadle.schedule import Schedule
@@ -35,6 +35,11 @@ def _root(func: PrimFunc) -> tir.Block:
     return func.body.block
 
 
+def _has_elements(stage: Stage) -> bool:
+    spatial = (x for x in stage.block.iter_vars if x.iter_type == tir.IterVar.DataPar)
+    return bool(stage.block.iter_vars) and all(known(x.domain.extent) != 0 for x in spatial)
+
+
 class _Kernel:
     def __init__(self, func: PrimFunc, gpu: Gpu) -> None:
         self._gpu, self._local = gpu, set(_root(func).alloc_buffers)
@@ -44,7 +49,7 @@ class _Kernel:
         kept = inline_stages([x for x in given if x.is_regular], self._local, is_small_enough)
         stays = {stage.rv for stage in kept}
         self._stages = [x.now() for x in given if x.rv in stays or not x.is_regular]
-        self.waiting = [stage for stage in self._stages if stage.block.iter_vars]
+        self.waiting = list(filter(_has_elements, self._stages))
         self._written: dict[tir.Block, Stmt | None] = {}
         """The code that stands for a block's loops, where no schedule could give it."""
 

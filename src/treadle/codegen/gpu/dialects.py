@@ -57,6 +57,9 @@ CUDA = Dialect(
     },
 )
 
+# Without the unions, a compiler may assume that a `half` and a `u16` never share their memory.
+_TO_HALF = "union { u16 bits; } y; vstore_half_rte(a, 0, (half*)&y); return y.bits;"
+
 OPENCL = Dialect(
     kind="opencl",
     header=_integers("long"),
@@ -74,9 +77,9 @@ OPENCL = Dialect(
     long_suffix="L",
     float_suffix="",
     bodies={
-        "float16_value": "return vload_half(0, (const half*)&a);",
-        "float16_bits": "u16 y; vstore_half_rte(a, 0, (half*)&y); return y;",
-        "float16_nearest": "u16 y; vstore_half_rte(a, 0, (half*)&y); return y;",
+        "float16_value": "union { u16 bits; } x = {a}; return vload_half(0, (const half*)&x);",
+        "float16_bits": _TO_HALF,
+        "float16_nearest": _TO_HALF,
         "claim": "return atomic_cmpxchg(a, 0, b) == 0;",
         "ones": "return popcount(a);",
         "leading_zeros": "return clz(a);",

@@ -10,9 +10,17 @@ from treadle import tir
 from treadle.arith.facts import reads_state
 from treadle.codegen.gpu.memory import Access, Memory, is_multiple
 from treadle.codegen.gpu.prelude import Prelude
-from treadle.codegen.gpu.values import Pointer, Value, anything, bare, memory_type, register_type
+from treadle.codegen.gpu.values import (
+    Pointer,
+    Value,
+    anything,
+    bare,
+    is_narrow_float,
+    memory_type,
+    register_type,
+)
 from treadle.codegen.gpu.warps import warp_product
-from treadle.dtype import BOOL, INT64
+from treadle.dtype import BOOL, FLOAT32, INT64
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.expr import Op
 from treadle.ir.node import Node
@@ -43,8 +51,10 @@ class ExpressionPrinter(Memory):
         return trampoline(self._pointer(root, self._begin(root)))
 
     def assign(self, store: tir.BufferStore) -> None:
-        known = self._begin(store)
-        values = trampoline(self._lanes(store.value, known))
+        known, value = self._begin(store), store.value
+        if isinstance(value, tir.Cast) and value.value.dtype.scalar is FLOAT32:
+            value = value.value if is_narrow_float(value.dtype) else value  # storing rounds it
+        values = trampoline(self._lanes(value, known))
         at, mask = trampoline(self._place(store, known))
         if len(values) > 1:  # a lane may overwrite what a later one reads
             indices = at if reads_state(store.indices[0]) else []

@@ -21,7 +21,7 @@ from treadle.lowering.gpu.placement import known_bytes
 from treadle.lowering.gpu.threads import LOCAL, SHARED, THREAD, scope_of, tag_of
 from treadle.runtime.gpu.program import IMAGE, POINTER, DeviceCode, DeviceKernel
 from treadle.target import Gpu
-from treadle.tir import For, ForKind, IntImm, PrimFunc, Stmt, Var, builtin
+from treadle.tir import BufferLoad, For, ForKind, IntImm, PrimFunc, Stmt, Var, builtin
 from treadle.tir.stmt import is_no_op
 
 _MOST_THREADS = 1 << 16
@@ -50,8 +50,12 @@ class _KernelPrinter(ExpressionPrinter):
         ]
         self._elements = {x.buffer.data: memory_type(x.buffer.dtype) for x in self._accesses}
         self._written = written_pointers(PrimFunc([], function.body))
-        self._volatile = {
-            x.node for x in find(tir.AttrStmt, function.body) if x.attr_key == "volatile_scope"
+        attributes = find(tir.AttrStmt, function.body)
+        self.volatile |= {x.node for x in attributes if x.attr_key == "volatile_scope"}
+        self.volatile |= {  # C assumes that two types never share their memory
+            x.buffer.data
+            for x in self._accesses
+            if memory_type(x.buffer.dtype) != self._elements[x.buffer.data]
         }
         self.kinds: list[str] = []
 
@@ -75,12 +79,10 @@ class _KernelPrinter(ExpressionPrinter):
 
     def _reads_integers(self) -> bool:
         """After an earlier launch has failed, they may be garbage that is unsafe to index with."""
-        return any(
-            isinstance(x, tir.BufferLoad)
-            and x.dtype.is_int
-            and x.buffer.data in self._function.params
-            for x in self._accesses
-        )
+        read = {
+            x.buffer.data for x in self._accesses if isinstance(x, BufferLoad) and x.dtype.is_int
+        }
+        return not read.isdisjoint(self._function.params)
 
     def _parameter(self, var: Var) -> str:
         name = self.name(var.name)
@@ -119,7 +121,7 @@ class _KernelPrinter(ExpressionPrinter):
         return f"{self.dialect.spaces['global']}u8* {name}_buffer, i64 {name}_offset"
 
     def _pointer_type(self, var: Var, space: str, is_constant: bool = False) -> str:
-        qualifier = "volatile " if var in self._volatile else "const " * is_constant
+        qualifier = "const " * is_constant
         return f"{self.dialect.spaces[space]}{qualifier}{self._elements.get(var, 'u8')}*"
 
     def _stmt(self, stmt: Stmt) -> Steps[None]:

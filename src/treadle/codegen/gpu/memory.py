@@ -21,6 +21,8 @@ class Memory(Writer):
     def __init__(self, prelude: Prelude, must_go_on: bool) -> None:
         super().__init__(prelude, must_go_on)
         self.pointers: dict[Var, Pointer] = {}
+        self.volatile: set[Var] = set()
+        """The pointers whose accesses a C compiler must neither drop nor reorder."""
 
     def pointer_of(self, var: Var) -> Pointer:
         if var not in self.pointers:
@@ -78,7 +80,10 @@ class Memory(Writer):
 
     def _at(self, access: Access, position: Value, run: DataType | None = None) -> str:
         pointer = self.pointer_of(access.buffer.data)
-        element = f"{self.typed(pointer, memory_type(access.buffer.dtype))}[{bare(position)}]"
+        kind = memory_type(access.buffer.dtype)
+        if access.buffer.data in self.volatile:
+            kind = f"volatile {kind}"
+        element = f"{self.typed(pointer, kind)}[{bare(position)}]"
         if run is None:
             return element
         return f"*({self.dialect.spaces[pointer.space]}{self.prelude.run_of(run)}*)&{element}"
@@ -88,7 +93,11 @@ class Memory(Writer):
         [position], pointer = access.indices, self.pointer_of(access.buffer.data)
         if access.predicate is not None or self.is_sound or dtype.lanes == 1:
             return None
-        if not pointer.is_aligned or pointer.space == "local":
+        if (
+            not pointer.is_aligned
+            or pointer.space == "local"
+            or access.buffer.data in self.volatile
+        ):
             return None
         if isinstance(position, tir.Ramp):
             if not (isinstance(position.stride, IntImm) and position.stride.value == 1):

@@ -25,6 +25,14 @@ class Row:
     is_edge: bool = False
     """Whether it is another row, cut to the size 0 or 1. Its operands are always fed."""
 
+    def expected(self, operands=None):
+        """The reference's results, in float64."""
+        given = self.operands if operands is None else operands
+        widened = [x.astype("float64") if x.dtype.kind == "f" else x for x in given]
+        with np.errstate(all="ignore"):
+            result = self.reference(*widened)
+        return list(map(np.asarray, result if isinstance(result, list | tuple) else [result]))
+
 
 _rows = []
 _random = np.random.RandomState()
