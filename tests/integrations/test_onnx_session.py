@@ -48,8 +48,8 @@ def test_a_bad_run_is_refused(session, names, feed, message):
 
 
 def test_a_bad_session_is_refused():
-    with pytest.raises(treadle.Error, match="CUDAExecutionProvider"):
-        treadle.InferenceSession(MODEL, providers=["CUDAExecutionProvider"])
+    with pytest.raises(treadle.Error, match="CoreMLExecutionProvider"):
+        treadle.InferenceSession(MODEL, providers=["CoreMLExecutionProvider"])
     with pytest.raises(treadle.Error, match="not an ONNX model"):
         treadle.InferenceSession(b"text")
 

@@ -25,10 +25,13 @@ def test_grid(items, low, high, target, dev):
     assert (items.pop(), high - low, target, dev) == (made[-1], 1, "llvm", tvm.cpu())
     assert len(set(made)) == len(made)
 
-@tvm.testing.parametrize_targets("llvm", "cuda")
+@tvm.testing.parametrize_targets("llvm", "metal")
 def test_targets(target): pass
 
-@tvm.testing.requires_cuda
+@tvm.testing.requires_metal
+def test_absent(): pass
+
+@tvm.testing.requires_opencl
 def test_gpu(): pass
 
 @tvm.testing.known_failing_targets("llvm")
@@ -51,7 +54,7 @@ def test_a_suite_runs_as_it_would_on_tvm(tmp_path):
     (tmp_path / "test_sample.py").write_text(SUITE)
     command = [sys.executable, "-m", "pytest", "-p", "tvm.testing.plugin", "-v"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "1 failed, 6 passed, 2 skipped, 1 xfailed" in report
+    assert "1 failed, 7 passed, 2 skipped, 1 xfailed" in report
     assert "TestDifferent::test_compare FAILED" in report
 
 

@@ -29,7 +29,9 @@ Shard = Annotated[
     list[str] | None,
     typer.Option(metavar="auto|PATTERN=PLACEMENT", help="Which weights to split over the mesh."),
 ]
-Target = Annotated[str, typer.Option(help="The machine to compile for.")]
+Target = Annotated[
+    str, typer.Option(help="What to compile for: cpu, cuda, opencl, or as in 'llvm -mcpu=znver3'.")
+]
 Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="How many threads run the model.")
 ]

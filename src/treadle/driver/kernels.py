@@ -10,8 +10,10 @@ from treadle.driver.build import optimised
 from treadle.driver.pipeline import finalize_passes, legalize_passes
 from treadle.driver.progress import report
 from treadle.driver.sources import import_source
+from treadle.errors import UnsupportedError
 from treadle.ir.module import IRModule
 from treadle.target import Cpu, Target
+from treadle.target.gpu import Gpu
 from treadle.tir import PrimFunc
 from treadle.tuning.probes import Probed
 
@@ -26,6 +28,11 @@ class Kernels:
     ) -> None:
         """`watch` sees the module as imported, and after each graph pass."""
         self.target = Target(target)
+        if (gpu := Gpu.of(self.target)) is not None:
+            raise UnsupportedError(
+                f"kernels are profiled and tuned on the CPU only, not on {gpu.kind}: time the "
+                "whole model with `treadle bench`, or read a stage with `treadle show --stage`"
+            )
         self.cpu = Cpu.of(self.target)
         report("Importing", 0, 1)
         imported = import_source(source, dims or {})

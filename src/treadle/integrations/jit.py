@@ -6,7 +6,6 @@ The values become constants, so the compiler can fold them and pack them for its
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,10 +26,12 @@ from treadle.runtime.registry import ShapeTuple
 from treadle.runtime.tensor import Tensor
 from treadle.te.topi.options import require_option
 
+_from_dlpack = late("torch:from_dlpack")
 _FORMATS: dict[str, Callable[[Tensor], Any]] = {
-    "torch": late("torch:from_dlpack"),
-    "numpy": operator.attrgetter("array"),
+    "torch": lambda x: _from_dlpack(x.copyto(x.device if x.device.type == "cuda" else Device())),
+    "numpy": lambda x: x.numpy(),
 }
+"""Each copies, since a result may be an argument, a weight or the inside of a cache."""
 
 
 def jit(
@@ -47,7 +48,9 @@ def jit(
     whole = specs.ModuleSpec.from_raw(spec, module)
     mod = traced(whole, debug)
     _bind_values(mod, whole)
-    machine = VirtualMachine(build(mod, pipeline=pipeline), place)
+    machine = VirtualMachine(
+        build(mod, None if place.type == "cpu" else place.type, pipeline), place
+    )
     methods = dict(zip(whole.method_names, whole.method_specs, strict=True))
     effects = machine[INITIALIZER]() if INITIALIZER in mod else ()
     return CompiledModule(machine, methods, effects, _FORMATS[out_format])
@@ -102,8 +105,7 @@ class CompiledModule:
     def _result(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(self._result, value))
-        # A result may be an argument, a weight or the inside of a cache, so the caller gets a copy.
-        return self._convert(Tensor(value.numpy())) if isinstance(value, Tensor) else value
+        return self._convert(value) if isinstance(value, Tensor) else value
 
 
 def _argument(spec: specs.Argument, name: str, value: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 import onnx
@@ -15,9 +16,11 @@ from treadle.dtype import DataType
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.frontend.onnx.files import parse_model, read_model
 from treadle.frontend.onnx.reading import CODES, dtype_name
+from treadle.runtime.device import Device, device
 from treadle.runtime.program import ValueSpec
+from treadle.runtime.tensor import Tensor, tensor
 
-_PROVIDER = "CPUExecutionProvider"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ class NodeArg:
 class InferenceSession:
     """Compiles a model, given as a path, as the bytes of its file or as an `onnx.ModelProto`.
 
-    ONNX Runtime's options are accepted and change nothing, but `providers` must allow the CPU.
-    `dims` pins named sizes, as in `treadle.compile`.
+    It runs on the first of `providers` that is the CPU, or CUDA with a GPU at hand. Of ONNX
+    Runtime's options only CUDA's `device_id` is read. `dims` is as in `treadle.compile`.
     """
 
     def __init__(
@@ -53,16 +56,14 @@ class InferenceSession:
         path_or_bytes: str | os.PathLike[str] | bytes | onnx.ModelProto,
         sess_options: object = None,
         providers: Sequence[str | tuple[str, Any]] | None = None,
-        provider_options: object = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         dims: Mapping[str, int] | None = None,
         cache: bool = True,
     ) -> None:
-        names = [each if isinstance(each, str) else each[0] for each in providers or [_PROVIDER]]
-        if _PROVIDER not in names:
-            raise UnsupportedError(f"a session runs on the {_PROVIDER}, which is not in {names}")
+        self._device = _chosen(providers or [_CPU], provider_options or [])
         graph = (proto := _model(path_or_bytes)).graph
-        self._model = compile(proto, dims=dims, cache=cache)
+        self._model = compile(proto, target=self._device.type, dims=dims, cache=cache)
         tensors = {spec.name for spec in self._model.outputs}
         for info in graph.output:
             if info.name not in tensors or info.type.HasField("optional_type"):
@@ -78,7 +79,7 @@ class InferenceSession:
         return list(self._outputs)
 
     def get_providers(self) -> list[str]:
-        return [_PROVIDER]
+        return [_CPU] if self._device.type == "cpu" else [_CUDA, _CPU]
 
     def run(
         self,
@@ -95,8 +96,31 @@ class InferenceSession:
         for name in output_names or ():
             if name not in known:
                 raise BadValueError(f"there is no output {name!r}; the model gives {known}")
+        if self._device.index:  # arrays alone would go to the first GPU
+            input_feed = {name: tensor(x, self._device) for name, x in input_feed.items()}
         results = self._model.run(input_feed)
-        return [results[name] for name in output_names or known]
+        wanted = (results[name] for name in output_names or known)
+        return [x.numpy() if isinstance(x, Tensor) else x for x in wanted]
+
+
+def _chosen(
+    providers: Sequence[str | tuple[str, Any]], options: Sequence[Mapping[str, Any]]
+) -> Device:
+    pairs = [
+        (provider, own) if isinstance(provider, str) else provider
+        for provider, own in zip(providers, chain(options, repeat({})), strict=False)
+    ]
+    names = [name for name, _ in pairs]
+    for name, own in pairs:
+        if name == _CPU:
+            return Device()
+        if name == _CUDA:
+            gpu = device(f"cuda:{own.get('device_id', 0)}")
+            if _CPU not in names:
+                gpu.require()
+            if gpu.exist:
+                return gpu
+    raise UnsupportedError(f"a session runs on the {_CPU} or the {_CUDA}, not on {names}")
 
 
 def _model(source: object) -> onnx.ModelProto:

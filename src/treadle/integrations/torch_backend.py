@@ -18,6 +18,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._pytree import tree_leaves
 
 from treadle.driver.model import compile
 from treadle.errors import BadKeyError, UnsupportedError
@@ -31,7 +32,8 @@ from treadle.ir.module import IRModule
 from treadle.ir.transform import Pass
 from treadle.runtime.model import ENTRY, Model
 
-_DEFAULTS: dict[str, Any] = {"freeze": False, "target": "cpu", "cache": True}
+_DEFAULTS: dict[str, Any] = {"freeze": False, "target": None, "cache": True}
+"""With no target, a graph runs where its tensors are."""
 
 
 def backend(
@@ -108,8 +110,8 @@ class _Compiled:
     def __call__(self, args: list[Any]) -> Any:
         values = dict(zip(self._placeholders, args, strict=True)) | self._attributes
         if self._computed:
-            for node, array in zip(self._computed, self._variant_for(args)(args), strict=True):
-                values[node] = _as_traced(array, node.meta["val"])
+            for node, result in zip(self._computed, self._variant_for(args)(args), strict=True):
+                values[node] = _as_traced(result, node.meta["val"])
         for node in self._views:
             if node.op == "call_function":
                 given, named = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -137,11 +139,10 @@ class _Variant:
         args: Sequence[Any],
         frozen: Sequence[int],
         pipeline: Pass | None = None,
+        target: Any = None,
         **options: Any,
     ) -> None:
-        for tensor in args:
-            if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
-                raise UnsupportedError(f"the tensors must be on the CPU, not on {tensor.device}")
+        target = _target(target, graph)
         nodes = graph.module.graph.find_nodes(op="placeholder")
         fixed = [n for n in frozen if not symbolic_axes(nodes[n].meta["val"])]
         # Holding a tensor's storage keeps its address from being given to another.
@@ -160,15 +161,29 @@ class _Variant:
         count = len(graph.module.graph.output_node().args[0])
         weights, outputs = {nodes[n]: args[n] for n in fixed}, dict.fromkeys(range(count), "output")
         mod = as_module(graph, signature, weights, outputs)
-        self._model: Model = compile(mod if pipeline is None else pipeline(mod), **options)
+        mod = mod if pipeline is None else pipeline(mod)
+        self._model: Model = compile(mod, target=target, **options)
 
     def unchanged(self, args: Sequence[Any]) -> list[int]:
         return [n for n, (stamp, _) in self.frozen.items() if _stamp(args[n]) == stamp]
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
-        given = (args[n] for n in self._fed)
-        results = self._model(*(as_array(x) if torch.is_tensor(x) else np.array(x) for x in given))
+        results = self._model(*(_as_input(args[n]) for n in self._fed))
         return results if isinstance(results, tuple) else [results]
+
+
+def _target(asked: Any, graph: Graph) -> Any:
+    traced = tree_leaves([node.meta.get("val") for node in graph.module.graph.nodes])
+    kinds = {x.device.type for x in traced if isinstance(x, torch.Tensor)}
+    for kind in kinds - {"cpu", "cuda"}:
+        raise UnsupportedError(f"the tensors must be on the CPU or on CUDA, not on {kind}")
+    return asked or ("cuda" if "cuda" in kinds else "cpu")
+
+
+def _as_input(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return np.array(value)
+    return value if value.is_cuda else as_array(value)
 
 
 def _stamp(weight: torch.Tensor) -> tuple[int, int]:
@@ -207,13 +222,14 @@ def _with_outputs(module: fx.GraphModule, outputs: Sequence[fx.Node]) -> fx.Grap
     return fx.GraphModule(module, graph)
 
 
-def _as_traced(array: Any, traced: Any) -> Any:
+def _as_traced(result: Any, traced: Any) -> Any:
     """A result with its axes in the order in memory that the code after it was traced for."""
     if not isinstance(traced, torch.Tensor):
-        return array.item()
+        return np.asarray(result).item()
+    made = as_tensor(result) if isinstance(result, np.ndarray) else torch.from_dlpack(result)
     order = _memory_order(traced)
     restored = sorted(range(len(order)), key=order.__getitem__)
-    return as_tensor(array).permute(order).contiguous().permute(restored).detach()
+    return made.to(traced.device).permute(order).contiguous().permute(restored).detach()
 
 
 def _memory_order(traced: torch.Tensor) -> list[int]:

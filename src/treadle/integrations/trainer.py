@@ -93,7 +93,7 @@ class Trainer:
         held = train_mod["backbone"].params[self._inputs :]
         self._params = _Tensors("parameter", held[:count], device)
         self._states = _Tensors("state", held[count:], device)
-        self._optimizer_state = tuple(train_mod.attrs["optim_state"])
+        self._optimizer_state = tuple(tensor(x, device) for x in train_mod.attrs["optim_state"])
         if zero_init_param_state:
             self.zero_init_params()
             self.zero_init_states()

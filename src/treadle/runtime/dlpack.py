@@ -1,8 +1,9 @@
-"""DLPack where NumPy stops: bare capsules, and the types of ml_dtypes such as bfloat16."""
+"""DLPack where NumPy stops: bare capsules, GPUs, and the types of ml_dtypes such as bfloat16."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,26 +58,49 @@ def device_in(capsule: Any) -> tuple[int, int]:
 
 def from_capsule(capsule: Any) -> NDArray[Any]:
     """A view of the tensor. It holds on to the capsule, which frees the tensor when dropped."""
+    if _tensor_in(capsule).device_type != _CPU:
+        raise BadTypeError("NumPy reads a tensor of DLPack's only if it is on the CPU")
+    return layout_of(capsule)
+
+
+def layout_of(capsule: Any) -> NDArray[Any]:
+    """As `from_capsule`, on any device. The elements of one on a GPU must not be touched."""
     held = _tensor_in(capsule)
-    if held.device_type != _CPU or held.lanes != 1 or held.bits % 8:
-        raise BadTypeError("Treadle reads a tensor of DLPack's only if it holds scalars on the CPU")
+    if held.lanes != 1 or held.bits % 8:
+        raise BadTypeError("Treadle reads a tensor of DLPack's only if it holds scalars")
     kind = TypeCode(held.code).name.lower()
     dtype = DataType(kind.replace("8e", "8_e") if "8e" in kind else f"{kind}{held.bits}").numpy
     steps = held.strides[: held.ndim] if held.strides else None
+    strides = (steps and tuple(step * dtype.itemsize for step in steps)) or None
+    return array_at(held.data + held.byte_offset, held.shape[: held.ndim], dtype, capsule, strides)
+
+
+def array_at(
+    start: int,
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    owner: object,
+    strides: tuple[int, ...] | None = None,
+) -> NDArray[Any]:
+    """An array over memory that lives as long as `owner` does."""
     interface = {
         "version": 3,
-        "shape": tuple(held.shape[: held.ndim]),
+        "shape": tuple(shape),
         "typestr": np.dtype(f"u{dtype.itemsize}").str,
-        "data": (held.data + held.byte_offset or ctypes.addressof(held), False),  # none if empty
-        "strides": (steps and tuple(step * dtype.itemsize for step in steps)) or None,
+        "data": (start or id(owner), False),  # an empty tensor may have none, which NumPy refuses
+        "strides": strides,
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=capsule)).view(dtype)
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
-def to_capsule(array: NDArray[Any], **options: Any) -> Any:
+def to_capsule(array: NDArray[Any], device: tuple[int, int] | None = None, **options: Any) -> Any:
+    """`device` says where the elements really are, if NumPy only describes them."""
     dtype = DataType(array.dtype)
-    if not dtype.is_float or dtype.type_code == TypeCode.FLOAT:
-        return array.__dlpack__(**options)
-    capsule = array.view(f"u{dtype.itemsize}").__dlpack__(**options)
-    _tensor_in(capsule).code = dtype.type_code
+    is_foreign = dtype.is_float and dtype.type_code != TypeCode.FLOAT
+    capsule = (array.view(f"u{dtype.itemsize}") if is_foreign else array).__dlpack__(**options)
+    if is_foreign:
+        _tensor_in(capsule).code = dtype.type_code
+    if device is not None:
+        held = _tensor_in(capsule)
+        held.device_type, held.device_id = device
     return capsule

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from treadle.errors import BadTypeError, BadValueError
-from treadle.runtime.primitives import allocate
-from treadle.runtime.tensor import Tensor, as_array
+from treadle.runtime.primitives import allocate, as_tensor
+from treadle.runtime.tensor import Tensor
 
 
 class KeyValueCache:
-    """The first `length` rows of a tensor, which doubles when it is full."""
+    """The first `length` rows of a tensor, which doubles when it is full.
+
+    It is on the device of the rows that it starts with.
+    """
 
     def __init__(self, rows: Any, reserved_shape: Sequence[int], length: int = -1) -> None:
         """It starts with `rows`, of which only the first `length` count if that is not negative."""
         if not reserved_shape:
             raise BadValueError("a cache holds rows, so its shape has at least one axis")
-        self._rows = allocate(reserved_shape, as_array(rows).dtype.name).array
+        rows = as_tensor(rows)
+        self._rows = allocate(reserved_shape, rows.dtype, rows.device)
         self._length = 0
         self.append(rows)
         if length > self._length:
@@ -32,26 +37,26 @@ class KeyValueCache:
         return self._write(0, value)
 
     def _write(self, start: int, value: Any) -> KeyValueCache:
-        new, old = as_array(value), self._rows
-        if new.dtype != old.dtype or new.ndim != old.ndim or new.shape[1:] != old.shape[1:]:
+        new, old = as_tensor(value), self._rows
+        if new.dtype != old.dtype or not new.shape or new.shape[1:] != old.shape[1:]:
             raise BadValueError(
                 f"a cache of {old.dtype} rows of shape {old.shape[1:]} cannot take {new.dtype} of "
                 f"shape {new.shape}"
             )
-        end = start + len(new)
-        if end > len(old):
-            self._rows = allocate([max(end, 2 * len(old)), *old.shape[1:]], old.dtype.name).array
-            self._rows[:start] = old[:start]
-        self._rows[start:end] = new
+        end, (room, *row) = start + new.shape[0], old.shape
+        if end > room:
+            self._rows = allocate([max(end, 2 * room), *row], old.dtype, old.device)
+            _part(self._rows, 0, start).copyfrom(_part(old, 0, start))
+        _part(self._rows, start, end).copyfrom(new)
         self._length = end
         return self
 
     def view(self, shape: Sequence[int] | None = None) -> Tensor:
         """The rows so far, without a copy. They must have `shape`, if that is given."""
-        rows = self._rows[: self._length]
+        rows = _part(self._rows, 0, self._length)
         if shape is not None and tuple(shape) != rows.shape:
             raise BadValueError(f"the cache has the shape {rows.shape}, not {tuple(shape)}")
-        return Tensor(rows)
+        return rows
 
     def drop(self, count: int) -> None:
         """Forget the last rows."""
@@ -61,6 +66,13 @@ class KeyValueCache:
 
     def clear(self) -> None:
         self._length = 0
+
+
+def _part(rows: Tensor, start: int, end: int) -> Tensor:
+    row = rows.shape[1:]
+    return rows._create_view(
+        [end - start, *row], None, start * math.prod(row) * rows.dtype.itemsize
+    )
 
 
 def _checked(cache: object) -> KeyValueCache:

@@ -7,11 +7,15 @@ from functools import partial
 from typing import Any
 
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
+from treadle.runtime.calling import flat_arguments, nested
 from treadle.runtime.device import Device
+from treadle.runtime.device import device as named_device
 from treadle.runtime.executable import Executable
 from treadle.runtime.interpreter import wrong_count
 from treadle.runtime.module import Module
-from treadle.runtime.primitives import check_function
+from treadle.runtime.primitives import as_tensor, check_function
+from treadle.runtime.program import ValueSpec
+from treadle.runtime.tensor import device_of
 
 
 class VirtualMachine(Module):
@@ -61,9 +65,23 @@ class VirtualMachine(Module):
         remaining, unused = iter(args), dict(named)
         return [unused.pop(p) if p in unused else next(remaining) for p in routine.parameters]
 
+    def _kept(self, name: str, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """Arguments for many calls, which are copied to their GPU once."""
+        routine, arguments = self.executable.routine(name), self._arguments(name, args, named)
+        if not self.executable.device_code:
+            return arguments
+        inputs = list(map(self._placed, routine.inputs, flat_arguments(routine, arguments)))
+        return list(nested(routine.input_layout, inputs))
+
+    def _placed(self, spec: ValueSpec, value: Any) -> Any:
+        if spec.kind != "tensor" or spec.device in ("", "cpu") or device_of(value).type != "cpu":
+            return value
+        given = (one for one in self._devices if one.type == spec.device)
+        return as_tensor(value).copyto(next(given, named_device(spec.device)))
+
     def set_input(self, func_name: str, /, *args: Any, **kwargs: Any) -> None:
         """Keep these arguments for `invoke_stateful`."""
-        self._inputs[func_name] = self._arguments(func_name, args, kwargs)
+        self._inputs[func_name] = self._kept(func_name, args, kwargs)
 
     def invoke_stateful(self, func_name: str) -> None:
         """Call a function on what `set_input` gave it, and keep its result for `get_outputs`."""
@@ -89,7 +107,7 @@ class VirtualMachine(Module):
         """Make `vm[saved_name]()` a call of the function on these arguments."""
         if saved_name in self.executable.functions:
             raise BadValueError(f"there is a function named {saved_name!r} already")
-        call = partial(self[func_name], *self._arguments(func_name, args, kwargs))
+        call = partial(self[func_name], *self._kept(func_name, args, kwargs))
 
         def for_effect() -> None:
             call()

@@ -12,16 +12,17 @@ from typing import Any
 import pytest
 
 from treadle.errors import Error
-from treadle.runtime.device import Device, device
+from treadle.runtime.device import GPUS, Device, device
 from treadle.target import Target
 
 
 def device_enabled(target: str | Target) -> bool:
     """Whether Treadle can build for this target, and run the result here."""
     try:
-        return Target(target).kind.name == "llvm"
+        kind = Target(target).kind.name
     except Error:
         return False
+    return kind == "llvm" or (kind in GPUS and Device(kind).exist)
 
 
 def enabled_targets() -> list[tuple[str, Device]]:
@@ -45,8 +46,11 @@ class Requirement:
 
 
 def requires(feature: str) -> Requirement:
-    """The requirement that TVM calls `requires_<feature>`. Only LLVM's is ever met."""
-    return Requirement(feature, feature == "llvm")
+    """The requirement that TVM calls `requires_<feature>`. Some are never met."""
+    kinds = {"llvm": ["llvm"], "gpu": GPUS, **{kind: [kind] for kind in GPUS}}.get(feature, [])
+    if feature == "multi_gpu":
+        return Requirement("two GPUs", any(Device(kind, 1).exist for kind in GPUS))
+    return Requirement(feature, any(map(device_enabled, kinds)))
 
 
 def requires_package(*packages: str) -> Requirement:

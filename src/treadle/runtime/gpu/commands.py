@@ -44,6 +44,9 @@ class Launch:
     where: str
     """The part of the model that this stands for, if any."""
 
+    def __str__(self) -> str:
+        return f"{self.where}{self.where and ': '}the kernel {self.kernel}"
+
 
 @dataclass(frozen=True)
 class Copy:

@@ -1,4 +1,4 @@
-"""What the runtime asks of a GPU. `cuda.py` and `opencl.py` each answer it."""
+"""What the runtime asks of a GPU. `cuda/` and `opencl.py` each answer it."""
 
 from __future__ import annotations
 
@@ -62,6 +62,9 @@ class Driver(ABC):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._lock.release()
 
+    def __str__(self) -> str:
+        return f"{self.device} ({self.device_name})"
+
     def allocate(self, size: int) -> Pointer:
         with self:
             return Pointer(self.pool.take(size))
@@ -109,11 +112,10 @@ class Driver(ABC):
 
     def check_launch(self, launch: Launch, most_threads: int, most_shared_bytes: int) -> None:
         """The limits are those of this kernel, which may be lower than the device's."""
-        what = f"{launch.where}{launch.where and ': '}the kernel {launch.kernel}"
-        named, threads = f"{self.device} ({self.device_name})", math.prod(launch.threads)
+        threads = math.prod(launch.threads)
         if threads > most_threads:
             raise BadValueError(
-                f"{what} has {threads} threads in a block, and {named} grants it {most_threads}: "
+                f"{launch} has {threads} threads in a block, and {self} grants it {most_threads}: "
                 f"bind fewer, or compile with -max_num_threads={most_threads}"
             )
         for axis, count, most in zip(
@@ -121,12 +123,12 @@ class Driver(ABC):
         ):
             if count > most:
                 raise BadValueError(
-                    f"{what} has {count} threads along threadIdx.{axis}, and {named} grants "
+                    f"{launch} has {count} threads along threadIdx.{axis}, and {self} grants "
                     f"{most}: bind fewer to that axis"
                 )
         if launch.shared_bytes > most_shared_bytes:
             raise BadValueError(
-                f"{what} needs {launch.shared_bytes} bytes of shared memory, and {named} grants it "
-                f"{most_shared_bytes}: use smaller tiles, or compile with "
+                f"{launch} needs {launch.shared_bytes} bytes of shared memory, and {self} grants "
+                f"it {most_shared_bytes}: use smaller tiles, or compile with "
                 f"-max_shared_memory_per_block={most_shared_bytes}"
             )

@@ -38,6 +38,11 @@ class Pointer(NamedTuple):
     block: Block
     offset: int = 0
 
+    @property
+    def address(self) -> int:
+        """Where handles are addresses."""
+        return self.block.handle + self.offset  # type: ignore[no-any-return]
+
     def advanced(self, distance: int) -> Pointer:
         return Pointer(self.block, self.offset + distance)
 

@@ -86,7 +86,7 @@ class OpenCL(Driver):
         super().__exit__(kind, error, traceback)
         if isinstance(error, cl.Error):
             advice = ": it may be out of memory" if _is_out_of_memory(error) else ""
-            raise Error(f"{self.device} ({self.device_name}) failed{advice}: {error}") from None
+            raise Error(f"{self} failed{advice}: {error}") from None
 
     def reserve(self, size: int) -> Any:
         with self:
@@ -145,9 +145,9 @@ class _Program(Program):
             except cl.RuntimeError as error:
                 if "double" in code.source and not own.double_fp_config:
                     raise UnsupportedError(
-                        f"{driver.device} ({own.name}) has no float64: cast the model to float32"
+                        f"{driver} has no float64: cast the model to float32"
                     ) from None
-                raise InternalError(f"{own.name} cannot build the kernels: {error}") from None
+                raise InternalError(f"{driver} cannot build the kernels: {error}") from None
 
     def prepare(self, commands: Sequence[Command], locate: Locator) -> list[Step]:
         image, steps = cache(self._image), []
@@ -165,7 +165,7 @@ class _Program(Program):
         if image.height > most[0] or image.width > most[1]:
             raise BadValueError(
                 f"an image of {image.height}×{image.width} is more than the {most[0]}×{most[1]} "
-                f"of {driver.device} ({own.name}): move the axis separator, or use global scope"
+                f"of {driver}: move the axis separator, or use global scope"
             )
         form = cl.ImageFormat(_ORDERS[image.channels], _CHANNELS[image.dtype])
         shape = max(image.width, 1), max(image.height, 1)

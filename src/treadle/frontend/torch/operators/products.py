@@ -87,6 +87,7 @@ def attention(
     *,
     scale: Operand | None,
     enable_gqa: bool = False,
+    corner: str = "TopLeft",
 ) -> Value:
     """The operands are (..., head, position, feature), and all before the head is one batch."""
     rank = max(x.rank for x in (query, key, value))
@@ -110,7 +111,7 @@ def attention(
         transpose(b, batched(x, [count, *x.shape[-2:]]), HEADS_AND_POSITIONS)
         for x, count in ((q, heads), (k, shared), (v, shared))
     )
-    result = attend(b, q, k, v, bias, scale=scale, causal_mask="TopLeft" if is_causal else None)
+    result = attend(b, q, k, v, bias, scale=scale, causal_mask=corner if is_causal else None)
     result = transpose(b, result, HEADS_AND_POSITIONS)
     return b.reshape(result, [*batch, *result.shape[1:]][-rank:])
 
@@ -129,3 +130,36 @@ def flash_attention(
 ) -> list[Value]:
     """Its second result is for gradients."""
     return [attention(b, query, key, value, attn_mask, dropped, is_causal, scale=scale)]
+
+
+@converts("_scaled_dot_product_flash_attention")
+def flash_attention_for_cuda(
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropped: float,
+    is_causal: bool,
+    *,
+    scale: Operand | None,
+) -> list[Value]:
+    """This one alone lines a causal mask up with the last query and the last key."""
+    operands = query, key, value, None
+    return [attention(b, *operands, dropped, is_causal, scale=scale, corner="BottomRight")]
+
+
+@converts("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+def biased_attention_for_cuda(
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    bias: Value | None,
+    keeps_sums: bool,
+    dropped: float,
+    is_causal: bool,
+    *,
+    scale: Operand | None,
+) -> list[Value]:
+    """The sums and its other results are for gradients."""
+    return [attention(b, query, key, value, bias, dropped, is_causal, scale=scale)]
