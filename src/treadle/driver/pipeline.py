@@ -35,6 +35,7 @@ def simplifying_passes() -> list[Pass]:
         KeepPythonCalls(),
         passes.LambdaLift(),
         passes.InlinePrivateFunctions(),
+        passes.RealizeVDevice(),
         passes.ConvertToDataflow(min_size=1),
         passes.RewriteDataflowReshape(),
         passes.DeadCodeElimination(),
@@ -85,6 +86,7 @@ def build_passes(target: Target, pipeline: Pass | str | None = "default") -> lis
         ExposeEntryPoints(),
         *([] if chosen is None else [chosen]),
         passes.LambdaLift(),
+        passes.RealizeVDevice(),
         passes.LegalizeOps(keep_views=True, name_extents=True),
         *_schedule_passes(target),
     ]

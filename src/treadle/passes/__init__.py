@@ -14,6 +14,7 @@ from treadle.passes.convert_layout import ConvertLayout
 from treadle.passes.dataflow import ConvertToDataflow, RemovePurityChecking, ToNonDataflow
 from treadle.passes.dead_code import DeadCodeElimination
 from treadle.passes.decompose import DecomposeOpsForInference, DecomposeOpsForTraining
+from treadle.passes.devices import RealizeVDevice, UpdateVDevice
 from treadle.passes.explicit_memory import (
     CallTIRRewrite,
     ComputePrimValue,
@@ -92,6 +93,7 @@ __all__ = [
     "Normalize",
     "NormalizeGlobalVar",
     "PatternCheckContext",
+    "RealizeVDevice",
     "RecognizeComposites",
     "RemovePurityChecking",
     "RemoveUnusedOutputs",
@@ -105,5 +107,6 @@ __all__ = [
     "ToNonDataflow",
     "TopologicalSort",
     "UpdateParamStructInfo",
+    "UpdateVDevice",
     "VMShapeLower",
 ]

@@ -40,7 +40,10 @@ def tensor(
     devices = [x.vdevice for x in operands if isinstance(x, TensorStructInfo) and x.vdevice]
     for other in devices[1:]:
         if other != devices[0]:
-            raise BadTypeError(f"the operands lie on different devices: {devices[0]} and {other}")
+            raise BadTypeError(
+                f"the operands lie on different devices, {devices[0]} and {other}: copy one with "
+                "R.to_vdevice"
+            )
     device = devices[0] if devices else None
     if isinstance(shape, int):
         return TensorStructInfo(None, dtype, device, shape)

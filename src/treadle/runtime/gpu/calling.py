@@ -1,7 +1,7 @@
 """Calls the functions of an executable that uses a GPU, and decides which GPU that is.
 
 A place is a device as a program names it. "cuda:1" is that device. "cuda" is the one at home: that
-of the arguments, or else the one that the virtual machine was given, or else the first.
+of the arguments, or else the lowest that the virtual machine was given, or else the first.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ class Dispatcher:
 
     def _homes(self, devices: Sequence[Device]) -> _Homes:
         """It fails now, and not at the first call, if a driver or a device is missing."""
-        given = {one.type: one for one in reversed(devices)}
+        given = {one.type: one for one in sorted(devices, key=lambda one: -one.index)}
         homes = {kind: given.get(kind, Device(kind)) for kind in self._code}
         for home in homes.values():
             home.require()

@@ -17,9 +17,9 @@ globals().update(
         "AllocateWorkspace AlterOpImpl AttachAttrLayoutFreeBuffers AttachExternModules "
         "FastMathTransform FewShotTuning FuseTransposeMatmul IPCAllReduceRewrite LazyGetInput "
         "LazySetOutput LazyTransformParams LowerGPUIPCAllocStorage OptimizeLayoutTransform "
-        "RealizeVDevice RemoveRedundantReshape RewriteCUDAGraph RunCodegen "
+        "RemoveRedundantReshape RewriteCUDAGraph RunCodegen "
         "SpecializePrimFuncBasedOnCallSite SplitCallTIRByPattern SplitLayoutRewritePreproc "
-        "UpdateVDevice VMBuiltinLower",
+        "VMBuiltinLower",
     )
 )
 
