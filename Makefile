@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-install lint bench
+.PHONY: demo test test-install lint bench cuda
 
 demo: $(READY)
 	$(BIN)/python examples/embed.py
@@ -23,6 +23,15 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# The tests and the benchmark that need an NVIDIA GPU. It installs nothing, so that it runs offline:
+# name a Python whose PyTorch has CUDA, as in `make cuda PYTHON=python3`.
+PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
+CUDA_TESTS := tests/runtime/gpu tests/integrations/test_gpu.py tests/passes/test_devices.py
+cuda: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+cuda:
+	$(PYTHON) -m pytest -q -m cuda $(CUDA_TESTS); tests=$$?; \
+	$(PYTHON) benchmarks/gpu.py $(ARGS) && exit $$tests
 
 $(READY): pyproject.toml requirements-dev.txt
 	python3 -m venv .venv

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from treadle.runtime.device import Device
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
@@ -12,6 +14,14 @@ def _private_cache(tmp_path_factory):
         patch.setenv("TREADLE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TREADLE_TUNING_DIR", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", params=["opencl", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request):
+    """A test that takes this runs on OpenCL and on CUDA, wherever there is such a device."""
+    if not (device := Device(request.param)).exist:
+        pytest.skip(f"there is no {device}")
+    return device
 
 
 @pytest.fixture(scope="session")
