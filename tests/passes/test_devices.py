@@ -34,7 +34,7 @@ def copies(mod):
 
 
 @R.function
-def split(x: Matrix, y: Matrix):
+def main(x: Matrix, y: Matrix):
     first = R.hint_on_device(R.nn.relu(R.matmul(x, R.const(WEIGHT))), tvm.cpu())
     second = R.matmul(R.hint_on_device(first, tvm.opencl()), R.const(WEIGHT))
     there = second * R.exp(R.ones((8, 8), "float32")) + y
@@ -42,7 +42,7 @@ def split(x: Matrix, y: Matrix):
 
 
 def test_a_hint_places_its_operand_or_copies_it():
-    mod = realized(split)
+    mod = realized(main)
     assert kinds(*mod["main"].params) == ["llvm", "opencl"]
     assert kinds(mod["main"].body) == ["opencl", "llvm"]
     assert copies(mod) == 2
@@ -63,9 +63,9 @@ def test_devices_pass_through_tuples_casts_branches_and_packed_calls():
 
 
 def test_a_hint_needs_no_declaration():
-    mod = RealizeVDevice()(tvm.IRModule({"main": split}))
+    mod = RealizeVDevice()(tvm.IRModule({"main": main}))
     assert kinds(*mod["main"].params) == ["llvm", "opencl"]
-    tvm.ir.assert_structural_equal(tvm.script.from_source(mod.script()), mod)
+    tvm.ir.assert_structural_equal(tvm.script.from_source(mod.script(show_meta=True)), mod)
 
 
 def test_operands_on_two_devices_are_refused():
@@ -78,7 +78,7 @@ def test_operands_on_two_devices_are_refused():
 
 
 def test_an_update_reaches_parameters_and_copies():
-    before = realized(split)
+    before = realized(main)
     after = UpdateVDevice(cuda := I.vdevice("cuda", 1), 1)(before)
     assert "opencl" not in after.script()
     assert kinds(*after["main"].params) == ["llvm", "cuda"]
@@ -89,17 +89,17 @@ def test_an_update_reaches_parameters_and_copies():
 
 @pytest.mark.parametrize("builds_for_gpu", [False, True])
 def test_one_function_runs_on_the_cpu_and_a_gpu(gpu, builds_for_gpu):
-    mod = UpdateVDevice(I.vdevice(gpu.type), 1)(realized(split))
+    mod = UpdateVDevice(I.vdevice(gpu.type), 1)(realized(main))
     built = tvm.compile(mod, gpu.type if builds_for_gpu else "llvm")
     on_gpu = built.imports[0].inspect_source()
     assert "matmul" in on_gpu
     assert "tanh" not in on_gpu
     x, y = np.random.default_rng(1).standard_normal((2, 8, 8)).astype("float32")
-    main = relax.VirtualMachine(built, [tvm.cpu(), gpu])["main"]
-    there, here = main(tvm.runtime.tensor(x), tvm.runtime.tensor(y, gpu))
+    run = relax.VirtualMachine(built, [tvm.cpu(), gpu])["main"]
+    there, here = run(tvm.runtime.tensor(x), tvm.runtime.tensor(y, gpu))
     assert (there.device, here.device) == (gpu, tvm.cpu())
     exact = np.maximum(x.astype("float64") @ WEIGHT, 0) @ WEIGHT * np.e + y
     np.testing.assert_allclose(there.numpy(), exact, atol=1e-4)
     np.testing.assert_allclose(here.numpy(), np.tanh(exact), atol=1e-4)
     with pytest.raises(treadle.Error, match=f"'x' is on {gpu}, but must be on cpu"):
-        main(tvm.runtime.tensor(x, gpu), tvm.runtime.tensor(y, gpu))
+        run(tvm.runtime.tensor(x, gpu), tvm.runtime.tensor(y, gpu))

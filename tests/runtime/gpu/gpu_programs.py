@@ -1,4 +1,4 @@
-"""Kernels that are scheduled by hand, so that the tests of the runtime depend on no rule."""
+"""A module with each kind of function that the runtime must call."""
 
 import numpy as np
 from tvm.script import ir as I
@@ -38,13 +38,6 @@ class Program:
                     for lane in T.vectorized(4):
                         B[i * 4 + lane] = held[(i + 1) % 16 * 4 + lane]
 
-    @T.prim_func(private=True)
-    def pick(table: T.Buffer((5,)), i: T.handle, p: T.handle):
-        n = T.int64()
-        indices, picked = T.match_buffer(i, (n,), "int64"), T.match_buffer(p, (n,))
-        for k in T.thread_binding(n, "blockIdx.x"):
-            picked[k] = table[indices[k]]
-
     @R.function
     def main(x: R.Tensor(("n",), "float32"), y: R.Tensor(("n",), "float32")):
         """2x + 3y, through two intermediates."""
@@ -55,8 +48,7 @@ class Program:
 
     @R.function
     def look_up(indices: R.Tensor(("n",), "int64")):
-        n = T.int64()
-        return R.call_tir(Program.pick, (R.const(TABLE), indices), R.Tensor((n,), "float32"))
+        return R.take(R.const(TABLE), indices, axis=0)
 
     @R.function
     def doubled_if(flag: R.Tensor((), "bool"), x: R.Tensor((3,), "float32")):

@@ -114,11 +114,11 @@ def test_bad_arguments_are_refused(machine, build, gpu):
         machine["main"](x, empty([5], device=gpu))
     with pytest.raises(treadle.Error, match=rf"give tvm.{gpu.type}\(\)"):
         relax.VirtualMachine(build(gpu.type), tvm.cpu())
-    with pytest.raises(treadle.Error, match=r"threads.*bind fewer"):
+    with pytest.raises(treadle.Error, match=r"needs 100000 threads"):
         machine["scale"](empty([100_000], device=gpu), 1.0, 0)
 
 
-def test_code_for_the_cpu_refuses_a_tensor_on_a_gpu(encoder, saved, gpu):
-    ids, mask = encoder.inputs()
+def test_code_for_the_cpu_refuses_a_tensor_on_a_gpu(encoder, gpu):
+    model, (ids, mask) = treadle.compile(encoder.module()), encoder.inputs()
     with pytest.raises(treadle.Error, match=f"'mask' is on {gpu}.*compile for {gpu.type}"):
-        treadle.load(saved)(ids, tensor(mask, gpu))
+        model(ids, tensor(mask, gpu))
