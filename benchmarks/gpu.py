@@ -10,6 +10,7 @@ PyTorch runs on the GPU if the target is CUDA, and otherwise on the CPU.
 from __future__ import annotations
 
 import argparse
+import copy
 import io
 import sys
 import time
@@ -64,6 +65,10 @@ def problem(name: str, is_small: bool) -> tuple[torch.nn.Module, list[torch.Tens
 
 
 def exported(network: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> onnx.ModelProto:
+    """The exporter mixes up the dtypes of fused attention, so it is given the plain form."""
+    network = copy.deepcopy(network)
+    for part in network.children():
+        part.set_attn_implementation("eager")
     with warnings.catch_warnings(action="ignore"), io.BytesIO() as file:
         torch.onnx.export(network, tuple(inputs), file, opset_version=17, dynamo=False)
         return onnx.load_from_string(file.getvalue())

@@ -167,12 +167,12 @@ def test_code_for_a_later_gpu_says_what_to_compile_for(simulator):
         built(*pair(64 * 256).reshape(2, 64, 256))
 
 
-@pytest.mark.parametrize(
-    "name",
-    """cuCtxPushCurrent cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuMemcpyHtoD
-    cuLaunchKernel cuMemcpyDtoDAsync cuMemcpyDtoH cuStreamBeginCapture cuGraphInstantiateWithFlags
-    cuGraphLaunch""".split(),
-)
+CALLS = """cuCtxPushCurrent cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuMemcpyHtoD
+cuLaunchKernel cuMemcpyDtoDAsync cuMemcpyDtoH cuStreamBeginCapture cuGraphInstantiateWithFlags
+cuGraphLaunch"""
+
+
+@pytest.mark.parametrize("name", CALLS.split())
 def test_a_call_that_fails_is_reported_and_spoils_nothing(build, simulator, name, tmp_path):
     build("cuda -graphs").export_library(tmp_path / "model.treadle")
     model, (x, y) = treadle.load(tmp_path / "model.treadle"), pair(4)

@@ -390,13 +390,15 @@ def cuLaunchKernel(handle, *rest):
 @entry(c_size_t, c_int)
 def cuStreamBeginCapture(handle, mode):
     assert handle > 1, "the legacy stream cannot be captured"
-    assert (stream := stream_at(handle)).capture is None
+    stream = stream_at(handle)
+    assert stream.capture is None
     stream.capture = []
 
 
 @entry(c_size_t, POINTER(c_size_t))
 def cuStreamEndCapture(handle, graph):
-    assert (stream := stream_at(handle)).capture is not None
+    stream = stream_at(handle)
+    assert stream.capture is not None
     [graph[0]], stream.capture = made("graph", works=stream.capture), None
 
 
