@@ -1,4 +1,4 @@
-"""A pytest plugin that gives its process two simulated GPUs: `pytest -p cuda_simulator -m cuda`.
+"""A pytest plugin that gives its process three simulated GPUs: `pytest -p cuda_simulator -m cuda`.
 
 It stands in for NVIDIA's `libcuda.so.1`, so cuda-bindings and NVRTC are the real ones. `driver.py`
 holds each call to its documentation, and `modules.py` runs the kernels' CUDA C on the CPU.

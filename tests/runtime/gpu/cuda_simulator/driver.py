@@ -20,7 +20,7 @@ from cuda.bindings import driver as api
 
 from cuda_simulator import modules
 
-DEVICES, ARCH, MEMORY_BYTES = 2, 90, 1 << 30
+DEVICES, ARCH, MEMORY_BYTES = 3, 90, 1 << 30
 ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": ARCH // 10,
     "COMPUTE_CAPABILITY_MINOR": ARCH % 10,
