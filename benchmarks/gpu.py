@@ -110,6 +110,7 @@ def compare(name: str, args: argparse.Namespace) -> bool:
     peers = {EAGER: network}
     if name != "matmul" and not args.small:
         peers[COMPILED] = torch.compile(network)
+        peers[f"{COMPILED} with graphs"] = torch.compile(network, mode="reduce-overhead")
     wait = torch.get_device_module(place).synchronize
     engines = {title: Engine(partial(peer, *inputs), wait) for title, peer in peers.items()}
     given = [x if x.is_cuda else tvm.runtime.tensor(x.numpy(), gpu) for x in inputs]

@@ -94,6 +94,7 @@ def test_one_function_runs_on_the_cpu_and_a_gpu(gpu, builds_for_gpu):
     on_gpu = built.imports[0].inspect_source()
     assert "matmul" in on_gpu
     assert "tanh" not in on_gpu
+    assert "packed" not in on_gpu  # which is the CPU's algorithm
     x, y = np.random.default_rng(1).standard_normal((2, 8, 8)).astype("float32")
     run = relax.VirtualMachine(built, [tvm.cpu(), gpu])["main"]
     there, here = run(tvm.runtime.tensor(x), tvm.runtime.tensor(y, gpu))

@@ -15,7 +15,7 @@ from treadle.autoschedule.registers import panel_width, tile_rows
 from treadle.autoschedule.stages import known
 from treadle.dtype import FLOAT32
 from treadle.ir.transform import Pass
-from treadle.passes.peephole import Graph, dtype_of, extents, peephole_pass
+from treadle.passes.peephole import Graph, Rule, dtype_of, extents, peephole_pass
 from treadle.passes.rules.attention import GuardedAttention
 from treadle.relax import op
 from treadle.relax.conversion import const
@@ -23,7 +23,7 @@ from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
 from treadle.relax.op.definition import operator_of
 from treadle.relax.op.nn.convolution import Conv, Convolving
 from treadle.relax.op.nn.scaled_attention import Attention, SafeAttention
-from treadle.target import Cpu
+from treadle.target import Cpu, Gpu
 from treadle.te.topi.nn.scaled_attention import attention_shape
 from treadle.te.topi.nn.window import SPATIAL
 from treadle.tir.op import ceildiv
@@ -40,7 +40,18 @@ def ChooseAlgorithms(cpu: Cpu) -> Pass:
     choose = _Chooser(cpu)
     convolutions = [(name, choose.convolution) for name in operator_names(Convolving)]
     attentions = [(name, choose.attention) for name in operator_names(Attention)]
-    return peephole_pass("ChooseAlgorithms", [("matmul", choose.matmul)], convolutions, attentions)
+    rules = [("matmul", choose.matmul), *convolutions, *attentions]
+    return peephole_pass("ChooseAlgorithms", [(name, _on_cpu(rule)) for name, rule in rules])
+
+
+def _on_cpu(rule: Rule) -> Rule:
+    """A build for the CPU may hold calls that name a GPU as their device."""
+
+    def guarded(graph: Graph, call: Call) -> Expr | None:
+        target = getattr(getattr(call.struct_info, "vdevice", None), "target", None)
+        return None if target and Gpu.of(target) else rule(graph, call)
+
+    return guarded
 
 
 def _is_float32(call: Call) -> bool:

@@ -35,3 +35,20 @@ def test_a_mask_is_not_broadcast(shown, export, assert_same):
     assert "broadcast_to" not in text
     assert ("R.where" in text) != all(shown)
     assert_same(treadle.compile(mod)(x), attend(x))
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_the_operators_that_pytorch_chooses_on_cuda(export, kernel):
+    """They cannot run on the CPU, but they can be traced there."""
+    q, (k, v), bias = torch.randn(1, 2, 3, 8), torch.randn(2, 1, 2, 8, 8), torch.randn(1, 2, 3, 8)
+    operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
+
+    def attend(q, k, v, bias):
+        extra = () if kernel == "flash" else (bias, False)
+        return operator(q, k, v, *extra, is_causal=True, scale=0.5)[0]
+
+    seen = torch.ones(3, 8, dtype=torch.bool).tril(5 if kernel == "flash" else 0)
+    mask = torch.where(seen, 0 if kernel == "flash" else bias, -torch.inf)
+    result = treadle.compile(export(attend, q, k, v, bias))(q, k, v, bias)
+    expected = F.scaled_dot_product_attention(q, k, v, mask, scale=0.5)
+    torch.testing.assert_close(torch.from_numpy(result), expected)
