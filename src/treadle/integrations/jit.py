@@ -26,11 +26,15 @@ from treadle.runtime.registry import ShapeTuple
 from treadle.runtime.tensor import Tensor
 from treadle.te.topi.options import require_option
 
-_from_dlpack = late("torch:from_dlpack")
-_FORMATS: dict[str, Callable[[Tensor], Any]] = {
-    "torch": lambda x: _from_dlpack(x.copyto(x.device if x.device.type == "cuda" else Device())),
-    "numpy": lambda x: x.numpy(),
-}
+_from_dlpack, _torch_has_cuda = late("torch:from_dlpack"), late("torch.cuda:is_available")
+
+
+def _as_torch(tensor: Tensor) -> Any:
+    can_stay = tensor.device.type == "cuda" and _torch_has_cuda()
+    return _from_dlpack(tensor.copyto(tensor.device if can_stay else Device()))
+
+
+_FORMATS: dict[str, Callable[[Tensor], Any]] = {"torch": _as_torch, "numpy": lambda x: x.numpy()}
 """Each copies, since a result may be an argument, a weight or the inside of a cache."""
 
 

@@ -86,8 +86,10 @@ def test_dlpack_keeps_the_order_of_another_stream_both_ways(model, view):
 def test_an_export_waits_for_the_work_that_makes_it(model):
     library, (x, y) = Library(), pair(16)
     capsule = model(tensor(x, GPU), y).__dlpack__(stream=library.stream)
-    assert_array_equal(library.read(dlpack.layout_of(capsule).ctypes.data, 16), 2 * x + 3 * y)
-    assert empty([16], device=GPU).pointer.address != dlpack.layout_of(capsule).ctypes.data
+    start = dlpack.layout_of(capsule).ctypes.data
+    assert_array_equal(library.read(start, 16), 2 * x + 3 * y)
+    del capsule  # though the other stream might still be reading
+    assert start not in [held.pointer.address for held in [tensor(x, GPU) for _ in range(9)]]
 
 
 def test_only_a_contiguous_tensor_is_shared_or_written(build):
@@ -101,7 +103,8 @@ def test_only_a_contiguous_tensor_is_shared_or_written(build):
             use(strided)
 
 
-def test_a_tensor_of_pytorchs_is_ordered_by_events_alone(build, simulator, monkeypatch):
+@pytest.mark.parametrize("reader", ["treadle", "torch"])
+def test_a_tensor_of_pytorchs_is_ordered_by_events_alone(build, simulator, monkeypatch, reader):
     library, (x, _) = Library(), pair(6)
     memory = library.make(x)
 
@@ -115,7 +118,16 @@ def test_a_tensor_of_pytorchs_is_ordered_by_events_alone(build, simulator, monke
     theirs.__dlpack_device__ = memory.__dlpack_device__
     build("cuda")["scale"](theirs, 2.0, 0)
     assert not simulator.calls["cuStreamSynchronize"]
-    assert_array_equal(library.read(memory.pointer.address, 6), 2 * x)
+    seen = library.read(memory.pointer.address, 6) if reader == "torch" else memory.numpy()
+    assert_array_equal(seen, 2 * x)
+
+
+def test_queued_work_outlives_its_model(build, tmp_path):
+    build("cuda").export_library(tmp_path / "model.treadle")
+    x, y = pair(4)
+    result = treadle.load(tmp_path / "model.treadle")(tensor(x, GPU), tensor(y, GPU))
+    empty([1], device=GPU)  # the first use of the driver since, which unloads the model
+    assert_array_equal(result.numpy(), 2 * x + 3 * y)
 
 
 def test_a_graph_is_made_once_when_a_shape_returns(build, simulator):
@@ -183,11 +195,13 @@ def test_a_call_that_fails_is_reported_and_spoils_nothing(build, simulator, name
 
 
 def test_the_pool_gives_back_idle_memory_when_the_device_is_full(simulator):
-    empty([3_000_001], device=GPU)
+    x, _ = pair(3_000_001)
+    copy = tensor(x, GPU).copyto(GPU)  # its source is idle, and has yet to be read
     simulator.failures["cuMemAlloc"] = "OUT_OF_MEMORY"
     before = GPU.available_global_memory
     assert empty([1_000_001], device=GPU).shape == (1_000_001,)
     assert GPU.available_global_memory > before
+    assert_array_equal(copy.numpy(), x)
 
 
 @pytest.mark.skipif("not tvm.cuda(1).exist", reason="there is one GPU")
