@@ -46,5 +46,6 @@ def _attention(gpu: Gpu, graph: Graph, call: Call) -> Expr | None:
     vdevice = getattr(call.struct_info, "vdevice", None)
     if vdevice is not None and Gpu.of(Target(vdevice.target)) is None:
         return None
-    keys = keys_at_once(depth, features, gpu.shared_bytes)
-    return None if keys is None else BlockAttention(operator_of(call), keys)(*call.args)
+    plain, keys = operator_of(call), keys_at_once(depth, features, gpu.shared_bytes)
+    assert isinstance(plain, Attention)
+    return None if keys is None else BlockAttention(plain, keys)(*call.args)

@@ -44,10 +44,10 @@ def keys_at_once(depth: int, features: int, shared_bytes: int) -> int | None:
 
 @node("relax.treadle.block_attention")
 class BlockAttention(Operator):
-    """`plain`, computed in float32, with so many `keys` in shared memory at once."""
+    """`plain`, computed in float32, which meets `step` keys at a time."""
 
     plain: Attention
-    keys: int
+    step: int
 
     def infer(
         self,
@@ -64,8 +64,9 @@ class BlockAttention(Operator):
         result = code.output([batch, queries, heads, value.shape[3]], query.dtype)
         tiles = op.ceildiv(queries, QUERIES)
         with launch.bound("blockIdx.x", batch * heads * tiles) as block:
-            at = block // tiles // heads, block // tiles % heads, block % tiles * QUERIES
-            _Block(self, launch, operands, *at).write(result)
+            at = block // tiles // heads, block // tiles % heads, block % tiles
+            sequence, head, tile = map(launch.once, at)
+            _Block(self, launch, operands, sequence, head, tile * QUERIES).write(result)
         return code.tensors()[0]
 
 
@@ -79,7 +80,7 @@ class _Block:
         head: PrimExpr,
         first: PrimExpr,
     ) -> None:
-        self.plain, self.step, self.launch = attention.plain, attention.keys, launch
+        self.plain, self.step, self.launch = attention.plain, attention.step, launch
         self.query, self.key, self.value, *self.bias = operands
         self.batch, self.head, self.first = batch, head, first
         self.mask = Mask(self.plain.causal_mask, self.plain.window_size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle import tir
 from treadle.arith.facts import reads_state
-from treadle.ir.traversal import Steps, find, trampoline
+from treadle.ir.traversal import Steps, trampoline, walk
 from treadle.lowering.gpu.threads import bound_loop, tag_of
 from treadle.lowering.statements import guarded, walk_statements, with_parts
 from treadle.tir import For, ForKind, IntImm, PrimExpr, Stmt, Var, op
@@ -18,7 +18,7 @@ def launched(nest: Stmt) -> Stmt:
 
 
 def _visit(stmt: Stmt) -> Steps[Stmt]:
-    if tag_of(stmt) or not (find(tir.BufferStore, stmt) or find(tir.BufferLoad, stmt)):
+    if tag_of(stmt) or not any(isinstance(x, tir.BufferLoad | tir.BufferStore) for x in walk(stmt)):
         return stmt
     is_host_work = not isinstance(stmt, tir.BufferStore) and not any(
         reads_state(part) for part in stmt.children() if isinstance(part, PrimExpr)

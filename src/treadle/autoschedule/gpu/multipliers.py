@@ -122,7 +122,7 @@ class _Threads(Multiplier):
         self, launch: Launch, sums: BufferVar, thread: PrimExpr, a: SharedTile, b: SharedTile
     ) -> None:
         count = self.squares * self.run
-        with launch.loop(self.tile.depth, "unroll") as depth:
+        with launch.loop(self.tile.depth) as depth:
             x, y = (launch.registers(name, self.dtype, count) for name in "xy")
             for side, (held, tile) in enumerate([(x, a), (y, b)]):
                 with launch.unrolled(self.squares) as [square], launch.lanes(self.run) as lane:
@@ -188,8 +188,8 @@ class _TensorCores(Multiplier):
 def _bits(value: PrimExpr) -> PrimExpr:
     """A choice moves outward, so that what is loaded is never converted."""
     match value:
-        case tir.Call(op=builtin.IF_THEN_ELSE, args=[condition, *arms]):
-            return op.if_then_else(condition, *map(_bits, arms))
+        case tir.Call(op=builtin.IF_THEN_ELSE, args=[condition, a, b]):
+            return op.if_then_else(condition, _bits(a), _bits(b))
     return builtin.reinterpret(_BITS, value)
 
 

@@ -8,6 +8,7 @@ numbers several axes through at no cost in proofs, so this is written as loops.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 from treadle import tir
 from treadle.autoschedule.gpu.contraction import Axes, Contraction, Factor
@@ -22,6 +23,7 @@ from treadle.tir import PrimExpr, Stmt, Var, op
 from treadle.tir.ir_builder import BufferVar, IRBuilder
 
 _Point = Mapping[Var, PrimExpr]
+_Node = TypeVar("_Node", bound=Node)
 
 
 def tiled_product(product: Contraction, epilogue: Stage | None, gpu: Gpu) -> Stmt:
@@ -30,8 +32,10 @@ def tiled_product(product: Contraction, epilogue: Stage | None, gpu: Gpu) -> Stm
     rows, columns, step = unit.tile
     down, across = op.ceildiv(product.a.side.count, rows), op.ceildiv(product.b.side.count, columns)
     with launch.bound("blockIdx.x", product.batch.count * down * across) as block:
-        batch = product.batch.at(block // across // down)
-        top, left = block // across % down * rows, block % across * columns
+        which, i, j = map(
+            launch.once, (block // across // down, block // across % down, block % across)
+        )
+        batch, top, left = product.batch.at(which), i * rows, j * columns
         a = _Operand(launch, unit, product.depth, product.a, batch, top, rows, is_first=True)
         b = _Operand(launch, unit, product.depth, product.b, batch, left, columns, is_first=False)
         with launch.bound("threadIdx.x", unit.threads) as thread:
@@ -55,7 +59,7 @@ def tiled_product(product: Contraction, epilogue: Stage | None, gpu: Gpu) -> Stm
     return code.get()
 
 
-def _evaluated(node: Node, stage: Stage, point: _Point) -> PrimExpr:
+def _evaluated(node: _Node, stage: Stage, point: _Point) -> _Node:
     """A point counts from the start of each axis, and leaves out those of one value."""
     values = {
         axis.var: (axis.domain.min + point.get(axis.var, 0)).astype(axis.var.dtype)
@@ -64,7 +68,7 @@ def _evaluated(node: Node, stage: Stage, point: _Point) -> PrimExpr:
     return tir.substitute(node, values)  # type: ignore[no-any-return]
 
 
-def _finish(product: Contraction, epilogue: Stage | None, at: _Point, total: PrimExpr) -> Node:
+def _finish(product: Contraction, epilogue: Stage | None, at: _Point, total: PrimExpr) -> Stmt:
     stage = product.stage
     if not (isinstance(product.start, tir.IntImm | tir.FloatImm) and product.start.value == 0):
         total += _evaluated(product.start, stage, at)
@@ -76,7 +80,8 @@ def _finish(product: Contraction, epilogue: Stage | None, at: _Point, total: Pri
         is_sum = isinstance(node, tir.BufferLoad) and node.buffer is stage.store.buffer
         return total if is_sum else None
 
-    return _evaluated(rewrite(epilogue.store, before=summed), epilogue, own)
+    store: Stmt = rewrite(epilogue.store, before=summed)
+    return _evaluated(store, epilogue, own)
 
 
 class _Operand:
@@ -128,5 +133,6 @@ class _Operand:
         with launch.unrolled(self._turns) as [turn]:
             line, vector = self._place(thread, turn)
             with launch.code.if_scope(line < self._lines), launch.lanes(self._lanes) as lane:
-                at = [line, vector * self._lanes + lane]
-                self.tile.store(*(at if self._runs_deep else at[::-1]), value=held[turn, lane])
+                at = line, vector * self._lanes + lane
+                side, depth = at if self._runs_deep else at[::-1]
+                self.tile.store(side, depth, held[turn, lane])

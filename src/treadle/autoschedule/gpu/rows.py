@@ -14,12 +14,12 @@ from treadle import tir
 from treadle.analysis.reducers import NoReductionError, Reduction
 from treadle.autoschedule.gpu.maps import THREADS, fused, spread
 from treadle.autoschedule.pipelines import reads_along
-from treadle.autoschedule.stages import Stage, extent_of, known
+from treadle.autoschedule.stages import Stage
 from treadle.ir.traversal import find
 from treadle.schedule import LoopRV, Schedule
 from treadle.target import Gpu
 from treadle.target.gpu import WARP
-from treadle.tir import IterVar, PrimExpr, Var
+from treadle.tir import IntImm, IterVar, PrimExpr, Var
 
 _GUESSED_EXTENT = 128
 _SHORT = 32
@@ -59,7 +59,7 @@ class _Team(NamedTuple):
 
 
 def _count(extents: Iterable[PrimExpr]) -> int:
-    return math.prod(_GUESSED_EXTENT if known(n) is None else int(n) for n in extents)  # type: ignore[call-overload]
+    return math.prod(n.value if isinstance(n, IntImm) else _GUESSED_EXTENT for n in extents)
 
 
 def _can_be_shared(block: tir.Block) -> bool:
@@ -133,7 +133,8 @@ class Rows:
 
 def _unit_loop(stage: Stage) -> LoopRV:
     """A loop of one iteration, outside all the stage's others."""
-    return stage.sch.add_unit_loop([*stage.sch.get_loops(stage.rv), stage.rv][0])
+    loops = stage.sch.get_loops(stage.rv)
+    return stage.sch.add_unit_loop(loops[0] if loops else stage.rv)
 
 
 def schedule_opaque(stage: Stage, gpu: Gpu) -> None:
@@ -142,12 +143,9 @@ def schedule_opaque(stage: Stage, gpu: Gpu) -> None:
     kinds = {axis.var: axis.iter_type for axis in stage.block.iter_vars}
     rows = [loop for var, loop in loops.items() if kinds[var] == IterVar.DataPar]
     steps = [loop for var, loop in loops.items() if kinds[var] != IterVar.DataPar]
-    counts = (
-        math.prod(extent_of(sch, loop) or _GUESSED_EXTENT for loop in group)
-        for group in (rows, steps if _can_be_shared(stage.block) else [])
-    )
+    count = _count(sch.get(loop).extent for loop in rows)
+    length = _count(sch.get(loop).extent for loop in steps) if _can_be_shared(stage.block) else 1
     ends = [load.indices[-1] for load in find(tir.BufferLoad, stage.block.body) if load.indices]
-    count, length = counts
     team = _Team.of(count, length, not set(stage.reduced).isdisjoint(tir.variables(*ends)), gpu)
     rows = rows or [_unit_loop(stage)]
     stage.arrange([*rows, *steps])

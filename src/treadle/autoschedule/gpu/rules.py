@@ -72,8 +72,9 @@ class _Kernel:
     def _readers(self, stage: Stage) -> list[Stage]:
         def reads(other: Stage) -> bool:
             viewed = (view.source for view in other.block.match_buffers)
-            used = [*other.block.reads, *viewed, *find(tir.BufferLoad, other.block.body)]
-            return any(x.buffer is stage.store.buffer for x in used)
+            used = {region.buffer for region in (*other.block.reads, *viewed)}
+            used |= {load.buffer for load in find(tir.BufferLoad, other.block)}
+            return stage.store.buffer in used
 
         return [other for other in self._stages if other is not stage and reads(other)]
 

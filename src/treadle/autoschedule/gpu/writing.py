@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from treadle import tir
 from treadle.dtype import INT64, DataType
+from treadle.ir.traversal import find
 from treadle.lowering.blocks import allocating
 from treadle.lowering.gpu.threads import LOCAL, SHARED, bound_loop
 from treadle.tir import ExprLike, PrimExpr, Var
@@ -23,6 +24,12 @@ class Launch:
         with self.code.new_scope():
             self.code.emit(lambda body: bound_loop(var, tir.index(extent).astype(INT64), tag, body))
             yield var
+
+    def once(self, index: PrimExpr) -> PrimExpr:
+        """Name an index that divides by a symbolic size, which takes a GPU a hundred steps."""
+        divisions = *find(tir.FloorDiv, index), *find(tir.FloorMod, index)
+        is_cheap = all(isinstance(x.b, tir.IntImm) for x in divisions)
+        return index if is_cheap else self.code.let("at", index)
 
     def loop(self, extent: ExprLike, kind: str = "serial") -> AbstractContextManager[Var]:
         return self.code.for_range(tir.index(0), tir.index(extent).astype(INT64), kind=kind)

@@ -13,6 +13,7 @@ from treadle.codegen.gpu.prelude import Prelude
 from treadle.codegen.gpu.values import Pointer, Value, anything, bare, fitting_type, memory_type
 from treadle.dtype import INT32, INT64, DataType
 from treadle.errors import UnsupportedError
+from treadle.ir.node import Node
 from treadle.ir.traversal import Steps, find, trampoline, walk
 from treadle.lowering.checking import is_poison
 from treadle.lowering.gpu import DeviceFunction
@@ -21,7 +22,7 @@ from treadle.lowering.gpu.placement import known_bytes
 from treadle.lowering.gpu.threads import LOCAL, SHARED, THREAD, scope_of, tag_of
 from treadle.runtime.gpu.program import IMAGE, POINTER, DeviceCode, DeviceKernel
 from treadle.target import Gpu
-from treadle.tir import BufferLoad, For, ForKind, IntImm, PrimFunc, Stmt, Var, builtin
+from treadle.tir import BufferLoad, For, ForKind, IntImm, PrimExpr, PrimFunc, Stmt, Var, builtin
 from treadle.tir.stmt import is_no_op
 
 _MOST_THREADS = 1 << 16
@@ -39,12 +40,38 @@ def print_code(functions: Sequence[DeviceFunction], gpu: Gpu) -> DeviceCode:
     return DeviceCode(gpu.kind, "\n\n".join([str(prelude), *texts]) + "\n", kernels)
 
 
+def _trusts_integers(function: DeviceFunction) -> bool:
+    """Whether a kernel may use what it reads as an index or a bound, with no check.
+
+    It must then stop once an earlier launch has failed, and left garbage.
+    """
+
+    def is_unchecked(node: Node) -> bool:
+        return not builtin.is_call(node, builtin.CHECKED_INDEX)
+
+    def reads_integers(root: Node) -> bool:
+        parts = walk(root, enter=is_unchecked)
+        return any(isinstance(x, BufferLoad) and x.dtype.is_int for x in parts)
+
+    positions: list[PrimExpr] = []
+    for node in walk(function.body):
+        match node:
+            case BufferLoad(indices=[x]) | tir.BufferStore(indices=[x]) | For(extent=x):
+                positions.append(x)
+            case tir.While(condition=x) | tir.LetStmt(value=x) | tir.Let(value=x):
+                positions.append(x)
+    given = (x for x in find(BufferLoad, function.body) if x.buffer.data in set(function.params))
+    return any(x.dtype.is_int for x in given) and any(map(reads_integers, positions))
+
+
 class _KernelPrinter(ExpressionPrinter):
     def __init__(self, function: DeviceFunction, prelude: Prelude) -> None:
         self._function, self._calls = function, find(tir.Call, function.body)
         checks = builtin.CHECKED_INDEX, builtin.BOUNDED
         can_fail = any(x.op in checks for x in self._calls) or find(tir.AssertStmt, function.body)
-        super().__init__(prelude, bool(can_fail) and has_barrier(function.body))
+        self._is_trusting = _trusts_integers(function)
+        may_stop = bool(can_fail) or self._is_trusting
+        super().__init__(prelude, may_stop and has_barrier(function.body))
         self._accesses = [
             x for x in walk(function.body) if isinstance(x, tir.BufferLoad | tir.BufferStore)
         ]
@@ -68,21 +95,16 @@ class _KernelPrinter(ExpressionPrinter):
             self.line("extern __shared__ __align__(16) u8 pool[];")
         self.pointers[function.shared] = Pointer("pool", SHARED, "")
         parameters += map(self._parameter, function.params)
-        if self._reads_integers():  # the record is cleared only where some launch can fail
-            self.line("if (site > 1 && fault->site != 0 && fault->site != site) return;")
-        if self.is_sound:
-            self.line(f"bool {self.is_sound} = true;")
+        # The record is cleared only where some launch can fail.
+        is_late = "site > 1 && fault->site != 0 && fault->site != site"
+        if self.is_sound:  # PoCL miscompiles barriers that follow a return
+            self.line(f"bool {self.is_sound} = {f'!({is_late})' if self._is_trusting else 'true'};")
+        elif self._is_trusting:
+            self.line(f"if ({is_late}) return;")
         trampoline(self._stmt(function.body))
         bounds = dialect.bounds.format(function.threads) if function.threads else ""
         head = f"{dialect.kernel} {bounds}{function.name}({', '.join(parameters)}) {{"
         return "\n".join([head, *self.lines, "}"])
-
-    def _reads_integers(self) -> bool:
-        """After an earlier launch has failed, they may be garbage that is unsafe to index with."""
-        read = {
-            x.buffer.data for x in self._accesses if isinstance(x, BufferLoad) and x.dtype.is_int
-        }
-        return not read.isdisjoint(self._function.params)
 
     def _parameter(self, var: Var) -> str:
         name = self.name(var.name)

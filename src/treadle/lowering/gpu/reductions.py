@@ -15,7 +15,7 @@ from treadle.errors import UnsupportedError
 from treadle.ir.traversal import Steps, trampoline
 from treadle.lowering.blocks import allocating
 from treadle.lowering.gpu.threads import LOCAL, SHARED, THREAD, VIRTUAL, scope_of, tag_of
-from treadle.lowering.statements import guarded, with_parts
+from treadle.lowering.statements import guarded, walk_statements, with_parts
 from treadle.tir import BlockRealize, BufferLoad, For, ForKind, IterVar, PrimExpr, Stmt, Var, op
 
 _ONE_ROUND = 8
@@ -23,6 +23,8 @@ _ONE_ROUND = 8
 
 
 def lower_thread_reductions(body: Stmt) -> Stmt:
+    counters = {stmt.loop_var for stmt in walk_statements(body) if isinstance(stmt, For)}
+
     def visit(stmt: Stmt, around: Sequence[For]) -> Steps[Stmt]:
         nest, inner = [], stmt
         while isinstance(inner, For):
@@ -30,7 +32,7 @@ def lower_thread_reductions(body: Stmt) -> Stmt:
             inner = inner.body
         loops = [*around, *filter(tag_of, nest)]
         if isinstance(inner, BlockRealize) and inner.block.init is not None:
-            reduced, spatial = (_bound_to(inner, is_reduced) for is_reduced in (True, False))
+            reduced, spatial = (counters & _bound_to(inner, kind) for kind in (True, False))
             if any(loop.loop_var in reduced for loop in loops):
                 return _nest(nest, _Sharing(inner, loops, reduced, spatial))
         lowered: Stmt = yield from with_parts(inner, lambda part: visit(part, loops))
@@ -66,7 +68,8 @@ class _Sharing:
     def __init__(
         self, realize: BlockRealize, loops: Sequence[For], reduced: set[Var], spatial: set[Var]
     ) -> None:
-        self._realize, self.spatial, name = realize, spatial, repr(realize.block.name_hint)
+        self._realize, self._reduced, self.spatial = realize, reduced, spatial
+        name = repr(realize.block.name_hint)
         for loop in loops:
             is_fit = tag_of(loop).startswith(THREAD) and loop.loop_var not in spatial
             if loop.loop_var in reduced and not is_fit:
@@ -143,7 +146,7 @@ class _Sharing:
         if any(scope_of(target.buffer.data) != LOCAL for target in reduction.targets):
             kept.append(op.equal(self._lane, 0))
         block = realize.block.replace(body=reduction.update(reduction.targets, self._partials))
-        if _bound_to(realize, is_reduced=True) <= firsts.keys():  # these were all the terms
+        if self._reduced <= firsts.keys():  # these were all the terms
             block = block.replace(init=None, body=reduction.init(reduction.targets, self._partials))
         values = [tir.substitute(value, firsts) for value in realize.iter_values]
         return BlockRealize(values, op.all(*kept), block)
