@@ -96,7 +96,7 @@ class _Task:
         self.group = self.head if shapes.equal(heads, groups) else self.head // (heads // groups)
         self.first = code.let("first", at[2] * tile)
         self.count = code.let("count", op.minimum(self.queries - self.first, tile))
-        self.block = _KEYS // self.rows * self.rows
+        self.block = math.ceil(_KEYS / self.rows) * self.rows
         self.columns = self._scratch("columns", self.depth, tile)
         self.scores = self._scratch("scores", self.block, tile)
         self.sums = self._scratch("sums", tile, op.ceildiv(self.features, self.width) * self.width)

@@ -70,10 +70,12 @@ def _decay(x: PrimExpr) -> PrimExpr:
 def _odd_rational(
     x: PrimExpr, fit: tuple[Sequence[float], Sequence[float]], limit: float
 ) -> PrimExpr:
-    """`x * P(x²) / Q(x²)`, for a function that rounds to ±1 beyond `limit`."""
-    square = x * x
-    inside = _clamped(x * _polynomial(fit[0], square) / _polynomial(fit[1], square), -1.0, 1.0)
-    return tir.Select(square > limit * limit, _clamped(x, -1.0, 1.0), inside)
+    """`x * P(x²) / Q(x²)`, for a function that rounds to ±1 beyond `limit`.
+
+    From there on the ratio stays as it is, so the product grows with `x` and is cut off.
+    """
+    square = op.minimum(x * x, limit * limit)
+    return _clamped(x * _polynomial(fit[0], square) / _polynomial(fit[1], square), -1.0, 1.0)
 
 
 def sigmoid(x: PrimExpr, exp: Callable[[PrimExpr], PrimExpr] = _exp) -> PrimExpr:
