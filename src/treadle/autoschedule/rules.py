@@ -37,10 +37,9 @@ def ApplyDefaultSchedules(cpu: Cpu, gpu: Gpu | None = None) -> Pass:
     def apply(func: PrimFunc, mod: IRModule, ctx: PassContext) -> PrimFunc:
         if not _enabled() or not is_unscheduled(func):
             return func
-        own = Gpu.of_kernel(dict(func.attrs.items()), gpu)
-        done: PrimFunc
+        own = Gpu.of_kernel(func.attrs, gpu)
         done = _scheduled_for_gpu(func, own) if own else default_schedule(func, cpu).mod["main"]
-        return done.with_attr(IS_SCHEDULED, True)
+        return done.with_attr(IS_SCHEDULED, True)  # type: ignore[no-any-return]
 
     return FunctionPass(PrimFunc, apply, PassInfo(1, "ApplyDefaultSchedules"))
 

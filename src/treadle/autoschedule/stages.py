@@ -122,12 +122,17 @@ class Stage:
         """The number of points in the block's domain; infinite if it is not known."""
         return math.prod(known(extent) or math.inf for extent in self.extents.values())
 
-    def loops(self, outer: int = 0) -> dict[Var, LoopRV]:
-        """The loop that each variable runs in, leaving out the `outer` outermost loops."""
+    @property
+    def realize(self) -> tir.BlockRealize:
+        """As it is now."""
         site = self.sch.get_sref(self.rv).site
         assert site is not None
-        realize = site.stmt
-        assert isinstance(realize, tir.BlockRealize)
+        assert isinstance(site.stmt, tir.BlockRealize)
+        return site.stmt
+
+    def loops(self, outer: int = 0) -> dict[Var, LoopRV]:
+        """The loop that each variable runs in, leaving out the `outer` outermost loops."""
+        realize = self.realize
         inner = {self.sch.get(loop).loop_var: loop for loop in self.sch.get_loops(self.rv)[outer:]}
         return {
             axis.var: inner[var]

@@ -34,12 +34,8 @@ class Places:
     def of_kernel(self, name: str, kernel: PrimFunc, returns: bool, *infos: StructInfo) -> str:
         """`infos` are the result's and the operands', if this is for a call."""
         vdevice = _named(infos)
-        if returns or kernel.attrs.get("tir.is_host_func"):
-            gpu = None
-        elif "target" in kernel.attrs:
-            gpu = Gpu.of(Target(kernel.attrs["target"]))
-        else:
-            gpu = self._gpu_of(vdevice) if infos else self._kernels.get(name, self.default)
+        usual = self._gpu_of(vdevice) if infos else self._kernels.get(name, self.default)
+        gpu = None if returns else Gpu.of_kernel(kernel.attrs, usual)
         if _kind(earlier := self._kernels.setdefault(name, gpu)) != _kind(gpu):
             raise BadValueError(
                 f"{name} is called on {_kind(earlier)} and on {_kind(gpu)}: give each a PrimFunc "

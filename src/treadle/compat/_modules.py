@@ -54,7 +54,6 @@ LEFT_OUT = (
     "tvm.contrib.thrust",
     "tvm.contrib.tvmjs",
     "tvm.contrib.xcode",
-    "tvm.dlight",
     "tvm.exec",
     "tvm.meta_schedule",
     "tvm.relax.backend",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +57,7 @@ class Gpu:
         return cls(kind, most_threads, shared or _SHARED_BYTES[kind], arch, tensor_cores, graphs)
 
     @classmethod
-    def of_kernel(cls, attrs: Mapping[str, Any], default: Gpu | None) -> Gpu | None:
+    def of_kernel(cls, attrs: Any, default: Gpu | None) -> Gpu | None:
         """Where a kernel with these attributes runs, in a build for `default`."""
         if attrs.get("tir.is_host_func"):
             return None

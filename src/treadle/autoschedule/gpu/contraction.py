@@ -72,7 +72,7 @@ class Contraction:
     def of(cls, stage: Stage) -> Contraction | None:
         if not (stage.reduced and isinstance(stage.block.init, tir.BufferStore)):
             return None
-        if (values := _factors(stage.store)) is None:
+        if (values := factors_of(stage.store)) is None:
             return None
         used = [set(tir.variables(value)) for value in values]
         sides = [[x for x in stage.spatial if x in used[k] - used[1 - k]] for k in (0, 1)]
@@ -93,7 +93,7 @@ class Contraction:
         return self.stage.block.init.value
 
 
-def _factors(store: tir.BufferStore) -> tuple[PrimExpr, PrimExpr] | None:
+def factors_of(store: tir.BufferStore) -> tuple[PrimExpr, PrimExpr] | None:
     if not isinstance(total := store.value, tir.Add) or total.dtype.is_bool:
         return None
     for earlier, term in (total.a, total.b), (total.b, total.a):

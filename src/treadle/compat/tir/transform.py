@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from treadle.ir.late import late
 from treadle.ir.transform import FunctionPass as PrimFuncPass
 from treadle.ir.transform import PassInfo
 from treadle.lowering.pipeline import (
@@ -28,6 +29,7 @@ from treadle.tir.function import PrimFunc, prim_func_pass
 
 from .._modules import or_left_out
 
+DefaultGPUSchedule = late("treadle.autoschedule.gpu.simple:DefaultGPUSchedule")
 PlanAndUpdateBufferAllocationLocation = CompactBufferAllocation
 
 

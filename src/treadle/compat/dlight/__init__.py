@@ -1,0 +1,8 @@
+"""`tvm.dlight`."""
+
+from treadle.autoschedule.gpu.dlight import ApplyDefaultSchedule, ScheduleRule
+
+from .._modules import or_left_out
+from . import gpu
+
+__getattr__ = or_left_out(__name__)

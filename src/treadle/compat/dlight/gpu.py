@@ -1,0 +1,12 @@
+"""`tvm.dlight.gpu`."""
+
+from treadle.autoschedule.gpu.dlight import (
+    GEMV,
+    Fallback,
+    LowBatchGEMV,
+    Matmul,
+    Reduction,
+    Transpose,
+)
+
+GeneralReduction = RMSNorm = Reduction
