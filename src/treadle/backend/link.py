@@ -10,6 +10,7 @@ from treadle.backend.assembly import Assembly, Caller, KernelCall
 from treadle.backend.device_code import DeviceSources
 from treadle.backend.entries import add_kernel_entry
 from treadle.backend.functions import add_function
+from treadle.backend.weights import gathered
 from treadle.codegen.llvm import compile_all, compile_ir, emit_module, pool_object, renderer
 from treadle.codegen.llvm.builder import Unit
 from treadle.ir.module import IRModule
@@ -69,7 +70,7 @@ def link(
         pool_object(cpu.triple),
         assembly.stretches,
         assembly.routines,
-        assembly.constants,
+        gathered(assembly.constants),
         renderer(texts, cpu),
         sources.compiled(places.gpus.values()),
     )
