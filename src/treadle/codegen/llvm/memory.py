@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import TypeVar
 
 from treadle import tir
@@ -20,6 +22,8 @@ from treadle.errors import BadValueError, UnsupportedError
 from treadle.lowering.checking import split_checks
 from treadle.tir import IntImm, PrimExpr, Var
 
+_Term = tuple[PrimExpr, int]
+"""An expression, and the number that it is multiplied by."""
 _Access = tir.BufferLoad | tir.BufferStore
 A = TypeVar("A", tir.BufferLoad, tir.BufferStore)
 
@@ -30,6 +34,8 @@ class Memory(Failures):
         self.values: dict[Var, Value] = {}
         self.volatile: set[Var] = set()
         """The pointers whose accesses may be neither merged nor dropped."""
+        self._sums: dict[int, tuple[PrimExpr, list[_Term]]] = {}
+        """Each index met so far, with its terms."""
 
     def expr(self, root: PrimExpr) -> Value:
         raise NotImplementedError
@@ -69,12 +75,40 @@ class Memory(Failures):
     def address_of(self, element: tir.BufferLoad) -> Value:
         """Of its first lane. An address may lie anywhere, so it is not checked."""
         position = split_checks(element.indices[0])[0]
+        if position.dtype.lanes == 1:
+            return self._element(element.buffer, position)
         first = self.lane(self.index(position), INT64.with_lanes(position.dtype.lanes), 0)
         return self.advanced(self.variable(element.buffer.data), element.buffer.dtype, first)
 
     def advanced(self, pointer: Value, element: DataType, count: Value, lanes: int = 1) -> Value:
         step = f"[{element.itemsize} x i8]"
         return self.pure(f"getelementptr {step}, ptr {pointer}, {vector_of('i64', lanes)} {count}")
+
+    def _element(self, buffer: tir.Buffer, position: PrimExpr) -> Value:
+        """The address at a scalar index.
+
+        The terms whose values are known come last, so the copies of an unrolled loop share all the
+        rest. That leaves LLVM much less to read, and to find out for itself.
+        """
+        if id(position) not in self._sums:
+            self._sums[id(position)] = position, _terms(position)
+        offset, unknown = 0, []
+        for term, scale in self._sums[id(position)][1]:
+            if isinstance(value := self.index(term), int):
+                offset += value * scale
+            else:
+                unknown.append((value, scale))
+        start = self.variable(buffer.data)
+        if unknown:
+            key = start, buffer.dtype, *unknown
+            if key not in self.available:
+                self.available[key] = self.advanced(start, buffer.dtype, self._total(unknown))
+            start = self.available[key]
+        return self.advanced(start, buffer.dtype, constant(offset, INT64)) if offset else start
+
+    def _total(self, terms: Sequence[tuple[Value, int]]) -> Value:
+        products = (x if k == 1 else self.plain("mul", INT64, x, constant(k, INT64)) for x, k in terms)
+        return reduce(partial(self.plain, "add", INT64), products)
 
     def _read(self, access: _Access, address: Value, dtype: DataType) -> Value:
         opcode = "load volatile" if access.buffer.data in self.volatile else "load"
@@ -96,13 +130,11 @@ class Memory(Failures):
             )
         if isinstance(position, tir.Ramp) and _is_dense(position):
             position = position.base
-        base, at, count = (
-            self.variable(access.buffer.data),
-            self.index(position),
-            position.dtype.lanes,
-        )
-        if count == 1 or element.lanes == 1:
-            return self.advanced(base, element, at, count), count == 1
+        if (count := position.dtype.lanes) == 1:
+            return self._element(access.buffer, position), True
+        base, at = self.variable(access.buffer.data), self.index(position)
+        if element.lanes == 1:
+            return self.advanced(base, element, at, count), False
         # Each index stands for all the lanes of an element.
         wide, kind = INT64.with_lanes(count * element.lanes), vector_of("i64", count)
         owners, within = zip(*(divmod(k, element.lanes) for k in range(wide.lanes)), strict=True)
@@ -154,7 +186,7 @@ class Memory(Failures):
             return None
         if access.predicate is not None or element.lanes > 1:
             return None
-        first = self.advanced(self.variable(access.buffer.data), element, self.index(position.base))
+        first = self._element(access.buffer, position.base)
         stride = self.index(position.stride)
         offsets = (self.plain("mul", INT64, stride, lane) for lane in range(position.dtype.lanes))
         return [self.advanced(first, element, offset) for offset in offsets]
@@ -186,6 +218,20 @@ class Memory(Failures):
                 [self.across_lanes("umax", wide, culprit), limit],
             )
         return access.replace(indices=[index])
+
+
+def _terms(index: PrimExpr) -> list[_Term]:
+    """An index as a sum, from left to right. A narrow one stays whole, since it may wrap around."""
+    if index.dtype is not INT64:
+        return [(index, 1)]
+    summands = []
+    while isinstance(index, tir.Add | tir.Sub):
+        summands.append((index.b, 1 if isinstance(index, tir.Add) else -1))
+        index = index.a
+    return [
+        (x.a, sign * x.b.value) if isinstance(x, tir.Mul) and isinstance(x.b, IntImm) else (x, sign)
+        for x, sign in [(index, 1), *reversed(summands)]
+    ]
 
 
 def _is_dense(ramp: tir.Ramp) -> bool:
