@@ -172,16 +172,15 @@ class _Chooser:
     def _winograd(self, call: Call, conv: Conv, axes: list[int], tile: int) -> Expr:
         (data, weight), side = call.args, tile + winograd.TAPS - 1
         inputs, outputs = (extents(weight)[axis] for axis in axes[2:])
-        taps = op.reshape(
-            op.permute_dims(weight, axes), ShapeExpr([winograd.TAPS**2, inputs * outputs])
-        )
-        transformed = op.matmul(const(winograd.kernel_transform(tile), FLOAT32), taps)
-        matrices = op.reshape(transformed, ShapeExpr([side, side, inputs, outputs]))
-        patches = winograd.winograd_image(data, tile, conv.padding)
         width = panel_width(self.cpu, FLOAT32, known(outputs), _patches(call, tile))
-        products = winograd.winograd_product(
-            patches, pack_panels(matrices, range(4), width, 2), outputs
-        )
+        # The taps are packed before the transform multiplies them.
+        matrix = [ceildiv(outputs, width), inputs, width]
+        packed = pack_panels(weight, axes, width, 2)
+        taps = op.reshape(packed, ShapeExpr([winograd.TAPS**2, math.prod(matrix)]))
+        transformed = op.matmul(const(winograd.kernel_transform(tile), FLOAT32), taps)
+        panels = op.reshape(transformed, ShapeExpr([side, side, *matrix]))
+        patches = winograd.winograd_image(data, tile, conv.padding)
+        products = winograd.winograd_product(patches, panels, outputs)
         return winograd.winograd_result(products, ShapeExpr(extents(call)), tile)
 
     def attention(self, graph: Graph, call: Call) -> Expr | None:

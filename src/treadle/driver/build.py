@@ -9,6 +9,7 @@ from typing import Any
 from treadle.backend import link
 from treadle.distributed.predicates import require_lowered
 from treadle.driver.admission import check_limits
+from treadle.driver.garbage import rare_collections
 from treadle.driver.pipeline import build_passes
 from treadle.driver.progress import report
 from treadle.errors import BadTypeError
@@ -28,6 +29,7 @@ def as_module(program: IRModule | BaseFunc) -> IRModule:
     return program
 
 
+@rare_collections()
 def build(
     program: IRModule | BaseFunc,
     target: Any = None,

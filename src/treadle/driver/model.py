@@ -9,6 +9,7 @@ from typing import Any
 from treadle.driver import tuned
 from treadle.driver.build import build
 from treadle.driver.cache import cached
+from treadle.driver.garbage import rare_collections
 from treadle.driver.progress import report
 from treadle.driver.sharding import Sharding
 from treadle.driver.sources import import_source
@@ -21,6 +22,7 @@ from treadle.runtime.model import Model, ShardedModel
 from treadle.target import Cpu, Gpu, Target
 
 
+@rare_collections()
 def compile(
     source: Any,
     *,

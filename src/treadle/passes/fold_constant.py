@@ -7,10 +7,12 @@ Only the values that the rest of the function reads become constants.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from treadle import tir
 from treadle.errors import UnsupportedError
+from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import may_write, mutable_values
@@ -35,6 +37,7 @@ from treadle.relax.op.definition import OpPatternKind, operator_of
 from treadle.relax.sizes import leaves, used_sizes
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.relax.usage import UseDef, parts, uses
+from treadle.runtime import host
 from treadle.runtime.tensor import Tensor
 from treadle.te.topi.shapes import constants
 
@@ -46,6 +49,10 @@ _LARGE = 1 << 24
 """Past this many elements, a result that dwarfs all the constants is left to run time."""
 _MOST_PRODUCTS = 1 << 30
 """So is a contraction of more multiplications than this: folding runs with no schedule."""
+_SHARE = 1 << 20
+"""This many elements are worth another thread."""
+_MOST_THREADS = 4
+"""Each computes for itself whatever its values are made from."""
 
 
 def FoldConstant() -> Pass:
@@ -191,10 +198,19 @@ def _materialised(func: Function, finder: _Finder, mod: IRModule) -> Function:
 
     replacer = Replacer()
     if wanted:
-        tensors = iter(evaluate(_program(finder.deferred, wanted, mod)))
-        for var in wanted:
+        shares = _shares(wanted)
+        tensors = iter(evaluate(_program(finder.deferred, shares, mod), list(shares)))
+        for var in chain(*shares.values()):
             replacer.remap[var] = _constant(var.struct_info, tensors)
     return replacer.visit_function(func)
+
+
+def _shares(wanted: Sequence[Var]) -> dict[str, list[Var]]:
+    """The values that each thread computes, by the name of its function."""
+    sizes = {var: _elements(var.struct_info) for var in wanted}
+    count = min(host.usable_cores(), _MOST_THREADS, len(wanted), 1 + sum(sizes.values()) // _SHARE)
+    ranked = sorted(wanted, key=sizes.__getitem__)
+    return {f"fold.{turn}": ranked[turn::count] for turn in range(count)}
 
 
 def _constant(info: StructInfo, tensors: Iterator[Tensor]) -> Expr:
@@ -209,21 +225,29 @@ def _tensors(value: Expr) -> list[Expr]:
     return [leaf for i in range(len(info.fields)) for leaf in _tensors(TupleGetItem(value, i))]
 
 
-def _program(deferred: dict[Var, Expr], wanted: Sequence[Var], mod: IRModule) -> IRModule:
-    """A module whose `main` returns the tensors in `wanted`, as one flat tuple."""
-    needed = set(wanted)
+def _program(
+    deferred: dict[Var, Expr], shares: Mapping[str, Sequence[Var]], mod: IRModule
+) -> IRModule:
+    """A module with a function for each share."""
+    kernels = {v: f for v, f in mod.functions.items() if isinstance(f, tir.PrimFunc)}
+    copier = Mutator(IRModule(kernels))
+    entries = [_add_function(copier, name, deferred, share) for name, share in shares.items()]
+    return LegalizeOps(keep_views=True)(keep_reachable(copier.builder.finalize(), entries))
+
+
+def _add_function(
+    copier: Mutator, name: str, deferred: dict[Var, Expr], wanted: Sequence[Var]
+) -> GlobalVar:
+    """It returns the tensors in `wanted`, as one flat tuple."""
+    needed, builder = set(wanted), copier.builder
     for var, value in reversed(deferred.items()):
         if var in needed:
             needed.update(uses(value))
-    kernels = {v: f for v, f in mod.functions.items() if isinstance(f, tir.PrimFunc)}
-    copier = Mutator(IRModule(kernels))
-    builder = copier.builder
-    with builder.function("main", []):
+    with builder.function(name, []):
         with builder.dataflow():
             for var, value in deferred.items():
                 if var in needed:
                     copier.remap[var] = builder.emit(copier.visit_expr(value))
             tensors = [leaf for var in wanted for leaf in _tensors(copier.remap[var])]
             result = builder.emit_output(Tuple(tensors))
-        main = builder.emit_func_output(result)
-    return LegalizeOps(keep_views=True)(keep_reachable(builder.finalize(), [main]))
+        return builder.emit_func_output(result)
