@@ -35,9 +35,9 @@ class Attrs(Node):
         return str(self[key])
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self:
-            raise BadKeyError(f"there is no attribute {key!r}; there are {list(self.keys())}")
-        return self._entries()[key]
+        if key not in (entries := self._entries()):
+            raise BadKeyError(f"there is no attribute {key!r}; there are {list(entries)}")
+        return entries[key]
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries()

@@ -120,10 +120,11 @@ class Node:
         """Return a node with some fields changed, or this one if they are what it has."""
         for name, value in changes.items():
             if getattr(self, name) is not value:
-                values = {name: getattr(self, name) for name in self.argument_names}
-                values["span"] = self.span
-                return self.from_arguments(**values | changes)
+                return self._replaced(**changes)
         return self
+
+    def _replaced(self, **changes: Any) -> Self:
+        raise NotImplementedError  # `_derive` writes it
 
     def children(self) -> list[Node]:
         """The nodes that the fields hold, in the order of the declaration."""
@@ -253,7 +254,7 @@ def _derive_on_first_use(cls: Any) -> None:
 
     def first_use(self: Node, *args: Any, **kwargs: Any) -> None:
         derived = _derive(cls)
-        for name in ("_compared", "children", "map_children"):
+        for name in ("_compared", "_replaced", "children", "map_children"):
             if name not in vars(cls):
                 setattr(cls, name, derived[name])
         install(derived["__init__"])
@@ -271,7 +272,7 @@ def field_type(spec: Field) -> Any:
 
 def _derive(cls: type[Node]) -> dict[str, Any]:
     """Write the constructor and the traversals as straight-line code: none is hotter."""
-    scope: dict[str, Any] = {"_nodes_in": _nodes_in, "_map_nodes": _map_nodes}
+    scope: dict[str, Any] = {"_nodes_in": _nodes_in, "_map_nodes": _map_nodes, "_KEPT": object()}
     scope |= {"_map_items": _map_items, "_isinstance": isinstance, "_new": partial(_new, cls)}
     scope["_set_span"] = vars(Node)["span"].__set__
     parameters, body, children, mapped = [], [], [], {}
@@ -294,12 +295,17 @@ def _derive(cls: type[Node]) -> dict[str, Any]:
     body.append("_set_span(self, span)")
     if cls._finish is not Node._finish:
         body.append("self._finish()")
-    rebuilt = [name if name in mapped else f"self.{name}" for name in (*cls.argument_names, "span")]
+    arguments = *cls.argument_names, "span"
+    kept = (f"self.{name} if {name} is _KEPT else {name}" for name in arguments)
+    rebuilt = (name if name in mapped else f"self.{name}" for name in arguments)
     compared = (f"({f.name!r}, self.{f.name}, {f.binds})" for f in cls.node_fields if f.compare)
     lines = [
         f"def __init__({', '.join(['self', *parameters, 'span=None'])}):",
         *(f"    {line}" for line in body),
         f"def _compared(self): return [{', '.join(compared)}]",
+        f"def _replaced(self, *, {', '.join(f'{name}=_KEPT' for name in arguments)}):",
+        f"    __init__(_built := _new(), {', '.join(kept)})",
+        "    return _built",
         f"def children(self): return [{', '.join(children)}]",
         "def map_children(self, _change):",
         *(f"    {name} = {value}" for name, value in mapped.items()),

@@ -214,10 +214,14 @@ def structural_hash(value: Any, map_free_vars: bool = False) -> int:
     outer: list[tuple[Any, list[int], Iterator[tuple[Any, Any, bool]], bool]] = []
     while True:
         for _, part, defines in parts:
-            if not isinstance(part, _COMPOUND):
-                hashes.append(_hash_leaf(part))
+            if part is None:
+                hashes.append(0)
             elif id(part) in known:
                 hashes.append(known[id(part)])
+            elif not isinstance(part, _COMPOUND):
+                hashes.append(_hash_leaf(part))
+            elif not isinstance(part, Node) and not part:
+                hashes.append(1)
             else:
                 outer.append((item, hashes, parts, binds))
                 item, hashes, binds = part, [], binds or defines
@@ -252,6 +256,8 @@ def _hash_text(text: str) -> int:
 
 
 def _hash_leaf(value: Any) -> int:
+    if isinstance(value, str):
+        return _hash_text(value)
     if isinstance(value, int):
         return hash(value)
     if isinstance(value, float):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -88,6 +89,7 @@ class ExprOp:
 
 
 _OPERANDS = (ExprOp, int, float, np.number, np.bool_)
+_INTEGERS = (int, np.integer)
 
 
 @node()
@@ -121,6 +123,8 @@ def convert(value: Any) -> PrimExpr:
 
 def const(value: Any, dtype: str | None = None, span: Span | None = None) -> PrimExpr:
     """A constant. Python's integers are int32 where they fit, and its floats are float32."""
+    if type(value) is int and (dtype is INT64 or dtype is INT32) and span is None:
+        return integer(dtype, value)
     if isinstance(value, IntImm | FloatImm):
         value = value.value
     if not isinstance(value, int | float | np.generic):
@@ -132,7 +136,15 @@ def const(value: Any, dtype: str | None = None, span: Span | None = None) -> Pri
         return FloatImm(kind, float(value), span)  # type: ignore[call-arg]
     if isinstance(value, float) and not math.isfinite(value):
         raise BadValueError(f"{value} is not a value of {kind}")
+    if span is None:
+        return integer(kind, int(value))
     return IntImm(kind, int(value), span)  # type: ignore[call-arg]
+
+
+@lru_cache(4096)
+def integer(dtype: DataType, value: int) -> IntImm:
+    """An `IntImm`, shared by all who ask for it: few values make up most of any program."""
+    return IntImm(dtype, value)
 
 
 def literal(value: Any, dtype: str | None = None, span: Span | None = None) -> PrimExpr:
@@ -162,7 +174,9 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def index(value: Any, dtype: DataType = INT64) -> PrimExpr:
     """An extent or an index: a Python integer takes `dtype`, and an expression stays as it is."""
-    return IntImm(dtype, int(value)) if isinstance(value, int | np.integer) else convert(value)
+    if isinstance(value, PrimExpr):
+        return value
+    return integer(dtype, int(value)) if isinstance(value, _INTEGERS) else convert(value)
 
 
 @node("tir.Var", variable=True)

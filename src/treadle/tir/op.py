@@ -15,7 +15,7 @@ from treadle.dtype import BOOL, FLOAT32, DataType
 from treadle.errors import BadTypeError, BadValueError
 from treadle.tir import expr as ex
 from treadle.tir.builtin import IF_THEN_ELSE, lanewise, vscale
-from treadle.tir.expr import ExprLike, FloatImm, IntImm, PrimExpr, const, convert
+from treadle.tir.expr import ExprLike, FloatImm, IntImm, PrimExpr, const, convert, integer
 
 if TYPE_CHECKING:
     from treadle.ir.span import Span
@@ -29,12 +29,14 @@ def wrapped(value: int | float, dtype: DataType) -> PrimExpr:
         with np.errstate(all="ignore"):
             return FloatImm(dtype, float(np.float64(value).astype(dtype.numpy)))
     if dtype.is_bool:
-        return IntImm(dtype, value != 0)
+        return integer(dtype, bool(value))
     low, high = dtype.limits
-    return IntImm(dtype, (int(value) - low) % (high - low + 1) + low)
+    return integer(dtype, (int(value) - low) % (high - low + 1) + low)
 
 
 def cast(value: ExprLike, dtype: str, span: Span | None = None) -> PrimExpr:
+    if isinstance(value, PrimExpr) and value.dtype is dtype:
+        return value
     operand, target = convert(value), DataType(dtype)
     if operand.dtype is target:
         return operand
@@ -76,7 +78,8 @@ def common_dtype(a: DataType, b: DataType) -> DataType:
 
 def promoted(lhs: Any, rhs: Any) -> tuple[PrimExpr, PrimExpr]:
     """Both operands, in their common type."""
-    a, b = _beside(lhs, rhs), _beside(rhs, lhs)
+    a = lhs if isinstance(lhs, PrimExpr) else _beside(lhs, rhs)
+    b = rhs if isinstance(rhs, PrimExpr) else _beside(rhs, lhs)
     if a.dtype is b.dtype:
         return a, b
     dtype = common_dtype(a.dtype, b.dtype)
@@ -84,10 +87,8 @@ def promoted(lhs: Any, rhs: Any) -> tuple[PrimExpr, PrimExpr]:
 
 
 def _beside(value: Any, other: Any) -> PrimExpr:
-    if isinstance(value, PrimExpr):
-        return value
     if type(value) is int and isinstance(other, PrimExpr) and other.dtype == "int64":
-        return IntImm(other.dtype, value)  # the common case, without the detour through int32
+        return integer(other.dtype, value)  # the common case, without the detour through int32
     return convert(value)
 
 
@@ -192,7 +193,7 @@ def _comparison(kind: type[ex.CmpExpr]) -> Callable[..., PrimExpr]:
         if isinstance(a, _CONSTANT) and isinstance(b, _CONSTANT):
             if a.dtype.is_float:
                 return IntImm(BOOL, kind.holds(*(_rounded(x) for x in (a, b))))
-            return IntImm(BOOL, kind.holds(a.value, b.value))
+            return integer(BOOL, kind.holds(a.value, b.value))
         return kind(a, b)
 
     return compare
