@@ -7,6 +7,7 @@ from treadle.codegen.llvm import compile_all, compile_ir, emit_module, machine
 from treadle.codegen.llvm.builder import Unit
 from treadle.errors import InternalError
 from treadle.lowering import lower
+from treadle.runtime import host
 from treadle.target import Cpu, Target
 
 CPU = Cpu.of(Target("cpu"))
@@ -21,7 +22,7 @@ def storing(number):
 @pytest.fixture(autouse=True)
 def every_job_is_large(monkeypatch):
     monkeypatch.setattr(machine, "_LINES_FOR_A_WORKER", 0)
-    monkeypatch.setattr(machine.host, "usable_cores", lambda: 2)
+    monkeypatch.setattr(host, "usable_cores", lambda: 2)
 
 
 def test_workers_give_the_same_objects_in_order(monkeypatch):

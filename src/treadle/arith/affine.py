@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import mul
 
 from treadle import tir
 from treadle.arith.facts import Facts, reads_state
@@ -39,7 +40,7 @@ class AffineMap:
         self._outside = facts or Facts()
         self._inside = self._outside.within_loops(domains.items()).assume(self.predicate)
         self.outputs = [Var(f"axis{i}", index.dtype) for i, index in enumerate(indices)]
-        self._known: dict[Poly, Poly] = {}
+        self._known: dict[Atom, Poly] = {}
 
     # Questions
 
@@ -61,13 +62,9 @@ class AffineMap:
 
     def is_bijective(self, box: Sequence[Range]) -> bool:
         """Whether the indices take each value in `box` exactly once, and no other."""
-        if not (self.is_injective and self.stays_within(box)):
-            return False
-        if not op.conjuncts(self.predicate) and self._volume(box) == self._volume(
-            self.domains.values()
-        ):
-            return True
-        return not self.conditions(self.outputs, box)
+        return (
+            self.is_injective and self.stays_within(box) and not self.conditions(self.outputs, box)
+        )
 
     def inverse(
         self, outputs: Sequence[PrimExpr], facts: Facts | None = None
@@ -90,6 +87,9 @@ class AffineMap:
         """What `outputs`, somewhere in `box`, must all satisfy to be the image of some point."""
         if not self.is_injective:
             raise BadValueError(f"the indices {list(self.indices)} are not known to be one-to-one")
+        is_as_large = self._volume(box) == self._volume(self.domains.values())
+        if is_as_large and not op.conjuncts(self.predicate) and self.stays_within(box):
+            return []
         facts = self._outside.within_loops(zip(outputs, box, strict=True))
         point = self.inverse(outputs, facts)
         needs = [c for v, r in self.domains.items() for c in (r.min <= v, v < r.min + r.extent)]
@@ -129,15 +129,12 @@ class AffineMap:
         """The same equation, with every term that is known moved to the right."""
         unknown = {}
         for monomial, coefficient in poly.terms.items():
-            term = Poly.of(coefficient)
-            for atom in monomial:
-                factor = self._known.get(Poly.of(atom)) if self._moves(atom) else Poly.of(atom)
-                if factor is None:
-                    unknown[monomial] = coefficient
-                    break
-                term *= factor
+            factors = [self._known.get(a) if self._moves(a) else Poly.of(a) for a in monomial]
+            known = [factor for factor in factors if factor is not None]
+            if len(known) < len(factors):
+                unknown[monomial] = coefficient
             else:
-                value -= term
+                value -= reduce(mul, known) * coefficient if known else coefficient
         return Poly(unknown), value
 
     def _solve(self, poly: Poly, value: Poly) -> list[_Equation]:
@@ -152,7 +149,7 @@ class AffineMap:
         [atom], [scale] = atoms, scales
         if not (scale.value or self._inside.nonnegative(scale - 1)):
             return []
-        self._known[Poly.of(atom)] = value = _divided(value, scale)[0]
+        self._known[atom] = value = _divided(value, scale)[0]
         if atom.kind is not FloorMod:
             return []
         dividend, divisor = atom.args

@@ -22,6 +22,7 @@ from treadle.tir import ExprLike, IntImm, PrimExpr, Range, Var, builtin, op
 _DIVISIONS = {tir.FloorDiv: 0, tir.Div: 0, tir.FloorMod: 1, tir.Mod: 1}
 """Which half of `divide` each node is."""
 _ARITHMETIC = {tir.Add, tir.Sub, tir.Mul, tir.Min, tir.Max, *_DIVISIONS}
+_LEAVES = Var, IntImm
 _SUMS = tir.Add, tir.Sub
 _READERS: Any = tir.BufferLoad, tir.ProducerLoad, tir.Call
 _OPPOSITES: dict[type, type[tir.CmpExpr]] = {tir.LT: tir.GE, tir.LE: tir.GT, tir.EQ: tir.NE}
@@ -109,6 +110,8 @@ class Facts(Prover):
         """Whether two integers are sure to be equal."""
         if a is b:
             return True
+        if isinstance(a, IntImm) and isinstance(b, IntImm):
+            return a.value == b.value
         gap = self.recombined(self.poly(a) - self.poly(b))
         return gap == 0 or (self.nonnegative(gap) and self.nonnegative(-gap))
 
@@ -227,7 +230,7 @@ class Facts(Prover):
             else list(poly.terms.items())
         )
         if not terms:
-            return IntImm(dtype, 0)
+            return op.wrapped(0, dtype)
         first = next((term for term in terms if term[1] > 0), terms[0])
         total = self._product(*first, dtype)
         for monomial, coefficient in terms:
@@ -304,9 +307,11 @@ def _on_indices(expr: PrimExpr) -> bool:
     stack = [expr]
     while stack:
         part = stack.pop()
+        if isinstance(part, _LEAVES):
+            continue
         if type(part) in _ARITHMETIC or (isinstance(part, tir.Cast) and is_index(part.value)):
             stack += part.children()  # type: ignore[arg-type]
-        elif not (isinstance(part, Var | IntImm) or builtin.is_call(part, builtin.CHECKED_INDEX)):
+        elif not builtin.is_call(part, builtin.CHECKED_INDEX):
             return False
     return True
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from treadle.backend import link
+from treadle.codegen.llvm import crew
 from treadle.distributed.predicates import require_lowered
 from treadle.driver.admission import check_limits
 from treadle.driver.garbage import rare_collections
@@ -16,8 +18,12 @@ from treadle.errors import BadTypeError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.module import IRModule
 from treadle.ir.transform import Pass, PassContext, Sequential
+from treadle.relax.expr import Function
 from treadle.runtime.executable import Executable
 from treadle.target import Cpu, Gpu, Target
+
+_BINDINGS_FOR_A_CREW = 100
+"""A graph of this size is all but sure to need LLVM's workers."""
 
 
 def as_module(program: IRModule | BaseFunc) -> IRModule:
@@ -48,10 +54,16 @@ def build(
     cpu, gpu = Cpu.of(chosen), Gpu.of(chosen)
     *early, schedule = passes = build_passes(chosen, pipeline)
     progress = partial(report, "Generating code")
-    if kernel_passes or PassContext.current().instruments:  # these see all kernels scheduled
-        return link(optimised(mod, chosen, [*passes, *kernel_passes]), cpu, progress, gpu=gpu)
-    mod = optimised(mod, chosen, early)
-    return link(mod, cpu, progress, gpu=gpu, schedule=Sequential([schedule]))
+    with crew() if _is_large(mod) else nullcontext():  # which starts up while the passes run
+        if kernel_passes or PassContext.current().instruments:  # these see all kernels scheduled
+            return link(optimised(mod, chosen, [*passes, *kernel_passes]), cpu, progress, gpu=gpu)
+        mod = optimised(mod, chosen, early)
+        return link(mod, cpu, progress, gpu=gpu, schedule=Sequential([schedule]))
+
+
+def _is_large(mod: IRModule) -> bool:
+    graphs = (func for func in mod.functions.values() if isinstance(func, Function))
+    return sum(len(func.body.bindings) for func in graphs) >= _BINDINGS_FOR_A_CREW
 
 
 def optimised(

@@ -5,10 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from treadle import tir
 from treadle.backend import link
 from treadle.ir.module import IRModule
+from treadle.ir.transform import PassContext
+from treadle.lowering.statements import rewrite_statements
 from treadle.runtime.tensor import Tensor
 from treadle.target import Cpu, Target
+from treadle.tir.function import prim_func_pass
+
+_SHORT_SUM = 16
 
 
 def evaluate(mod: IRModule, names: Sequence[str]) -> list[Tensor]:
@@ -16,9 +22,26 @@ def evaluate(mod: IRModule, names: Sequence[str]) -> list[Tensor]:
 
     Each takes nothing and returns a tuple of tensors.
     """
-    executable = link(mod, Cpu.of(Target("cpu")))
+    executable = link(mod, Cpu.of(Target("cpu")), schedule=_unroll_short_sums)
     first, *others = map(executable.function, names)
     with ThreadPoolExecutor() as threads:
         running = [threads.submit(function, []) for function in others]
         results = [first([]), *(future.result() for future in running)]
     return [Tensor(array) for arrays in results for array in arrays]
+
+
+@prim_func_pass(name="UnrollShortSums")
+def _unroll_short_sums(kernel: tir.PrimFunc, mod: IRModule, ctx: PassContext) -> tir.PrimFunc:
+    """The only scheduling that pays for itself in code that runs once."""
+
+    def unrolled(loop: tir.Stmt) -> tir.Stmt | None:
+        match loop:
+            case tir.For(
+                kind=tir.ForKind.SERIAL,
+                extent=tir.IntImm(value=steps),
+                body=tir.BlockRealize(block=tir.Block(init=tir.Stmt())),
+            ) if steps <= _SHORT_SUM:
+                return loop.replace(kind=tir.ForKind.UNROLLED)
+        return None
+
+    return kernel.with_body(rewrite_statements(kernel.body, unrolled))

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from itertools import chain
-from queue import SimpleQueue
 from typing import Any
 
 from treadle.codegen.llvm import toolchain
 from treadle.codegen.llvm.builder import Unit
-from treadle.codegen.llvm.workers import Worker, WorkerDiedError, worker
+from treadle.codegen.llvm.workers import WorkerDiedError, crew, crew_size, worker
 from treadle.errors import BadValueError, InternalError, UnsupportedError
 from treadle.ir.transform import PassContext
-from treadle.runtime import host
 from treadle.runtime.native import uninterrupted
 from treadle.target import Cpu
 
@@ -23,8 +20,6 @@ _LINES_FOR_A_WORKER = 4000
 """LLVM takes about as long over this much IR as workers take to start."""
 _LINES_FOR_A_UNIT = 100
 """And as long over this much as it takes to set up for a unit."""
-_MOST_WORKERS = 4
-"""More would wait for the one Python thread that lowers the kernels."""
 
 
 @uninterrupted()
@@ -43,34 +38,30 @@ def compile_all(units: Iterable[Unit], cpu: Cpu, count: int = 0) -> Iterator[byt
 
     `count`, if it is known, says how many units will come, so that the first can show that.
     """
-    waiting, lines, cores = iter(units), 0, host.usable_cores()
+    waiting, lines = iter(units), 0
     for seen, unit in enumerate(waiting, 1):
         lines += _LINES_FOR_A_UNIT + unit.text.count("\n")
-        if lines * max(count / seen, 1) > _LINES_FOR_A_WORKER and cores > 1:
-            yield from _in_workers(chain([unit], waiting), cpu, min(cores, _MOST_WORKERS))
+        if lines * max(count / seen, 1) > _LINES_FOR_A_WORKER and crew_size():
+            yield from _in_workers(chain([unit], waiting), cpu)
         else:
             yield compile_ir(unit, cpu)
 
 
-def _in_workers(units: Iterable[Unit], cpu: Cpu, count: int) -> Iterator[bytes]:
-    idle: SimpleQueue[Worker] = SimpleQueue()
+def _in_workers(units: Iterable[Unit], cpu: Cpu) -> list[bytes]:
     level = _level()
 
     def compile_one(unit: Unit) -> bytes:
-        child = idle.get()
         try:
-            return child.render(_job([unit], cpu, level, "o"))
+            return workers.render(_job([unit], cpu, level, "o"))
         except WorkerDiedError:
             return compile_ir(unit, cpu, level)  # which says what is wrong with the unit
-        finally:
-            idle.put(child)
 
-    with ExitStack() as stack:
-        for _ in range(count):
-            idle.put(stack.enter_context(worker()))
-        threads = ThreadPoolExecutor(count)
-        stack.callback(threads.shutdown, cancel_futures=True)
-        yield from threads.map(compile_one, units)
+    with crew() as workers:
+        threads = ThreadPoolExecutor(workers.size)
+        try:
+            return list(threads.map(compile_one, units))
+        finally:
+            threads.shutdown(cancel_futures=True)
 
 
 def renderer(units: Sequence[Unit], cpu: Cpu) -> Callable[[str], bytes]:

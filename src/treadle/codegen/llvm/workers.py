@@ -7,11 +7,19 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from queue import SimpleQueue
 from typing import IO, Any
 
 from treadle.codegen.llvm import toolchain
+from treadle.runtime import host
+
+_MOST_WORKERS = 4
+"""More would wait for the one Python thread that lowers the kernels."""
+
+_current: ContextVar[Crew | None] = ContextVar("crew", default=None)
 
 
 class WorkerDiedError(Exception):
@@ -54,3 +62,39 @@ def worker() -> Iterator[Worker]:
         finally:
             process.kill()
             process.communicate()  # which closes a broken pipe without complaint
+
+
+class Crew:
+    """Workers that threads share. Each job goes to one that is idle."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.size, self.owner = len(workers), os.getpid()
+        self._idle: SimpleQueue[Worker] = SimpleQueue()
+        for each in workers:
+            self._idle.put(each)
+
+    def render(self, job: Mapping[str, Any]) -> bytes:
+        taken = self._idle.get()
+        try:
+            return taken.render(job)
+        finally:
+            self._idle.put(taken)
+
+
+def crew_size() -> int:
+    """On one core, workers would only add their own cost."""
+    cores = host.usable_cores()
+    return min(cores, _MOST_WORKERS) if cores > 1 else 0
+
+
+@contextmanager
+def crew() -> Iterator[Crew]:
+    """That of an enclosing `with`, or else a new one, whose workers start in the background."""
+    outer = _current.get()
+    if outer is not None and outer.size and outer.owner == os.getpid():  # a fork needs its own
+        yield outer
+        return
+    with ExitStack() as stack:
+        started = Crew([stack.enter_context(worker()) for _ in range(crew_size())])
+        stack.callback(_current.reset, _current.set(started))
+        yield started
