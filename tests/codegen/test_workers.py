@@ -1,9 +1,10 @@
+import os
 import sys
 
 import pytest
 
 from treadle import tir
-from treadle.codegen.llvm import compile_all, compile_ir, emit_module, machine
+from treadle.codegen.llvm import compile_all, compile_ir, crew, emit_module, machine, workers
 from treadle.codegen.llvm.builder import Unit
 from treadle.errors import InternalError
 from treadle.lowering import lower
@@ -41,3 +42,21 @@ def test_the_work_of_a_dead_worker_is_done_here(monkeypatch):
 def test_invalid_ir_is_reported():
     with pytest.raises(InternalError, match="invalid LLVM IR"):
         list(compile_all([storing(1), Unit("not IR\n"), storing(2)], CPU))
+
+
+def test_one_crew_serves_every_job_in_its_scope_even_after_a_failure(monkeypatch):
+    units = list(map(storing, range(3)))
+    expected = [compile_ir(unit, CPU) for unit in units]
+    with crew():
+        monkeypatch.setattr(workers, "worker", None)
+        assert list(compile_all(units, CPU)) == expected
+        with pytest.raises(InternalError):
+            list(compile_all([Unit("not IR\n"), *units], CPU))
+        assert list(compile_all(units, CPU)) == expected
+
+
+def test_a_forked_process_leaves_its_parents_crew_alone(monkeypatch):
+    with crew() as parents:
+        monkeypatch.setattr(os, "getpid", lambda: parents.owner + 1)
+        with crew() as own:
+            assert own is not parents

@@ -11,8 +11,8 @@ def evaluations(monkeypatch):
     """For each module that is compiled, the shapes of the tensors that it gives."""
     shapes, evaluate = [], fold_constant.evaluate
 
-    def record(mod):
-        tensors = evaluate(mod)
+    def record(mod, names):
+        tensors = evaluate(mod, names)
         shapes.append([tensor.shape for tensor in tensors])
         return tensors
 
@@ -27,6 +27,19 @@ def test_one_module_gives_only_what_is_used(graph, weights, evaluations):
 
     assert graph(body, ["n", 4]).rewritten(FoldConstant()) == ["matmul", "add"]
     assert [sorted(shapes) for shapes in evaluations] == [[(2,), (4, 2)]]
+
+
+def test_threads_share_out_the_values(graph, weights, monkeypatch):
+    monkeypatch.setattr(fold_constant, "_SHARE", 1)
+    monkeypatch.setattr(fold_constant.host, "usable_cores", lambda: 3)
+
+    def body(x):
+        common = op.exp(weights(6, 4))
+        halves = op.split(common, 2)
+        folded = [halves[1], op.sum(common, [0]), -common, halves[0], op.max(common)]
+        return [x + value for value in folded]
+
+    assert graph(body, [4]).rewritten(FoldConstant()) == ["add"] * 5
 
 
 def test_views_need_no_kernel_and_no_copy(graph, weights, evaluations):

@@ -26,6 +26,7 @@ from treadle.relax.op.nn.scaled_attention import Attention, SafeAttention
 from treadle.target import Cpu, Gpu
 from treadle.te.topi.nn.scaled_attention import attention_shape
 from treadle.te.topi.nn.window import SPATIAL
+from treadle.tir import index
 from treadle.tir.op import ceildiv
 
 # What moving one element costs, in the time of one FMA of a whole vector.
@@ -174,7 +175,7 @@ class _Chooser:
         inputs, outputs = (extents(weight)[axis] for axis in axes[2:])
         width = panel_width(self.cpu, FLOAT32, known(outputs), _patches(call, tile))
         # The taps are packed before the transform multiplies them.
-        matrix = [ceildiv(outputs, width), inputs, width]
+        matrix = [ceildiv(outputs, width), inputs, index(width)]
         packed = pack_panels(weight, axes, width, 2)
         taps = op.reshape(packed, ShapeExpr([winograd.TAPS**2, math.prod(matrix)]))
         transformed = op.matmul(const(winograd.kernel_transform(tile), FLOAT32), taps)

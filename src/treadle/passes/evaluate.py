@@ -8,11 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from treadle import tir
 from treadle.backend import link
 from treadle.ir.module import IRModule
-from treadle.ir.transform import PassContext
 from treadle.lowering.statements import rewrite_statements
 from treadle.runtime.tensor import Tensor
 from treadle.target import Cpu, Target
-from treadle.tir.function import prim_func_pass
 
 _SHORT_SUM = 16
 
@@ -30,8 +28,7 @@ def evaluate(mod: IRModule, names: Sequence[str]) -> list[Tensor]:
     return [Tensor(array) for arrays in results for array in arrays]
 
 
-@prim_func_pass(name="UnrollShortSums")
-def _unroll_short_sums(kernel: tir.PrimFunc, mod: IRModule, ctx: PassContext) -> tir.PrimFunc:
+def _unroll_short_sums(kernels: IRModule) -> IRModule:
     """The only scheduling that pays for itself in code that runs once."""
 
     def unrolled(loop: tir.Stmt) -> tir.Stmt | None:
@@ -44,4 +41,10 @@ def _unroll_short_sums(kernel: tir.PrimFunc, mod: IRModule, ctx: PassContext) ->
                 return loop.replace(kind=tir.ForKind.UNROLLED)
         return None
 
-    return kernel.with_body(rewrite_statements(kernel.body, unrolled))
+    return IRModule(
+        {
+            var: kernel.with_body(rewrite_statements(kernel.body, unrolled))
+            for var, kernel in kernels.functions_items()
+            if isinstance(kernel, tir.PrimFunc)
+        }
+    )

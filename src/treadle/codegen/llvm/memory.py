@@ -107,7 +107,9 @@ class Memory(Failures):
         return self.advanced(start, buffer.dtype, constant(offset, INT64)) if offset else start
 
     def _total(self, terms: Sequence[tuple[Value, int]]) -> Value:
-        products = (x if k == 1 else self.plain("mul", INT64, x, constant(k, INT64)) for x, k in terms)
+        products = (
+            x if k == 1 else self.plain("mul", INT64, x, constant(k, INT64)) for x, k in terms
+        )
         return reduce(partial(self.plain, "add", INT64), products)
 
     def _read(self, access: _Access, address: Value, dtype: DataType) -> Value:
