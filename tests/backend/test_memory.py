@@ -11,7 +11,7 @@ from tvm.script import tir as T
 import treadle
 import tvm
 from treadle.arith import Facts
-from treadle.backend.memory import Lifetime, plan_arena
+from treadle.backend.memory import Lifetime, margin, plan_arena
 from tvm import relax, tir
 
 
@@ -45,7 +45,11 @@ def test_tenants_of_a_slot_fit_it_and_never_meet(seed):
             return int(Facts().simplify(tir.stmt_functor.substitute(facts.expr(poly), known)))
 
         assert all(bytes_of(slot) % 64 == 0 for slot in slots)
-        assert all(bytes_of(life.size) <= bytes_of(slots[homes[life]]) for life in lives)
+        for life in lives:
+            slot = slots[homes[life]]
+            before = bytes_of(margin(slot, life, facts))
+            assert before % 64 == 0
+            assert 0 <= before <= bytes_of(slot - life.size) - before < before + 128
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -54,3 +54,12 @@ def plan_arena(
         homes[life] = slots.index(slot)
     line = Poly.of(ALIGNMENT)
     return [facts.divide(slot.size + line - 1, line)[0] * line for slot in slots], homes
+
+
+def margin(slot: Poly, tenant: Lifetime, facts: Facts) -> Poly:
+    """How far into a slot of this size a tenant starts: it lies in the middle, on a cache line.
+
+    Threads part a tensor in order. So whatever the tenants' sizes, the first half of the threads
+    keeps to the first half of the slot, and writes to no line that the other half has cached.
+    """
+    return facts.divide(slot - tenant.size, Poly.of(2 * ALIGNMENT))[0] * ALIGNMENT

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from treadle import tir
 from treadle.backend.assembly import Assembly, KernelCall
-from treadle.backend.memory import Lifetime, plan_arena
+from treadle.backend.memory import Lifetime, margin, plan_arena
 from treadle.backend.places import CPU
 from treadle.backend.sizes import Sizes, described
 from treadle.backend.values import Leaf, ShapeValue, Storage, TensorValue, operand_claims
@@ -217,7 +217,9 @@ class StretchBuilder:
         for storage in self._storages:
             if storage.address is None:
                 assert storage.life is not None
-                storage.address = builtin.address_of(tables["arena"][starts[homes[storage.life]]])
+                home = homes[storage.life]
+                within = sizes.facts.expr(margin(slots[home], storage.life, sizes.facts))
+                storage.address = builtin.address_of(tables["arena"][starts[home] + within])
             body = tir.LetStmt(storage.pointer, storage.address, body)
         answers = [
             tir.BufferStore(tables["planned"], word, [tir.index(position)])

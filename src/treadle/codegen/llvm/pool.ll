@@ -36,6 +36,7 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare i64 @llvm.smin.i64(i64, i64)
 
 ; Start afresh, with no workers: at load, and in the child of a fork, which inherits none.
@@ -132,6 +133,12 @@ pause:
   ret i64 %more
 }
 
+; Ask early for a line that another core has written, so that the waits for several overlap.
+define private void @fetch(ptr %line) alwaysinline {
+  call void @llvm.prefetch.p0(ptr %line, i32 0, i32 3, i32 1)
+  ret void
+}
+
 ; A thread that cannot be created is not missed: the others take its share.
 define private void @start_workers(i64 %threads) {
 entry:
@@ -159,6 +166,7 @@ done:
 define private ptr @worker(ptr %argument) {
 entry:
   %id = ptrtoint ptr %argument to i64
+  %own_share = getelementptr %share, ptr @shares, i64 %id
   br label %watch
 watch:
   %seen = phi i64 [-1, %entry], [%number, %leave], [%seen, %retry], [%seen, %idle], [%number, %sleep]
@@ -171,6 +179,8 @@ watch:
   %joinable = and i1 %fresh, %open
   br i1 %joinable, label %retry, label %idle
 retry:
+  call void @fetch(ptr @task)
+  call void @fetch(ptr %own_share)
   %with_me = add i64 %gate, 1
   %attempt = cmpxchg ptr @gate, i64 %gate, i64 %with_me acquire monotonic
   %joined = extractvalue {i64, i1} %attempt, 1
@@ -221,6 +231,7 @@ entry:
   %task = load ptr, ptr @task
   %closure = load ptr, ptr @closure
   %team = load i64, ptr @team
+  call void @fetch(ptr %closure)
   br label %visit
 visit:
   %visited = phi i64 [0, %entry], [%one_more, %empty]
