@@ -76,5 +76,5 @@ def target(request):
 def case(target, caplog):
     """Makes a `Case`. The test fails if a rule was refused, since the result would be slow."""
     with caplog.at_level(logging.INFO, "treadle.autoschedule"):
-        yield lambda *args, **options: Case(target, *args, **options)
+        yield lambda *args, flags="", **options: Case(f"{target} {flags}", *args, **options)
     assert [record.getMessage() for record in caplog.get_records("call")] == []

@@ -75,22 +75,22 @@ def program(rng, size, dtype):
     return "\n    ".join([header, 'T.func_attr({"tir.noalias": True})', *lines])
 
 
-def check(seed):
+def check(seed, target="llvm"):
     rng = random.Random(seed)
     extent, dtype = rng.choice([7, 16, 33, 70]), rng.choice(["float32"] * 3 + ["float64", "int32"])
     text = program(rng, rng.choice([str(extent)] * 3 + ["n"]), dtype)
     func = tvm.script.from_source(text)
-    compare(func, [(extent, extent)] * 4, dtype, seed)
+    compare(func, [(extent, extent)] * 4, dtype, seed, target)
 
 
-def compare(func, shapes, dtype, seed):
+def compare(func, shapes, dtype, seed, target):
     numbers = np.random.default_rng(seed)
     expected = [numbers.integers(-1, 2, shape).astype(dtype) for shape in shapes]
     actual = [array.copy() for array in expected]
     with tvm.transform.PassContext(0):
         tvm.compile(func)(*expected)
     with tvm.transform.PassContext(config={"tir.instrument_bound_checkers": seed % 2 == 1}):
-        tvm.compile(func)(*actual)
+        tvm.compile(func, target)(*actual)
     for ours, plain in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, plain, atol=1e-5 * abs(plain).max(), err_msg=str(func))
 
@@ -125,7 +125,7 @@ def derived(rng, tensors, sizes):
     return te.compute([sizes[name] for name in kept], element), kept
 
 
-def check_chain(seed):
+def check_chain(seed, target="llvm"):
     rng = random.Random(seed)
     extents = {name: rng.choice([1, 3, 8, 17, 32, 50]) for name in "abcd"}
     sizes = extents | {name: te.size_var(name) for name in rng.sample("abcd", rng.randint(0, 1))}
@@ -135,7 +135,7 @@ def check_chain(seed):
         tensors.append(derived(rng, tensors, sizes))
     params = [*tensors[:3], *(t for t in tensors[3:-1] if rng.random() < 0.2), tensors[-1]]
     func = te.create_prim_func([tensor for tensor, _ in params])
-    compare(func, [[extents[name] for name in axes] for _, axes in params], "float32", seed)
+    compare(func, [[extents[name] for name in axes] for _, axes in params], "float32", seed, target)
 
 
 @pytest.mark.parametrize("seed", [*range(20), 69, 255])
@@ -146,3 +146,9 @@ def test_random_blocks(seed):
 @pytest.mark.parametrize("seed", range(15))
 def test_random_tensor_expressions(seed):
     check_chain(seed)
+
+
+@pytest.mark.parametrize("seed", range(20, 26))
+def test_random_kernels_on_a_gpu(seed, gpu):
+    check(seed, gpu.type)
+    check_chain(seed, gpu.type)

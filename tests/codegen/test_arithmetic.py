@@ -15,6 +15,7 @@ import pytest
 
 import treadle
 import tvm
+from treadle.lowering.gpu.threads import bound_loop
 from treadle.tir import op
 from tvm import tir
 
@@ -201,7 +202,10 @@ def check(inputs, terms, lanes, target="llvm"):
     )
     zero = tir.const(0, "int64")
     body = tir.For(lane, zero, zero + lanes, tir.ForKind.VECTORIZED, body)
-    body = tir.For(outer, zero, zero + -(-count // lanes), tir.ForKind.SERIAL, body)
+    vectors = zero + -(-count // lanes)
+    body = tir.For(outer, zero, vectors, tir.ForKind.SERIAL, body)
+    if not target.startswith("llvm"):
+        body = bound_loop(outer, vectors, "blockIdx.x", body.body)
     func = tir.PrimFunc([*(term.expr.buffer for term in inputs), *outputs], body)
     results = [np.empty_like(term.values) for term in terms]
     tvm.compile(func.with_attr("tir.is_scheduled", True), target)(
@@ -229,6 +233,11 @@ def test_each_operation_on_each_pair_of_edge_values(dtype, lanes, target):
     terms = [applied(operation, a, b) for operation in BINARY[kind(dtype)].values()]
     terms += [applied(operation, a) for operation in UNARY[kind(dtype)].values()]
     check([a, b], terms + [cast(a, other) for other in DTYPES], lanes, target)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_operation_on_a_gpu(dtype, gpu):
+    test_each_operation_on_each_pair_of_edge_values(dtype, 1 + dtype.endswith("32"), gpu.type)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -313,9 +322,7 @@ def random_term(rng, pool):
     return Term(result.expr, result.values, may_fuse and result.expr.dtype in FLOATS)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_expressions(seed):
-    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+def random_terms(rng, numbers):
     inputs = []
     for name, dtype in enumerate(rng.sample(DTYPES, 3) * 2):
         ordinary = converted(numbers.normal(0, 20, 30), dtype)
@@ -324,5 +331,17 @@ def test_random_expressions(seed):
     pool = [*inputs, cast(Term(I, np.arange(61)), "int16")]
     for _ in range(60):
         pool.append(random_term(rng, pool[-20:] + inputs))
+    return inputs, pool[-25:]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_expressions(seed):
+    inputs, terms = random_terms(rng := random.Random(seed), np.random.default_rng(seed))
     for lanes in 1, rng.choice([2, 5, 8, 16]):
-        check(inputs, pool[-25:], lanes, rng.choice(["llvm", BASELINE]))
+        check(inputs, terms, lanes, rng.choice(["llvm", BASELINE]))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_expressions_on_a_gpu(seed, gpu):
+    inputs, terms = random_terms(random.Random(seed), np.random.default_rng(seed))
+    check(inputs, terms, 1 + seed % 2, gpu.type)

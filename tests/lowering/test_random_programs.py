@@ -143,16 +143,28 @@ class Writer:
         return "\n    ".join(["def program(A{buffer}, B{buffer}, C{buffer}, n{scalar}):", *lines])
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_a_random_program(seed):
+def check(seed, target):
     text, scope = Writer(seed).program(), {"T": PYTHON}
     exec(text.format(buffer="", scalar=""), scope)
     typed = text.format(buffer=f': T.Buffer({SIZE}, "int32")', scalar=": T.int32")
+    mod = tvm.IRModule({"program": tvm.script.from_source(f"@T.prim_func\n{typed}")})
+    with tvm.target.Target(target):
+        mod = tvm.tir.transform.DefaultGPUSchedule()(mod)
     with tvm.transform.PassContext(config={"tir.instrument_bound_checkers": seed % 2 == 0}):
-        compiled = tvm.compile(tvm.script.from_source(f"@T.prim_func\n{typed}"))
+        compiled = tvm.compile(mod, target)
     for n in 0, 1, 5, SIZE:
         ours = np.random.default_rng(n).integers(-9, 20, (3, SIZE), "int32")
         theirs = ours.copy()
         compiled(*ours, n)
         scope["program"](*theirs, n)
         np.testing.assert_array_equal(ours, theirs, typed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_program(seed):
+    check(seed, "llvm")
+
+
+@pytest.mark.parametrize("seed", range(40, 48))
+def test_a_random_program_on_a_gpu(seed, gpu):
+    check(seed, gpu.type)

@@ -35,16 +35,16 @@ def ApplyDefaultSchedules(cpu: Cpu, gpu: Gpu | None = None) -> Pass:
     """Schedule each kernel that nobody has scheduled: for `gpu`, unless it names another device."""
 
     def apply(func: PrimFunc, mod: IRModule, ctx: PassContext) -> PrimFunc:
-        if not _enabled() or not is_unscheduled(func):
-            return func
         own = Gpu.of_kernel(func.attrs, gpu)
+        if not _enabled() or not is_unscheduled(func, with_predicates=own is not None):
+            return func
         done = _scheduled_for_gpu(func, own) if own else default_schedule(func, cpu).mod["main"]
         return done.with_attr(IS_SCHEDULED, True)  # type: ignore[no-any-return]
 
     return FunctionPass(PrimFunc, apply, PassInfo(1, "ApplyDefaultSchedules"))
 
 
-def is_unscheduled(func: PrimFunc) -> bool:
+def is_unscheduled(func: PrimFunc, with_predicates: bool = False) -> bool:
     """Whether the function is a row of blocks, each in plain loops that run over its domain."""
     if func.attrs.get(IS_SCHEDULED) or not isinstance(func.body, tir.BlockRealize):
         return False
@@ -54,7 +54,9 @@ def is_unscheduled(func: PrimFunc) -> bool:
             if nest.kind != ForKind.SERIAL or nest.annotations or nest.step is not None:
                 return False
             extents[nest.loop_var], nest = nest.extent, nest.body
-        if not isinstance(nest, tir.BlockRealize) or tir.op.conjuncts(nest.predicate):
+        if not isinstance(nest, tir.BlockRealize):
+            return False
+        if tir.op.conjuncts(nest.predicate) and not with_predicates:
             return False
         bound = [value for value in nest.iter_values if not isinstance(value, tir.IntImm)]
         if len(set(bound)) != len(bound) or set(bound) != extents.keys():

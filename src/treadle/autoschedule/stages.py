@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from treadle import tir
+from treadle.analysis.nest import BlockSite
 from treadle.arith import Facts, Poly
 from treadle.autoschedule.choices import choose
 from treadle.ir.traversal import find
@@ -123,16 +124,15 @@ class Stage:
         return math.prod(known(extent) or math.inf for extent in self.extents.values())
 
     @property
-    def realize(self) -> tir.BlockRealize:
-        """As it is now."""
+    def site(self) -> BlockSite:
+        """Where the block is now."""
         site = self.sch.get_sref(self.rv).site
-        assert site is not None
-        assert isinstance(site.stmt, tir.BlockRealize)
-        return site.stmt
+        assert isinstance(site, BlockSite)
+        return site
 
     def loops(self, outer: int = 0) -> dict[Var, LoopRV]:
         """The loop that each variable runs in, leaving out the `outer` outermost loops."""
-        realize = self.realize
+        realize = self.site.stmt
         inner = {self.sch.get(loop).loop_var: loop for loop in self.sch.get_loops(self.rv)[outer:]}
         return {
             axis.var: inner[var]

@@ -65,7 +65,7 @@ class Fallback(ScheduleRule):
         return Gpu.of(target) is not None
 
     def apply(self, func: PrimFunc, target: Target, tunable: bool) -> _Result:
-        if (gpu := Gpu.of(target)) is None or not is_unscheduled(func):
+        if (gpu := Gpu.of(target)) is None or not is_unscheduled(func, with_predicates=True):
             return None
         assert isinstance(func.body, tir.BlockRealize)
         sch = Schedule(func)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 
 from treadle import tir
+from treadle.analysis.dependence import is_single_assignment, runs_whole_domain
 from treadle.autoschedule.gpu.contraction import Contraction
 from treadle.autoschedule.gpu.fallback import launched
 from treadle.autoschedule.gpu.maps import schedule_map
@@ -15,9 +16,10 @@ from treadle.autoschedule.inlining import inline_stages, is_small_enough
 from treadle.autoschedule.stages import Stage, known
 from treadle.errors import ScheduleError
 from treadle.ir.traversal import find
+from treadle.passes.peephole import same_extents
 from treadle.schedule import Schedule
 from treadle.target import Gpu
-from treadle.tir import PrimFunc, Stmt
+from treadle.tir import BufferLoad, PrimFunc, Stmt
 
 _log = logging.getLogger("treadle.autoschedule")
 
@@ -38,6 +40,11 @@ def _root(func: PrimFunc) -> tir.Block:
 def _has_elements(stage: Stage) -> bool:
     spatial = (x for x in stage.block.iter_vars if x.iter_type == tir.IterVar.DataPar)
     return bool(stage.block.iter_vars) and all(known(x.domain.extent) != 0 for x in spatial)
+
+
+def _is_pointwise(stage: Stage) -> bool:
+    """Whether a stage's domain says all that there is to know of its loops."""
+    return runs_whole_domain(stage.site) and is_single_assignment(stage.site)
 
 
 class _Kernel:
@@ -73,7 +80,7 @@ class _Kernel:
         def reads(other: Stage) -> bool:
             viewed = (view.source for view in other.block.match_buffers)
             used = {region.buffer for region in (*other.block.reads, *viewed)}
-            used |= {load.buffer for load in find(tir.BufferLoad, other.block)}
+            used |= {load.buffer for load in find(BufferLoad, other.block)}
             return stage.store.buffer in used
 
         return [other for other in self._stages if other is not stage and reads(other)]
@@ -84,18 +91,30 @@ class _Kernel:
         return is_local and set() < set(self._readers(stage)) <= set(readers)
 
     def _takes_product(self, last: Stage) -> bool:
+        if not _is_pointwise(last):
+            return False
         if product := Contraction.of(last):
             self._written[last.block] = tiled_product(product, None, self._gpu)
             return True
         source = self.waiting[-1] if self.waiting else None
-        if not (source and self._is_private(source, [last]) and last.finishes(source)):
-            return False
-        if source.loads_of(last) or not self._are_adjacent(source, last):
-            return False
-        if product := Contraction.of(source):
+        if source and self._can_fuse(source, last) and (product := Contraction.of(source)):
             self._written[self.waiting.pop().block] = None
             self._written[last.block] = tiled_product(product, last, self._gpu)
-        return product is not None
+            return True
+        return False
+
+    def _can_fuse(self, source: Stage, last: Stage) -> bool:
+        """Whether `last` can take each result as it is made, so that none is ever stored."""
+        if not (self._is_private(source, [last]) and _is_pointwise(source)):
+            return False
+        result = source.store.buffer
+        is_whole = same_extents(
+            [n for n in result.shape if known(n) != 1], [source.extents[x] for x in source.spatial]
+        )
+        writers = [x for x in self._stages if any(r.buffer is result for r in x.block.writes)]
+        is_apart = all(x.buffer is not last.store.buffer for x in find(BufferLoad, source.block))
+        is_next = self._are_adjacent(source, last)
+        return is_whole and writers == [source] and is_apart and is_next and last.finishes(source)
 
     def _are_adjacent(self, first: Stage, second: Stage) -> bool:
         between = self._stages[self._stages.index(first) + 1 : self._stages.index(second)]

@@ -15,7 +15,6 @@ from treadle.dtype import INT32, INT64, DataType
 from treadle.errors import UnsupportedError
 from treadle.ir.node import Node
 from treadle.ir.traversal import Steps, find, trampoline, walk
-from treadle.lowering.checking import is_poison
 from treadle.lowering.gpu import DeviceFunction
 from treadle.lowering.gpu.intrinsics import IMAGE_READ, IMAGE_WRITE, has_barrier, is_barrier
 from treadle.lowering.gpu.placement import known_bytes
@@ -187,9 +186,7 @@ class _KernelPrinter(ExpressionPrinter):
     def _effect(self, stmt: tir.Evaluate) -> None:
         if is_barrier(stmt):
             self.line(self.dialect.barrier)
-        elif not (
-            is_no_op(stmt) or is_poison(stmt) or builtin.is_call(stmt.value, builtin.PREFETCH)
-        ):
+        elif not (is_no_op(stmt) or builtin.is_call(stmt.value, builtin.PREFETCH)):
             self.evaluate(stmt.value)
 
     def _introduce(self, stmt: Stmt) -> None:

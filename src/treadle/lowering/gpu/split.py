@@ -15,12 +15,13 @@ from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.names import NameSupply
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite, walk
+from treadle.lowering.checking import is_poison
 from treadle.lowering.gpu.intrinsics import IMAGE_READ, IMAGE_WRITE
 from treadle.lowering.gpu.placement import known_bytes
 from treadle.lowering.gpu.requests import holding, request
 from treadle.lowering.gpu.threads import AXES, BLOCK, LOCAL, SHARED, scope_of, tag_of
 from treadle.lowering.statements import rewrite_statements, walk_statements
-from treadle.runtime.gpu.program import ALLOCATE, LAUNCH, POINTER_ALIGNMENT
+from treadle.runtime.gpu.program import ALLOCATE, LAUNCH, POINTER_ALIGNMENT, REQUESTS
 from treadle.target import Gpu
 from treadle.tir import For, IntImm, PrimExpr, Stmt, Var, builtin, op
 from treadle.tir.stmt import no_op
@@ -57,12 +58,18 @@ class Splitter:
         self.functions: list[DeviceFunction] = []
 
     def host(self, body: Stmt) -> Stmt:
+        body = rewrite_statements(body, lambda stmt: no_op() if is_poison(stmt) else None)
         for node in walk(body, enter=lambda node: not (isinstance(node, For) and tag_of(node))):
             if (name := _memory_in(node)) is not None:
                 raise BadValueError(
                     f"{self._name} uses {name} outside any loop that is bound to a thread, "
                     "and the target is a GPU: bind its loops, as in sch.bind(i, 'threadIdx.x'), or "
-                    "leave the whole function unscheduled"
+                    "write every statement as a block in plain loops, which the default rules bind"
+                )
+            if (callee := _given_memory(node)) is not None:
+                raise UnsupportedError(
+                    f"{self._name} passes a GPU's memory to {callee}, which runs on the host: call "
+                    "it from Relax, or mark the function with tir.is_host_func"
                 )
 
         def on_device(stmt: Stmt) -> Stmt | None:
@@ -181,6 +188,14 @@ def _memory_in(node: Node) -> str | None:
             return node.buffer.name
         case tir.Call(args=[Var() as image, *_]) if node.op in (IMAGE_READ, IMAGE_WRITE):
             return image.name
+    return None
+
+
+def _given_memory(node: Node) -> str | None:
+    """The name of the host's function that a node calls with a pointer."""
+    match node:
+        case tir.Call(args=[tir.StringImm(value=name), *args]) if name not in REQUESTS:
+            return name if any(x.dtype.is_handle for x in tir.variables(*args)) else None
     return None
 
 

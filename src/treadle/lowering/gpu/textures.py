@@ -35,7 +35,7 @@ def lower_textures(body: Stmt) -> Stmt:
     def with_image(pointer: Var, body: Stmt) -> Stmt:
         buffer = buffers.pop(pointer)
         sides = (math.prod(axes, start=tir.index(1)) for axes in _groups(buffer, buffer.shape))
-        return holding(images[pointer], body, ALLOCATE_IMAGE, buffer.dtype, *sides, 1)
+        return holding(images[pointer], body, ALLOCATE_IMAGE, buffer.dtype, *sides)
 
     def change(node: Node) -> Node | None:
         if isinstance(node, tir.Allocate) and node.buffer_var in images:

@@ -28,7 +28,6 @@ class Image:
     dtype: str
     height: int
     width: int
-    channels: int
     depth: int
     """How many allocations are alive under it. Equal images never live at the same time."""
 

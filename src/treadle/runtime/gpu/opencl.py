@@ -25,7 +25,6 @@ _OUT_OF_MEMORY = (
     _STATUS.OUT_OF_HOST_MEMORY,
     _STATUS.OUT_OF_RESOURCES,
 )
-_ORDERS = {1: cl.channel_order.R, 4: cl.channel_order.RGBA}
 _CHANNELS = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
 _int64 = struct.Struct("q").pack
 
@@ -167,7 +166,7 @@ class _Program(Program):
                 f"an image of {image.height}×{image.width} is more than the {most[0]}×{most[1]} "
                 f"of {driver}: move the axis separator, or use global scope"
             )
-        form = cl.ImageFormat(_ORDERS[image.channels], _CHANNELS[image.dtype])
+        form = cl.ImageFormat(cl.channel_order.R, _CHANNELS[image.dtype])
         shape = max(image.width, 1), max(image.height, 1)
         return cl.create_image(driver.context, cl.mem_flags.READ_WRITE, form, shape)
 

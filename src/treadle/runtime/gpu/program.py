@@ -17,13 +17,14 @@ A launch of no blocks or no threads does nothing.
 ALLOCATE = "treadle.gpu.allocate_v1"
 """`(bytes) -> handle`: scratch memory, until the matching `RELEASE`."""
 ALLOCATE_IMAGE = "treadle.gpu.allocate_image_v1"
-"""`(dtype, height, width, channels) -> handle`: as `ALLOCATE`, but a 2-D image of OpenCL's."""
+"""`(dtype, height, width) -> handle`: as `ALLOCATE`, but a 2-D image of OpenCL's."""
 RELEASE = "treadle.gpu.release_v1"
 """`()`: ends the life of the latest allocation."""
 COPY = "treadle.gpu.copy_v1"
 """`(target, source, bytes)`. One of the two may be an image, which is then copied whole."""
 MARK = "treadle.gpu.mark_v1"
 """`(where)`: names the part of the model that the next launches stand for."""
+REQUESTS = LAUNCH, ALLOCATE, ALLOCATE_IMAGE, RELEASE, COPY, MARK
 
 MOVE = "to_device"
 """The instruction that gives its operand on the device that its one detail names."""

@@ -81,8 +81,8 @@ class Recording:
         self._tops.append(self._reach(start + max(size, 0)))
         return tag(Space.ARENA, 0, start)
 
-    def allocate_image(self, dtype: str, height: int, width: int, channels: int) -> int:
-        self._images.append(Image(dtype, height, width, channels, len(self._tops)))
+    def allocate_image(self, dtype: str, height: int, width: int) -> int:
+        self._images.append(Image(dtype, height, width, len(self._tops)))
         self._tops.append(self._tops[-1])
         return tag(Space.IMAGE, len(self._images) - 1)
 

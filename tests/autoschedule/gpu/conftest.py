@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def target(gpu):
+    return gpu.type
