@@ -121,16 +121,15 @@ class _Task:
         self._finish(result)
 
     def _start(self) -> None:
-        """Transpose the queries. Lanes past the last query repeat it."""
+        """Transpose the queries. Lanes past the last query are zero."""
         with self._steps(self.count, self.width) as queries:
             self._fetch(self.query, self.first + queries, self.width, self.head)
             with self._across() as lane:
                 self.peak[queries + lane], self.total[queries + lane] = _LEAST, _ZERO
-            with self._steps(self.width, 4) as four, self._loop(self.depth) as d:  # noqa: SIM117
-                with self._loop(4, "unroll") as within:
-                    row = queries + four + within
-                    position = self.first + op.minimum(row, self.count - 1)
-                    self.columns[d, row] = self.query(self.batch, position, self.head, d)
+            with self._loop(self.depth) as d, self._across() as lane:
+                row = queries + lane
+                element = self.query(self.batch, self.first + row, self.head, d)
+                self.columns[d, row] = op.if_then_else(row < self.count, element, _ZERO)
         with self._loop(self.sums.buffer.shape[0]) as row, self._each_feature() as feature:
             self.sums[row, feature] = _ZERO
 

@@ -66,7 +66,8 @@ def schedule_window(stage: Stage, padding: Stage | None, epilogue: Stage | None,
         return sch.split(loop, [None, math.ceil(extent / math.ceil(extent / most))])
 
     vectors, lanes = sch.split(channels, [None, cpu.lanes(dtype)])
-    runs, run = evenly(pixels, _PIXELS)
+    # Each pixel takes a register for its sum and one for its input, beside those for the taps.
+    runs, run = evenly(pixels, min(_PIXELS, cpu.vector_registers // 2 - 1))
     if padding is None:
         tasks, within = outer or [runs], [runs, vectors] if outer else [vectors]
     else:
