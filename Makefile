@@ -27,7 +27,7 @@ bench: $(READY)
 # The tests and the benchmark that need an NVIDIA GPU. It installs nothing, so that it runs offline:
 # name a Python whose PyTorch has CUDA, as in `make cuda PYTHON=python3`.
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
-CUDA_TESTS := tests/runtime/gpu tests/integrations/test_gpu.py tests/passes/test_devices.py \
+CUDA_TESTS := tests/runtime/gpu tests/integrations/test_gpu.py tests/passes \
 	tests/lowering tests/autoschedule tests/codegen/test_arithmetic.py \
 	tests/relax/op/test_lowerings_on_gpus.py
 cuda: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -148,7 +148,7 @@ def test_random_tensor_expressions(seed):
     check_chain(seed)
 
 
-@pytest.mark.parametrize("seed", range(20, 26))
+@pytest.mark.parametrize("seed", [*range(20, 26), 155])
 def test_random_kernels_on_a_gpu(seed, gpu):
     check(seed, gpu.type)
     check_chain(seed, gpu.type)

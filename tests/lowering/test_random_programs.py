@@ -165,6 +165,6 @@ def test_a_random_program(seed):
     check(seed, "llvm")
 
 
-@pytest.mark.parametrize("seed", range(40, 48))
+@pytest.mark.parametrize("seed", [*range(40, 46), 54, 66])
 def test_a_random_program_on_a_gpu(seed, gpu):
     check(seed, gpu.type)

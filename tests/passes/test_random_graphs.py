@@ -14,3 +14,10 @@ def test_a_module_at_any_stage(seed, stage):
     graph = RandomGraph(seed)
     graph.stage = stage
     graph.check()
+
+
+@pytest.mark.parametrize("seed", [14, 15, 16, 115])
+def test_on_a_gpu(seed, gpu):
+    graph = RandomGraph(seed)
+    graph.target = gpu.type
+    graph.check()

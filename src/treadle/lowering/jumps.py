@@ -17,8 +17,12 @@ _Flags = dict[Op, Buffer]
 """For each kind of jump, the flag that it raises."""
 
 
+def has_jumps(body: Stmt) -> bool:
+    return any(_jump(stmt) for stmt in walk_statements(body))
+
+
 def remove_jumps(body: Stmt) -> Stmt:
-    if not any(_jump(stmt) for stmt in walk_statements(body)):
+    if not has_jumps(body):
         return body
     flags = {_LEAVE: _flag("left")}
     body, raised = trampoline(_without_jumps(body, flags))

@@ -7,7 +7,7 @@ import logging
 from treadle import tir
 from treadle.analysis.dependence import is_single_assignment, runs_whole_domain
 from treadle.autoschedule.gpu.contraction import Contraction
-from treadle.autoschedule.gpu.fallback import launched
+from treadle.autoschedule.gpu.fallback import launched, mark_parallel
 from treadle.autoschedule.gpu.maps import schedule_map
 from treadle.autoschedule.gpu.products import tiled_product
 from treadle.autoschedule.gpu.rows import Rows, schedule_opaque
@@ -44,7 +44,9 @@ def _has_elements(stage: Stage) -> bool:
 
 def _is_pointwise(stage: Stage) -> bool:
     """Whether a stage's domain says all that there is to know of its loops."""
-    return runs_whole_domain(stage.site) and is_single_assignment(stage.site)
+    site = stage.site
+    is_whole = runs_whole_domain(site) and not tir.op.conjuncts(site.stmt.predicate)
+    return is_whole and is_single_assignment(site)
 
 
 class _Kernel:
@@ -64,17 +66,19 @@ class _Kernel:
         last = self.waiting.pop()
         if last.is_regular and self._takes_product(last):
             return
-        attempt = self._sch.copy()
+        attempt, rows = self._sch.copy(), self._rows(last) if last.is_regular else None
         try:
-            if not last.is_regular:
+            if rows is None:
                 schedule_opaque(last.now(attempt), self._gpu)
-            elif (rows := self._rows(last)).has_reduction:
+            elif rows.has_reduction:
                 rows.schedule(attempt, self._gpu)
             else:
                 schedule_map(last.now(attempt), self._gpu)
             self._sch = attempt
         except ScheduleError as refusal:
-            _log.warning("%s runs in one thread: %s", last.block.name_hint, refusal)
+            _log.info("%s is left to the fallback: %s", last.block.name_hint, refusal)
+            for stage in rows.stages if rows else [last]:
+                mark_parallel(stage.now(self._sch))
 
     def _readers(self, stage: Stage) -> list[Stage]:
         def reads(other: Stage) -> bool:

@@ -6,7 +6,7 @@ import math
 
 from treadle import tir
 from treadle.arith import Facts
-from treadle.autoschedule.gpu.fallback import launched
+from treadle.autoschedule.gpu.fallback import digits, launched
 from treadle.autoschedule.rules import IS_SCHEDULED
 from treadle.errors import BadValueError
 from treadle.ir.module import IRModule
@@ -16,7 +16,7 @@ from treadle.lowering.gpu.threads import bound_loop, tag_of
 from treadle.lowering.statements import walk_statements
 from treadle.schedule import Schedule
 from treadle.target import Target
-from treadle.tir import For, ForKind, IntImm, IterVar, PrimExpr, PrimFunc, Stmt, Var, builtin, op
+from treadle.tir import For, ForKind, IntImm, IterVar, PrimFunc, Stmt, Var, builtin, op
 
 _MOST_BLOCKS = 256
 """Beyond so many blocks, a thread takes several elements."""
@@ -81,7 +81,7 @@ def _bound(sch: Schedule, nest: Stmt, threads: int) -> Stmt:
     body: Stmt = realize
     for loop in reversed([loop for loop in loops if loop.loop_var not in meant]):
         body = loop.replace(body=body)
-    body = tir.substitute(body, _digits(number, spatial))
+    body = tir.substitute(body, digits(number, spatial))
     body = body if turns is None else For.over(turn, turns, body)
     body = bound_loop(thread, tir.const(threads, count.dtype), "threadIdx.x", body)
     return bound_loop(block, blocks, "blockIdx.x", body)
@@ -93,12 +93,3 @@ def _require_independent(sch: Schedule, block: tir.Block, counters: set[Var]) ->
     for loop in sch.get_loops(rv):
         if sch.get(loop).loop_var in counters:
             sch.copy().bind(loop, "blockIdx.x")
-
-
-def _digits(number: PrimExpr, loops: list[For]) -> dict[Var, PrimExpr]:
-    digits, rest = {}, number
-    for k, loop in enumerate(loops, 1):
-        weight = op.maximum(math.prod((x.extent for x in loops[k:]), start=tir.const(1)), 1)
-        digits[loop.loop_var] = (loop.min + rest // weight).astype(loop.loop_var.dtype)
-        rest = number % weight
-    return digits
