@@ -1,6 +1,6 @@
 """Checks models against PyTorch by both routes, `torch.export` and ONNX.
 
-    python benchmarks/zoo.py [NAME ...] [--route export|onnx] [--tiny] [--speed]
+    python benchmarks/zoo.py [NAME ...] [--route export|onnx] [--target T] [--tiny] [--speed]
 
 Each model is compiled once, with its batch and its sequence length symbolic, and run at several
 shapes. The figure is the largest error over the largest magnitude of PyTorch's output.
@@ -258,11 +258,11 @@ class Trial:
     seconds: float
 
     @classmethod
-    def of(cls, animal: Animal, network: FirstOutput, route: str) -> Trial:
+    def of(cls, animal: Animal, network: FirstOutput, route: str, target: str = "cpu") -> Trial:
         feed = animal.inputs(network.network.config, *TRACED_AT)
         with tempfile.TemporaryDirectory() as folder:
             source, start = ROUTES[route](network, feed, Path(folder)), time.process_time()
-            model = treadle.compile(source, cache=False)
+            model = treadle.compile(source, target=target, cache=False)
         return cls(animal, network, model, time.process_time() - start)
 
     def inputs(self, batch: int, length: int) -> list[torch.Tensor]:
@@ -291,6 +291,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(ZOO)}")
     parser.add_argument("--route", choices=ROUTES, help="only this one")
+    parser.add_argument("--target", default="cpu")
     parser.add_argument("--tiny", action="store_true", help="small versions with random weights")
     parser.add_argument("--speed", action="store_true", help="time the last shape too")
     arguments = parser.parse_args()
@@ -302,7 +303,7 @@ def main() -> int:
     for name in arguments.names or ZOO:
         network, runners = ZOO[name].network(arguments.tiny), {}
         for route in [arguments.route] if arguments.route else ROUTES:
-            trial = Trial.of(ZOO[name], network, route)
+            trial = Trial.of(ZOO[name], network, route, arguments.target)
             error, runners[route] = max(trial.errors()), trial.model
             is_right &= error <= TOLERANCE
             verdict = "ok" if error <= TOLERANCE else "WRONG"

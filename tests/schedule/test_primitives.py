@@ -322,3 +322,16 @@ def test_an_integer_dot_product_is_exact(n, k):
     programs.checking(sch.mod["main"])(a, b, got)
     np.testing.assert_array_equal(got, a.astype("int64") @ b.T)
     assert isinstance(sch.get(sch.get_block("C_update_o")).body, tir.For)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(28, 28, 192), (100, 56, 16, 56), (14, 3, 24, 96), (32, 32, 32, "d"), ("n", 16, "d", 16)],
+)
+def test_fused_loops_split_into_threads_whatever_their_common_factors(shape):
+    a = te.placeholder([te.size_var(n) if isinstance(n, str) else n for n in shape])
+    sch = Schedule(te.create_prim_func([a, te.compute(a.shape, lambda *i: a[i] + 1, "B")]))
+    blocks, threads = sch.split(sch.fuse(*sch.get_loops("B")), [None, 256])
+    sch.bind(blocks, "blockIdx.x")
+    sch.bind(threads, "threadIdx.x")
+    assert sch.mod.script().count("T.thread_binding") == 2

@@ -150,10 +150,21 @@ class AffineMap:
         if not (scale.value or self._inside.nonnegative(scale - 1)):
             return []
         self._known[atom] = value = _divided(value, scale)[0]
-        if atom.kind is not FloorMod:
-            return []
-        dividend, divisor = atom.args
-        return [(dividend - divisor * self._inside.divide(dividend, divisor)[0], value)]
+        if atom.kind is FloorMod:
+            return [(self._less_quotient(atom), value)]
+        return [(x, value) for x in self._respelled(atom)] if atom.kind is FloorDiv else []
+
+    def _less_quotient(self, remainder: Atom) -> Poly:
+        dividend, divisor = remainder.args
+        return dividend - divisor * self._inside.divide(dividend, divisor)[0]
+
+    def _respelled(self, quotient: Atom) -> Iterator[Poly]:
+        """A middle digit `x % (m * d) // d` is also `x // d - m * (x // (m * d))`."""
+        dividend, divisor = quotient.args
+        for inner in dividend.atoms:
+            if inner.kind is FloorMod:
+                scale, rest = dividend.split(inner)
+                yield self._inside.divide(scale * self._less_quotient(inner) + rest, divisor)[0]
 
     def _split(self, poly: Poly, value: Poly, scales: list[Poly]) -> list[_Equation]:
         """Take a sum apart into high and low digits."""

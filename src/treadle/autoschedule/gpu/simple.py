@@ -42,7 +42,7 @@ def DefaultGPUSchedule() -> Pass:
         if isinstance(func.body, tir.BlockRealize):
             root, sch = func.body.block, Schedule(func)
             nests = [_bound(sch, x, target.max_num_threads) for x in tir.statements(root.body)]
-            body = func.body.replace(block=root.replace(body=tir.sequence(nests)))
+            body: Stmt = func.body.replace(block=root.replace(body=tir.sequence(nests)))
         else:
             body = launched(func.body)
         return func.with_body(body).with_attr(IS_SCHEDULED, True)
