@@ -14,6 +14,7 @@ from treadle.ir.names import NameSupply
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequential
 from treadle.passes.narrowing import NarrowToUses
 from treadle.passes.python_calls import KeepPythonCalls
+from treadle.passes.splitting import SplitProducts
 from treadle.passes.symbols import ExposeEntryPoints
 from treadle.runtime.device import GPUS
 from treadle.target import Cpu, Gpu, Target
@@ -51,7 +52,8 @@ def _graph_passes(target: Target) -> list[Pass]:
     if _can_be_built(target):
         gpu = Gpu.of(target)
         choose = _choose_for_gpu(gpu) if gpu else autoschedule.ChooseAlgorithms(Cpu.of(target))
-        choices = [autoschedule.ChannelsLast(), choose]
+        splits = [] if gpu else [SplitProducts()]  # a GPU is better filled by the whole
+        choices = [*splits, autoschedule.ChannelsLast(), choose]
     return [
         *simplifying_passes(),
         *choices,

@@ -15,7 +15,14 @@ from treadle import tir
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import mutable_values
-from treadle.passes.peephole import dtype_of, extents, is_open_to_rules, name_of, same_extents
+from treadle.passes.peephole import (
+    dtype_of,
+    extents,
+    is_open_to_rules,
+    name_of,
+    same_extents,
+    sole_number,
+)
 from treadle.relax import op
 from treadle.relax.conversion import const
 from treadle.relax.expr import (
@@ -26,7 +33,6 @@ from treadle.relax.expr import (
     Expr,
     Function,
     ShapeExpr,
-    Tuple,
     Var,
     VarBinding,
 )
@@ -67,7 +73,7 @@ class _Cut:
                 if operator["mode"] == "fast":
                     cut = cls(operator["axis"] or 0, begin, begin + 1 or _END)
             case "strided_slice", [_, *bounds] if not operator["assume_inbound"]:
-                axes, begin_at, end_at, *steps = map(_number, bounds)
+                axes, begin_at, end_at, *steps = map(sole_number, bounds)
                 if not (axes is None or begin_at is None or end_at is None) and set(steps) <= {1}:
                     cut = cls(axes, begin_at, end_at)
         if cut is None:
@@ -83,13 +89,6 @@ class _Cut:
 
     def of(self, tensor: Expr) -> Call:
         return op.strided_slice(tensor, [self.axis], [self.begin], [self.end])
-
-
-def _number(bounds: Expr) -> int | None:
-    """What a tuple of one constant holds."""
-    fields = bounds.fields if isinstance(bounds, Tuple) else []
-    value = getattr(fields[0], "value", None) if len(fields) == 1 else None
-    return value.value if isinstance(value, tir.IntImm) else None
 
 
 def _operand_cuts(call: Call, cut: _Cut) -> Sequence[_Cut | None] | None:

@@ -31,6 +31,7 @@ from treadle.relax.expr import (
     Function,
     Id,
     MatchCast,
+    Tuple,
     TupleGetItem,
     Var,
 )
@@ -100,6 +101,13 @@ def scalar(expr: Expr) -> float | None:
     if isinstance(expr, Constant) and expr.data.array.size == 1:
         return float(expr.data.array.item())
     return None
+
+
+def sole_number(bounds: Expr) -> int | None:
+    """What a tuple of one constant holds."""
+    fields = bounds.fields if isinstance(bounds, Tuple) else []
+    value = getattr(fields[0], "value", None) if len(fields) == 1 else None
+    return value.value if isinstance(value, tir.IntImm) else None
 
 
 class Graph(Mutator):
