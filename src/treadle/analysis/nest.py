@@ -18,6 +18,7 @@ from treadle.ir.traversal import find
 from treadle.tir import Buffer, BufferRegion, IterVar, PrimExpr, Range, Stmt, Var
 from treadle.tir.stmt import is_no_op
 
+_SITES = (tir.For, tir.BlockRealize)
 _DECLARATIONS = (tir.DeclBuffer, tir.AllocateConst, tir.Allocate, tir.AssertStmt, tir.AttrStmt)
 
 
@@ -208,7 +209,7 @@ class Nest:
         stack: list[tuple[Node, Site | None]] = [(func.body, None)]
         while stack:
             stmt, parent = stack.pop()
-            if isinstance(stmt, tir.For | tir.BlockRealize):
+            if isinstance(stmt, _SITES):
                 site = self._add(stmt, parent)
                 stack += [(part, site) for part in reversed(_bodies(site))]
             elif isinstance(stmt, Stmt):

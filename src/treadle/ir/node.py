@@ -275,43 +275,45 @@ def _derive(cls: type[Node]) -> dict[str, Any]:
     scope: dict[str, Any] = {"_nodes_in": _nodes_in, "_map_nodes": _map_nodes, "_KEPT": object()}
     scope |= {"_map_items": _map_items, "_isinstance": isinstance, "_new": partial(_new, cls)}
     scope["_set_span"] = vars(Node)["span"].__set__
-    parameters, body, children, mapped = [], [], [], {}
+    parameters, children, mapped, facts, stored = [], [], {}, [], {}
     for spec in cls.node_fields:
         name = spec.name
         scope[f"_set_{name}"] = inspect.getattr_static(cls, name).__set__
         scope[f"_default_{name}"] = None if spec.required else spec.default
         if not spec.init:
-            body.append(f"_set_{name}(self, _default_{name})")
+            facts.append(f"    _set_{name}(self, _default_{name})")
             continue
         declared = field_type(spec)
         scope[f"_type_{name}"], scope[f"_to_{name}"] = declared, _converter(cls, spec, declared)
         parameters.append(name if spec.required else f"{name}=_default_{name}")
         plain = get_args(declared)[0] if get_args(declared)[1:] == (NoneType,) else declared
         shortcut = f"{name} if _isinstance({name}, _type_{name}) else "
-        body.append(f"_set_{name}(self, {shortcut * _is_class(plain)}_to_{name}({name}))")
+        stored[name] = f"{shortcut * _is_class(plain)}_to_{name}({name})"
         if (traversals := _traversals(declared, f"self.{name}")) is not None:
             children.append(traversals[0])
             mapped[name] = traversals[1]
-    body.append("_set_span(self, span)")
-    if cls._finish is not Node._finish:
-        body.append("self._finish()")
-    arguments = *cls.argument_names, "span"
-    kept = (f"self.{name} if {name} is _KEPT else {name}" for name in arguments)
-    rebuilt = (name if name in mapped else f"self.{name}" for name in arguments)
+    stored["span"] = "span"
+    finish = facts + ["    self._finish()"] * (cls._finish is not Node._finish)
     compared = (f"({f.name!r}, self.{f.name}, {f.binds})" for f in cls.node_fields if f.compare)
     lines = [
         f"def __init__({', '.join(['self', *parameters, 'span=None'])}):",
-        *(f"    {line}" for line in body),
+        *(f"    _set_{name}(self, {value})" for name, value in stored.items()),
+        *finish,
+        f"def _replaced(_old, *, {', '.join(f'{name}=_KEPT' for name in stored)}):",
+        "    self = _new()",
+        *(
+            f"    _set_{name}(self, _old.{name} if {name} is _KEPT or {name} is _old.{name} "
+            f"else {value})"
+            for name, value in stored.items()
+        ),
+        *finish,
+        "    return self",
         f"def _compared(self): return [{', '.join(compared)}]",
-        f"def _replaced(self, *, {', '.join(f'{name}=_KEPT' for name in arguments)}):",
-        f"    __init__(_built := _new(), {', '.join(kept)})",
-        "    return _built",
         f"def children(self): return [{', '.join(children)}]",
         "def map_children(self, _change):",
         *(f"    {name} = {value}" for name, value in mapped.items()),
         f"    if {' and '.join(f'{name} is self.{name}' for name in mapped) or True}: return self",
-        f"    __init__(_built := _new(), {', '.join(rebuilt)})",
-        "    return _built",
+        f"    return _replaced(self, {', '.join(f'{name}={name}' for name in mapped)})",
     ]
     exec("\n".join(lines), scope)
     scope["__init__"].__qualname__ = cls.__name__

@@ -85,9 +85,10 @@ def rewrite(root: Node, after: _Change | None = None, *, before: _Change | None 
         done[key] = new
         return new
 
-    result = visit(root)
-    done.clear()  # `visit` refers to itself, so only the collector would free this
-    return result
+    try:
+        return visit(root)
+    finally:
+        del visit  # it refers to itself, so only the collector would free it, and `done`
 
 
 def _rewrite_deep(

@@ -18,6 +18,7 @@ from treadle.tir.builtin import ANY_LANE
 from treadle.tir.stmt import is_no_op
 
 _MAX_LANES = 1024
+_LINEAR = tir.Add, tir.Sub, tir.Mul, tir.Cast
 
 
 class _NoVectorFormError(Exception):
@@ -166,7 +167,7 @@ class _Vectorizer:
             # `lane < count`, in the narrow integers that a mask is best made from
             count = op.maximum(op.minimum(self._facts.expr(line[0]), self._lanes), 0)
             return tir.LT(self._ramp(tir.const(0), 1), self._wide(count.astype(INT32)))
-        if isinstance(node, tir.Add | tir.Sub | tir.Mul | tir.Cast) and (line := self._line(node)):
+        if isinstance(node, _LINEAR) and (line := self._line(node)):
             if line[1].value is None and reads_state(node):
                 return None
             # The base is the index as written, whose order of terms suits hoisting.

@@ -97,9 +97,9 @@ class Version:
         """
         known = defaultdict(list)
         for identity, site in reversed(self.sites.items()):
-            known[_mark(heirs.get(site) or _node(site))].append(identity)
+            known[_mark(heirs.get(site) or site.stmt)].append(identity)
         nest = Nest(func, self.nest.facts)
-        waiting = (known[_mark(_node(site))] for site in nest.sites)
+        waiting = (known[_mark(site.stmt)] for site in nest.sites)
         identities = [found.pop() if found else Identity(self.name, None) for found in waiting]
         version = Version(self.name, nest, identities, self.first)
         limited = (identities[s.order] for s in nest.blocks if s.block in partial)
@@ -107,12 +107,9 @@ class Version:
         return version
 
 
-def _node(site: Site) -> tir.For | tir.Block:
-    assert isinstance(site, LoopSite | BlockSite)
-    return site.stmt if isinstance(site, LoopSite) else site.block
-
-
-def _mark(node: tir.For | tir.Block) -> Hashable:
-    if isinstance(node, tir.For):
-        return node.loop_var
-    return frozenset(axis.var for axis in node.iter_vars) or node.name_hint
+def _mark(stmt: tir.Stmt) -> Hashable:
+    if isinstance(stmt, tir.For):
+        return stmt.loop_var
+    block = stmt.block if isinstance(stmt, tir.BlockRealize) else stmt
+    assert isinstance(block, tir.Block)
+    return frozenset([axis.var for axis in block.iter_vars]) or block.name_hint

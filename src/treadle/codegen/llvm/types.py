@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from treadle.dtype import DataType
+from treadle.dtype import INT64, DataType
 from treadle.errors import UnsupportedError
 
 _FLOATS = {"float16": "float", "bfloat16": "float", "float32": "float", "float64": "double"}
@@ -59,6 +59,8 @@ def mangled(llvm_type: str) -> str:
 
 def constant(value: float, dtype: DataType) -> str | int:
     """A literal, in every lane. A scalar integer stays a number, so that it can be folded."""
+    if dtype is INT64 and type(value) is int and value.bit_length() < 64:
+        return value
     if dtype.lanes != 1:
         return f"splat ({register_type(dtype.scalar)} {constant(value, dtype.scalar)})"
     if dtype.is_float:
