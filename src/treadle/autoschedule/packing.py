@@ -25,6 +25,7 @@ class PackPanels(Operator):
     batch: int = 0
 
     fusion = OpPatternKind.INJECTIVE
+    ignores_extents = True
 
     def _shape(self, shape: Shape) -> list[tir.PrimExpr]:
         *rest, columns = (shape[axis] for axis in self.axes)

@@ -78,7 +78,7 @@ def rewrite(root: Node, after: _Change | None = None, *, before: _Change | None 
             return _rewrite_deep(old, after, before, done)
         if before is None or (new := before(old)) is None:
             room -= 1
-            new = old if old.is_atom else old.map_children(visit)
+            new = old if old.is_atom else old.map_children(visit)  # noqa: F821
             room += 1
             if after is not None and (replacement := after(new)) is not None:
                 new = replacement

@@ -12,7 +12,6 @@ from itertools import chain
 
 from treadle import tir
 from treadle.errors import UnsupportedError
-from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import may_write, mutable_values
@@ -20,6 +19,7 @@ from treadle.passes.dead_code import keep_reachable
 from treadle.passes.evaluate import evaluate
 from treadle.passes.kernel_calls import KernelCall
 from treadle.passes.legalize_ops import LegalizeOps, uses_own_lowering
+from treadle.passes.shared_kernels import SharedKernels
 from treadle.relax.expr import (
     Binding,
     Call,
@@ -228,26 +228,26 @@ def _tensors(value: Expr) -> list[Expr]:
 def _program(
     deferred: dict[Var, Expr], shares: Mapping[str, Sequence[Var]], mod: IRModule
 ) -> IRModule:
-    """A module with a function for each share."""
+    """A module with a function for each share, which returns its tensors as one flat tuple."""
     kernels = {v: f for v, f in mod.functions.items() if isinstance(f, tir.PrimFunc)}
     copier = Mutator(IRModule(kernels))
-    entries = [_add_function(copier, name, deferred, share) for name, share in shares.items()]
-    return LegalizeOps(keep_views=True)(keep_reachable(copier.builder.finalize(), entries))
+    builder, shared, entries = copier.builder, SharedKernels(copier.builder), []
+    for name, wanted in shares.items():
+        with builder.function(name, []):
+            with builder.dataflow():
+                for var in _needed(deferred, wanted):
+                    value = shared.lowered(copier.visit_expr(deferred[var]))
+                    copier.remap[var] = builder.emit(value)
+                tensors = [leaf for var in wanted for leaf in _tensors(copier.remap[var])]
+                result = builder.emit_output(Tuple(tensors))
+            entries.append(builder.emit_func_output(result))
+    return LegalizeOps(keep_views=True)(keep_reachable(builder.finalize(), entries))
 
 
-def _add_function(
-    copier: Mutator, name: str, deferred: dict[Var, Expr], wanted: Sequence[Var]
-) -> GlobalVar:
-    """It returns the tensors in `wanted`, as one flat tuple."""
-    needed, builder = set(wanted), copier.builder
+def _needed(deferred: dict[Var, Expr], wanted: Sequence[Var]) -> list[Var]:
+    """Some values, and those that they are made from, in the order of their bindings."""
+    needed = set(wanted)
     for var, value in reversed(deferred.items()):
         if var in needed:
             needed.update(uses(value))
-    with builder.function(name, []):
-        with builder.dataflow():
-            for var, value in deferred.items():
-                if var in needed:
-                    copier.remap[var] = builder.emit(copier.visit_expr(value))
-            tensors = [leaf for var in wanted for leaf in _tensors(copier.remap[var])]
-            result = builder.emit_output(Tuple(tensors))
-        return builder.emit_func_output(result)
+    return [var for var in deferred if var in needed]

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.codegen.llvm import toolchain
 from treadle.codegen.llvm.builder import Unit
-from treadle.codegen.llvm.workers import WorkerDiedError, crew, crew_size, worker
+from treadle.codegen.llvm.workers import WorkerDiedError, crew, crew_size, standing_crew, worker
 from treadle.errors import BadValueError, InternalError, UnsupportedError
 from treadle.ir.transform import PassContext
 from treadle.runtime.native import uninterrupted
@@ -38,6 +38,9 @@ def compile_all(units: Iterable[Unit], cpu: Cpu, count: int = 0) -> Iterator[byt
 
     `count`, if it is known, says how many units will come, so that the first can show that.
     """
+    if count > 1 and standing_crew():
+        yield from _in_workers(units, cpu)
+        return
     waiting, lines = iter(units), 0
     for seen, unit in enumerate(waiting, 1):
         lines += _LINES_FOR_A_UNIT + unit.text.count("\n")

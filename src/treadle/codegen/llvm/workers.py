@@ -87,12 +87,17 @@ def crew_size() -> int:
     return min(cores, _MOST_WORKERS) if cores > 1 else 0
 
 
+def standing_crew() -> Crew | None:
+    """That of an enclosing `with`. A forked process must leave its parent's alone."""
+    found = _current.get()
+    return found if found is not None and found.size and found.owner == os.getpid() else None
+
+
 @contextmanager
 def crew() -> Iterator[Crew]:
-    """That of an enclosing `with`, or else a new one, whose workers start in the background."""
-    outer = _current.get()
-    if outer is not None and outer.size and outer.owner == os.getpid():  # a fork needs its own
-        yield outer
+    """The standing one, or else a new one, whose workers start in the background."""
+    if (standing := standing_crew()) is not None:
+        yield standing
         return
     with ExitStack() as stack:
         started = Crew([stack.enter_context(worker()) for _ in range(crew_size())])

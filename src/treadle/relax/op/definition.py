@@ -77,6 +77,8 @@ class Operator(Attrs):
     """Whether the result has the bytes of the first operand, in order, so can share its storage."""
     is_commutative: ClassVar[bool] = False
     """Whether its two operands may change places. Patterns match it in either order."""
+    ignores_extents: ClassVar[bool] = False
+    """Whether it takes one tensor, and its lowering for symbolic extents is right for all."""
     allocates: ClassVar[bool] = False
     """Whether the result is uninitialised storage, so that equal calls cannot share it."""
     kernel_name: ClassVar[str] = ""

@@ -160,6 +160,7 @@ class PermuteDims(Operator):
     axes: Sequence[int] | None = None
 
     fusion = OpPatternKind.INJECTIVE
+    ignores_extents = True
     kernel_name = "transpose"
     precision = Precision.FOLLOW
 
