@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 
 import pytest
@@ -60,3 +61,27 @@ def test_a_forked_process_leaves_its_parents_crew_alone(monkeypatch):
         monkeypatch.setattr(os, "getpid", lambda: parents.owner + 1)
         with crew() as own:
             assert own is not parents
+
+
+def test_a_thread_compiles_after_the_main_one_has_returned():
+    program = """if True:
+        import numpy, threading
+
+        def serve():
+            threading.main_thread().join()
+            import treadle
+            from treadle import relax
+
+            x = relax.Var("x", relax.TensorStructInfo([2], "float32"))
+            builder = relax.BlockBuilder()
+            with builder.function("main", [x]):
+                y = x
+                for _ in range(100):
+                    y = builder.emit(relax.op.add(y, x))
+                builder.emit_func_output(relax.op.negative(y))
+            print(treadle.compile(builder.get(), cache=False)(numpy.float32([1, 2])))
+
+        threading.Thread(target=serve).start()
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[-101. -202.]\n", "")

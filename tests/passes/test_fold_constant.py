@@ -42,6 +42,22 @@ def test_threads_share_out_the_values(graph, weights, monkeypatch):
     assert graph(body, [4]).rewritten(FoldConstant()) == ["add"] * 5
 
 
+def test_permutations_of_every_size_share_a_kernel(graph, weights, monkeypatch):
+    kernels, evaluate = [], fold_constant.evaluate
+
+    def record(mod, names):
+        kernels.extend(mod.global_var_map.keys() - names)
+        return evaluate(mod, names)
+
+    def body(x):
+        shapes = (2, 3, 4), (1, 5, 1), (3, 0, 2), (4, 4, 4)
+        return [x + op.permute_dims(weights(*shape), [2, 0, 1]) for shape in shapes]
+
+    monkeypatch.setattr(fold_constant, "evaluate", record)
+    assert graph(body, [1]).rewritten(FoldConstant()) == ["add"] * 4
+    assert set(kernels) == {"permute_dims"}
+
+
 def test_views_need_no_kernel_and_no_copy(graph, weights, evaluations):
     weight = weights(2, 3)
     built = graph(lambda x: x + op.expand_dims(op.flatten(weight), 0), [1, 6])

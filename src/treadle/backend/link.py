@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+
+from numpy.typing import NDArray
 
 from treadle.backend.assembly import Assembly, Caller, KernelCall
 from treadle.backend.device_code import DeviceSources
 from treadle.backend.entries import add_kernel_entry
 from treadle.backend.functions import add_function
 from treadle.backend.weights import gathered
+from treadle.codegen.background import Background
 from treadle.codegen.llvm import compile_all, compile_ir, emit_module, pool_object, renderer
 from treadle.codegen.llvm.builder import Unit
 from treadle.ir.module import IRModule
@@ -30,13 +33,14 @@ def link(
     caller: Caller = KernelCall.statement,
     gpu: Gpu | None = None,
     schedule: Callable[[IRModule], IRModule] = lambda mod: mod,
+    lay_out: Callable[[Sequence[NDArray[Any]]], Sequence[NDArray[Any]]] = gathered,
 ) -> Executable:
     """Build an executable. `report(done, total)` is called as the kernels are compiled.
 
     Every Relax function can be called, and each kernel that has a `global_symbol` or is in a module
     of kernels alone. With `gpu`, that is where the kernels run unless they name another device.
     `schedule` gets each kernel just before it is lowered, while LLVM works on the earlier ones, and
-    must keep its signature.
+    must keep its signature. Meanwhile, `lay_out` gives the weights their places in memory.
     """
     assembly = Assembly(mod, caller, gpu)
     kernels, drivers = assembly.kernels, assembly.drivers
@@ -49,7 +53,6 @@ def link(
             add_function(name, func, assembly)
         else:
             add_kernel_entry(name, var.name_hint, assembly)
-    objects = [compile_ir(emit_module(drivers, cpu), cpu, level=0)]
     texts: list[Unit] = []
     places, sources = assembly.places, DeviceSources()
 
@@ -62,7 +65,11 @@ def link(
         texts.append(emit_module({name: lowered[name]}, cpu))
         return texts[-1]
 
-    objects += compile_all(map(emitted, kernels), cpu, len(kernels))
+    with Background(1) as background:
+        laid_out = background.submit(lay_out, assembly.constants)
+        objects = [compile_ir(emit_module(drivers, cpu), cpu, level=0)]
+        objects += compile_all(map(emitted, kernels), cpu, len(kernels))
+        weights = laid_out.result()
     return Executable(
         cpu.triple,
         sorted(cpu.features),
@@ -70,7 +77,7 @@ def link(
         pool_object(cpu.triple),
         assembly.stretches,
         assembly.routines,
-        gathered(assembly.constants),
+        weights,
         renderer(texts, cpu),
         sources.compiled(places.gpus.values()),
     )

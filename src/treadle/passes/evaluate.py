@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from treadle import tir
 from treadle.backend import link
+from treadle.codegen.background import Background
 from treadle.ir.module import IRModule
 from treadle.lowering.statements import rewrite_statements
 from treadle.runtime.tensor import Tensor
@@ -20,9 +20,9 @@ def evaluate(mod: IRModule, names: Sequence[str]) -> list[Tensor]:
 
     Each takes nothing and returns a tuple of tensors.
     """
-    executable = link(mod, Cpu.of(Target("cpu")), schedule=_unroll_short_sums)
+    executable = link(mod, Cpu.of(Target("cpu")), schedule=_unroll_short_sums, lay_out=list)
     first, *others = map(executable.function, names)
-    with ThreadPoolExecutor() as threads:
+    with Background(len(others)) as threads:
         running = [threads.submit(function, []) for function in others]
         results = [first([]), *(future.result() for future in running)]
     return [Tensor(array) for arrays in results for array in arrays]

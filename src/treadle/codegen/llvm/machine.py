@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any
 
+from treadle.codegen.background import Background
 from treadle.codegen.llvm import toolchain
 from treadle.codegen.llvm.builder import Unit
 from treadle.codegen.llvm.workers import WorkerDiedError, crew, crew_size, standing_crew, worker
@@ -59,12 +59,9 @@ def _in_workers(units: Iterable[Unit], cpu: Cpu) -> list[bytes]:
         except WorkerDiedError:
             return compile_ir(unit, cpu, level)  # which says what is wrong with the unit
 
-    with crew() as workers:
-        threads = ThreadPoolExecutor(workers.size)
-        try:
-            return list(threads.map(compile_one, units))
-        finally:
-            threads.shutdown(cancel_futures=True)
+    with crew() as workers, Background(workers.size) as threads:
+        objects = [threads.submit(compile_one, unit) for unit in units]
+        return [future.result() for future in objects]
 
 
 def renderer(units: Sequence[Unit], cpu: Cpu) -> Callable[[str], bytes]:
