@@ -4,6 +4,9 @@
 
 A model's product has constant weights, which are packed when it is compiled. A plain one is written
 in TVMScript or Relax with no schedule, and gets both of its operands in each call.
+
+A product inside a model is not called from Python, so its share of the peak is also given without
+the time of a call, which is that of a product of one element.
 """
 
 from __future__ import annotations
@@ -73,15 +76,22 @@ def checked(make: Callable[..., Callable], shape: Shape, target: str) -> Callabl
 
 
 def against_the_peak(args: argparse.Namespace) -> None:
-    with Process() as process, Peak(args.threads) as peak:
+    packed = partial(in_relax, is_constant=True)
+    with Process() as process, Process() as empty, Peak(args.threads) as peak:
+        empty.hold(checked, packed, (1, 1, 1), args.target)
         for model, shapes in MODEL_SHAPES.items():
             print(model)
             for shape in shapes:
-                process.hold(checked, partial(in_relax, is_constant=True), shape, args.target)
-                found = in_turns({"seconds": process.burst, "peak": peak.rate}, args.rounds)
+                process.hold(checked, packed, shape, args.target)
+                bursts = {"seconds": process.burst, "call": empty.burst, "peak": peak.rate}
+                found = in_turns(bursts, args.rounds)
                 rates = 2 * np.prod(shape) / np.array(found["seconds"])
-                share = Ratio.of(rates, found["peak"])
-                print(f"  {shape!s:<20}{np.median(rates) / 1e9:5.0f} GFLOP/s   {share} the peak")
+                net = 2 * np.prod(shape) / np.subtract(found["seconds"], found["call"])
+                print(
+                    f"  {shape!s:<20}{np.median(rates) / 1e9:5.0f} GFLOP/s"
+                    f"   {Ratio.of(rates, found['peak'])} the peak;"
+                    f" {Ratio.of(net, found['peak']).median:.2f}× without the call"
+                )
 
 
 def against_numpy(args: argparse.Namespace) -> None:
