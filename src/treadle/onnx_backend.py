@@ -16,6 +16,7 @@ from onnx.backend import base
 from treadle.errors import BadTypeError, Error, UnsupportedError
 from treadle.frontend.onnx import from_onnx
 from treadle.integrations.onnx_session import InferenceSession
+from treadle.runtime.device import Device
 
 __all__ = [
     "Backend",
@@ -53,7 +54,10 @@ def _by_name(names: Sequence[str], inputs: Any) -> dict[str, Any]:
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] == "CPU"
+        """The CPU, or a GPU that is at hand, as in "CUDA" or "CUDA:1"."""
+        kind, _, number = device.partition(":")
+        is_gpu = kind == "CUDA" and (number.isdecimal() or not number)
+        return kind == "CPU" or (is_gpu and Device("cuda", int(number or 0)).exist)
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
@@ -68,9 +72,16 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """Of the options, `dims` and `cache` are those of `treadle.compile`."""
         if not cls.supports_device(device):
-            raise UnsupportedError(f"the device must be 'CPU', not {device!r}")
+            raise UnsupportedError(
+                f"the device must be 'CPU', or 'CUDA' with a GPU, not {device!r}"
+            )
         options = {name: kwargs[name] for name in ("dims", "cache") if name in kwargs}
-        return BackendRep(InferenceSession(model, **options))
+        kind, _, number = device.partition(":")
+        provider = (
+            f"{kind}ExecutionProvider",
+            {"device_id": int(number or 0)} if kind == "CUDA" else {},
+        )
+        return BackendRep(InferenceSession(model, providers=[provider], **options))
 
     @classmethod
     def run_node(

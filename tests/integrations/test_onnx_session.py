@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 
 import treadle
+from treadle.runtime.device import Device
 
 MODEL = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
     main (float[batch, ?, 2] x) => (float[batch, ?, 2] y, int64[3] shape) {
@@ -58,7 +59,7 @@ def test_the_back_end():
     backend = treadle.onnx_backend
     assert issubclass(backend.Backend, onnx.backend.base.Backend)
     assert backend.is_compatible(MODEL)
-    assert not backend.supports_device("CUDA")
+    assert backend.supports_device("CUDA") == Device("cuda").exist
     prepared = backend.prepare(MODEL, cache=False)
     for inputs in X, [X], {"x": X}:
         outputs = prepared.run(inputs)
