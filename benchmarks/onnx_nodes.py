@@ -19,7 +19,7 @@ import textwrap
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
@@ -67,13 +67,21 @@ def _array(value: object) -> np.ndarray:
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
-def outcome(case: TestCase) -> Outcome:
+def _runner(model: onnx.ModelProto, target: str) -> Callable[[dict], Sequence]:
+    """The CPU is tested through ONNX's own interface, which has no name for OpenCL."""
+    if target == "cpu":
+        return onnx_backend.prepare(model, cache=False).run
+    compiled = treadle.compile(model, target=target, cache=False)
+    return lambda feed: list(compiled.run(feed).values())
+
+
+def outcome(case: TestCase, target: str = "cpu") -> Outcome:
     try:
-        model = onnx_backend.prepare(case.model, cache=False)
+        run = _runner(case.model, target)
         for inputs, outputs in case.data_sets:
             names = (info.name for info in case.model.graph.input)
             feed = dict(zip(names, map(_array, inputs), strict=False))
-            actual, expected = model.run(feed), list(map(_array, outputs))
+            actual, expected = run(feed), list(map(_array, outputs))
             try:
                 Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
             except AssertionError as error:
@@ -106,14 +114,14 @@ def _differs_by_rounding(actual: np.ndarray, expected: np.ndarray) -> bool:
     return np.allclose(actual, expected, rtol=0, atol=bound, equal_nan=True)
 
 
-def outcomes(cases: Sequence[TestCase]) -> Iterator[Outcome]:
+def outcomes(cases: Sequence[TestCase], target: str = "cpu") -> Iterator[Outcome]:
     """The tests run in another process, which is replaced if one of them brings it down."""
     waiting = iter(cases)
     while True:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
             try:
                 for case in waiting:
-                    yield worker.submit(outcome, case).result()
+                    yield worker.submit(outcome, case, target).result()
                 return
             except BrokenProcessPool:
                 yield "crash", "the process died"
@@ -145,11 +153,12 @@ def table(cases: Sequence[TestCase], verdicts: Sequence[str]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression")
+    parser.add_argument("--target", default="cpu")
     parser.add_argument("--docs", type=Path, help="a page whose table is to be rewritten")
     parser.add_argument("--verbose", action="store_true", help="list the tests that pass, too")
     options = parser.parse_args()
     cases, verdicts, last = selected(options.pattern), [], time.perf_counter()
-    for case, (verdict, detail) in zip(cases, outcomes(cases), strict=True):
+    for case, (verdict, detail) in zip(cases, outcomes(cases, options.target), strict=True):
         verdicts.append(verdict)
         seconds, last = time.perf_counter() - last, time.perf_counter()
         if verdict != "pass" or options.verbose:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from treadle import tir
 from treadle.autoschedule.stages import Stage, known
-from treadle.dtype import INT64
+from treadle.dtype import FLOAT32, INT64
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import find
 from treadle.tir import BufferLoad, PrimExpr, Var
@@ -56,6 +56,14 @@ class Factor:
     side: Axes
     runs_deep: bool
     """Whether neighbours in memory differ in depth, and not along the side."""
+
+    @property
+    def narrow(self) -> PrimExpr | None:
+        """The 16-bit float of which this is the float32, if it is one."""
+        match self.value:
+            case tir.Cast(value=x) if self.value.dtype is FLOAT32 and x.dtype.is_float:
+                return x if x.dtype.bits == 16 else None
+        return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,13 +17,14 @@ from treadle.errors import BadValueError
 from treadle.lowering.gpu.intrinsics import WARP_DEPTH, WarpTile
 from treadle.target import Gpu
 from treadle.target.gpu import WARP
-from treadle.tir import PrimExpr, builtin, op
+from treadle.tir import PrimExpr
 from treadle.tir.ir_builder import BufferVar
 
 _ENOUGH_BLOCKS = 128
 """About the number of processors of a large GPU."""
 _GUESSED_EXTENT = 256
-_BITS = DataType("uint16")
+BITS = DataType("uint16")
+"""What holds a 16-bit float until it is computed with."""
 
 _Results = tuple[PrimExpr, PrimExpr, Callable[[PrimExpr], PrimExpr]]
 """A row of the tile, the number of a vector in it, and the sum in each lane of that."""
@@ -65,10 +66,6 @@ class Multiplier(ABC):
         rows, columns, depth = self.tile
         return (rows + columns + 2 * self.gap) * (depth + self.gap) * self.dtype.itemsize
 
-    def held(self, value: PrimExpr) -> PrimExpr:
-        """A factor as the tiles hold it."""
-        return value
-
     @abstractmethod
     def operand(self, launch: Launch, length: int, runs_deep: bool, is_first: bool) -> SharedTile:
         """Allocate a tile, whose side has this length."""
@@ -90,13 +87,6 @@ class Multiplier(ABC):
         """Loop over a thread's sums, in vectors of so many lanes."""
 
 
-def _zeroed(launch: Launch, dtype: DataType, *shape: int) -> BufferVar:
-    sums = launch.registers("sums", dtype, *shape)
-    with launch.unrolled(*shape) as at:
-        sums[at] = tir.const(0, dtype)
-    return sums
-
-
 @dataclass(frozen=True)
 class _Threads(Multiplier):
     """A thread has squares of 4×4 sums, which lie apart so that a warp reads whole lines."""
@@ -110,7 +100,7 @@ class _Threads(Multiplier):
         return SharedTile(matrix, is_depth_last=False)
 
     def zeroed(self, launch: Launch) -> BufferVar:
-        return _zeroed(launch, self.dtype, self.squares * self.run, self.squares * self.run)
+        return launch.zeros("sums", self.dtype, self.squares * self.run, self.squares * self.run)
 
     def _corner(self, thread: PrimExpr, square: PrimExpr) -> list[PrimExpr]:
         """The first row of a thread's nth square down, and the first column of its nth across."""
@@ -148,18 +138,14 @@ class _TensorCores(Multiplier):
 
     run, gap = 2, 8
 
-    def held(self, value: PrimExpr) -> PrimExpr:
-        assert isinstance(value, tir.Cast)
-        return _bits(value.value)
-
     def operand(self, launch: Launch, length: int, runs_deep: bool, is_first: bool) -> SharedTile:
         is_depth_last, depth = is_first or runs_deep, self.tile.depth
         lines, line = (length, depth) if is_depth_last else (depth, length)
-        matrix = launch.matrix("ab"[not is_first], _BITS, lines, line, self.gap)
+        matrix = launch.matrix("ab"[not is_first], BITS, lines, line, self.gap)
         return SharedTile(matrix, is_depth_last)
 
     def zeroed(self, launch: Launch) -> BufferVar:
-        return _zeroed(launch, FLOAT32, self.tile.rows // 32, self.tile.columns // 16, 4)
+        return launch.zeros("sums", FLOAT32, self.tile.rows // 32, self.tile.columns // 16, 4)
 
     def _corner(self, thread: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
         warp = thread // WARP
@@ -183,14 +169,6 @@ class _TensorCores(Multiplier):
         with launch.unrolled(rows // 32, 2, columns // 16, self.run // lanes) as (i, half, j, k):
             row, column = WarpTile.position(thread % WARP, i, j, half)
             yield top + row, (left + column) // lanes + k, lambda n: sums[i, j, half * 2 + k + n]
-
-
-def _bits(value: PrimExpr) -> PrimExpr:
-    """A choice moves outward, so that what is loaded is never converted."""
-    match value:
-        case tir.Call(op=builtin.IF_THEN_ELSE, args=[condition, a, b]):
-            return op.if_then_else(condition, _bits(a), _bits(b))
-    return builtin.reinterpret(_BITS, value)
 
 
 def multiplier_for(product: Contraction, gpu: Gpu) -> Multiplier:
@@ -224,15 +202,15 @@ def _candidates(product: Contraction, gpu: Gpu, depth: int) -> Iterator[Multipli
         steps = (deepest >> halvings for halvings in range((deepest // least).bit_length()))
         return (Tile(rows, columns, step) for step in steps if step < 2 * depth or step == least)
 
-    values = product.a.value, product.b.value
-    narrow, *others = {x.value.dtype if isinstance(x, tir.Cast) else x.dtype for x in values}
-    is_half = not others and narrow in ("float16", "bfloat16") and values[0].dtype is FLOAT32
+    a, b = product.a.narrow, product.b.narrow
+    is_half = a is not None and b is not None and a.dtype is b.dtype
     if gpu.uses_tensor_cores and is_half and gpu.max_threads >= 4 * WARP:
+        assert a is not None
         for shape in (128, 128, 32), (128, 64, 64), (64, 64, 64), (32, 32, 128):
-            yield from (_TensorCores(narrow, x, 4 * WARP) for x in tiles(*shape, WARP_DEPTH))
+            yield from (_TensorCores(a.dtype, x, 4 * WARP) for x in tiles(*shape, WARP_DEPTH))
         return
     for side, squares, deepest in (128, 2, 16), (64, 1, 32), (32, 1, 32), (16, 1, 16):
         threads = (side // squares // _Threads.run) ** 2
         if side > 16 or gpu.max_threads < 64:
             for tile in tiles(side, side, deepest, _Threads.run):
-                yield _Threads(values[0].dtype, tile, threads, squares)
+                yield _Threads(product.a.value.dtype, tile, threads, squares)

@@ -11,15 +11,17 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from treadle import tir
+from treadle.arith.facts import reads_state
 from treadle.autoschedule.gpu.contraction import Axes, Contraction, Factor
-from treadle.autoschedule.gpu.multipliers import Multiplier, multiplier_for
+from treadle.autoschedule.gpu.multipliers import BITS, Multiplier, multiplier_for
 from treadle.autoschedule.gpu.writing import Launch
 from treadle.autoschedule.stages import Stage
+from treadle.dtype import FLOAT32, INT64
 from treadle.ir.node import Node
 from treadle.ir.traversal import rewrite
 from treadle.runtime.gpu.program import POINTER_ALIGNMENT
 from treadle.target import Gpu
-from treadle.tir import PrimExpr, Stmt, Var, op
+from treadle.tir import PrimExpr, Stmt, Var, builtin, op
 from treadle.tir.ir_builder import BufferVar, IRBuilder
 
 _Point = Mapping[Var, PrimExpr]
@@ -85,7 +87,10 @@ def _finish(product: Contraction, epilogue: Stage | None, at: _Point, total: Pri
 
 
 class _Operand:
-    """A factor's tile, which the threads fetch together, in vectors along its lines in memory."""
+    """A factor's tile, which the threads fetch together, in vectors along its lines in memory.
+
+    What is fetched stays untouched until it is published, or the thread would wait for it at once.
+    """
 
     def __init__(
         self,
@@ -99,17 +104,19 @@ class _Operand:
         is_first: bool,
     ) -> None:
         self._launch, self._unit, self._batch, self._first = launch, unit, batch, first
-        self._runs_deep, self._value = factor.runs_deep, unit.held(factor.value)
+        self._runs_deep, self._narrow = factor.runs_deep, factor.narrow
+        self._value = factor.value if factor.narrow is None else factor.narrow
+        self._dtype = factor.value.dtype if factor.narrow is None else BITS
         self._side, self._depth, step = factor.side, depth, unit.tile.depth
         self._lines, line = (length, step) if factor.runs_deep else (step, length)
-        most = min(POINTER_ALIGNMENT // self._value.dtype.itemsize, line)
+        most = min(POINTER_ALIGNMENT // self._dtype.itemsize, line)
         self._lanes = (depth if factor.runs_deep else factor.side).lanes(most)
         self._vectors = line // self._lanes
         self._turns = -(-self._lines * self._vectors // unit.threads)
         self.tile = unit.operand(launch, length, factor.runs_deep, is_first)
 
     def registers(self) -> BufferVar:
-        return self._launch.registers("fetched", self._value.dtype, self._turns, self._lanes)
+        return self._launch.registers("fetched", self._dtype, self._turns, self._lanes)
 
     def _place(self, thread: PrimExpr, turn: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
         """The line, and the vector within it."""
@@ -120,13 +127,18 @@ class _Operand:
         """What lies beyond the operand is zero."""
         ends = [(self._side, self._first), (self._depth, reached)]
         (outer, top), (inner, left) = ends if self._runs_deep else reversed(ends)
-        with self._launch.unrolled(self._turns) as [turn], self._launch.lanes(self._lanes) as lane:
+        launch, lane = self._launch, Var("lane", INT64)
+        with launch.unrolled(self._turns) as [turn]:
             line, vector = self._place(thread, turn)
             line, vector = top + line, left // self._lanes + vector
             at = {**self._batch, **outer.at(line), **inner.at(vector, self._lanes, lane)}
             is_inside = op.all(line < outer.count, vector * self._lanes < inner.count)
-            value = _evaluated(self._value, self._side.stage, at)
-            held[turn, lane] = op.if_then_else(is_inside, value, tir.const(0, value.dtype))
+            is_given, value = _unpadded(_evaluated(self._value, self._side.stage, at), lane)
+            value = value if self._narrow is None else builtin.reinterpret(BITS, value)
+            with launch.code.if_scope(op.all(is_inside, is_given)), launch.lanes(self._lanes) as k:
+                held[turn, k] = tir.substitute(value, {lane: k})
+            with launch.code.else_scope(), launch.lanes(self._lanes) as k:
+                held[turn, k] = tir.const(0, self._dtype)
 
     def publish(self, held: BufferVar, thread: PrimExpr) -> None:
         launch = self._launch
@@ -135,4 +147,16 @@ class _Operand:
             with launch.code.if_scope(line < self._lines), launch.lanes(self._lanes) as lane:
                 at = line, vector * self._lanes + lane
                 side, depth = at if self._runs_deep else at[::-1]
-                self.tile.store(side, depth, held[turn, lane])
+                value: PrimExpr = held[turn, lane]
+                if self._narrow is not None and self.tile.matrix.dtype is not BITS:
+                    value = builtin.reinterpret(self._narrow.dtype, value).astype(FLOAT32)
+                self.tile.store(side, depth, value)
+
+
+def _unpadded(value: PrimExpr, lane: Var) -> tuple[PrimExpr, PrimExpr]:
+    """A condition that all lanes share, without which a value is zero; and the value with it."""
+    match value:
+        case tir.Call(op=builtin.IF_THEN_ELSE, args=[test, inner, tir.FloatImm(value=0)]):
+            if lane not in set(tir.variables(test)) and not reads_state(test):
+                return test, inner
+    return tir.const(True), value

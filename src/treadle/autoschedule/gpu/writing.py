@@ -49,6 +49,12 @@ class Launch:
     def registers(self, name: str, dtype: DataType, *shape: int) -> BufferVar:
         return self.code.allocate(dtype, list(map(tir.index, shape)), name, LOCAL)
 
+    def zeros(self, name: str, dtype: DataType, *shape: int) -> BufferVar:
+        made = self.registers(name, dtype, *shape)
+        with self.unrolled(*shape) as at:
+            made[at] = tir.const(0, dtype)
+        return made
+
     def matrix(self, name: str, dtype: DataType, lines: int, length: int, gap: int) -> BufferVar:
         """In shared memory. A gap after each line puts a column's elements in different banks."""
         shape, strides = map(tir.index, (lines, length)), map(tir.index, (length + gap, 1))

@@ -10,7 +10,15 @@ from treadle.analysis.effects import written_pointers
 from treadle.codegen.gpu.dialects import DIALECTS, OPENCL
 from treadle.codegen.gpu.expressions import ExpressionPrinter
 from treadle.codegen.gpu.prelude import Prelude
-from treadle.codegen.gpu.values import Pointer, Value, anything, bare, fitting_type, memory_type
+from treadle.codegen.gpu.values import (
+    Pointer,
+    Value,
+    anything,
+    bare,
+    fitting_type,
+    is_packed,
+    memory_type,
+)
 from treadle.dtype import INT32, INT64, DataType
 from treadle.errors import UnsupportedError
 from treadle.ir.node import Node
@@ -19,7 +27,7 @@ from treadle.lowering.gpu import DeviceFunction
 from treadle.lowering.gpu.intrinsics import IMAGE_READ, IMAGE_WRITE, has_barrier, is_barrier
 from treadle.lowering.gpu.placement import known_bytes
 from treadle.lowering.gpu.threads import LOCAL, SHARED, THREAD, scope_of, tag_of
-from treadle.runtime.gpu.program import IMAGE, POINTER, DeviceCode, DeviceKernel
+from treadle.runtime.gpu.program import IMAGE, POINTER, POINTER_ALIGNMENT, DeviceCode, DeviceKernel
 from treadle.target import Gpu
 from treadle.tir import BufferLoad, For, ForKind, IntImm, PrimExpr, PrimFunc, Stmt, Var, builtin
 from treadle.tir.stmt import is_no_op
@@ -203,7 +211,8 @@ class _KernelPrinter(ExpressionPrinter):
                 assert scope_of(var) == LOCAL
                 element, name = memory_type(stmt.dtype), self.name(var.name)
                 count = math.ceil(known_bytes(stmt) / stmt.dtype.scalar.itemsize)
-                self.line(f"{element} {name}[{count}];")
+                aligned = f" __attribute__((aligned({POINTER_ALIGNMENT})))" * is_packed(stmt.dtype)
+                self.line(f"{element} {name}[{count}]{aligned};")
                 self.pointers[var] = Pointer(name, LOCAL, element)
             case tir.AssertStmt():
                 with self.failing(f"!{self.evaluate(stmt.condition)[0]}"):

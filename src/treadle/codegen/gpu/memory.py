@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from treadle import tir
 from treadle.arith import Facts
 from treadle.codegen.gpu.prelude import Prelude
-from treadle.codegen.gpu.values import Pointer, Value, bare, memory_type
+from treadle.codegen.gpu.values import Pointer, Value, bare, is_packed, memory_type
 from treadle.codegen.gpu.writer import Writer
 from treadle.dtype import INT64, DataType
 from treadle.errors import BadValueError
@@ -52,7 +52,7 @@ class Memory(Writer):
                 self.line(
                     f"const {self.prelude.run_of(run)} {name} = {self._at(load, first, run)};"
                 )
-                values += [self.loaded(f"{name}.at[{k}]", dtype) for k in range(run.lanes)]
+                values += [self.loaded(text, dtype) for text in _unpacked(name, run)]
             return values
         values = [self.loaded(self._at(load, position), dtype) for position in at]
         tests = self._tests(mask, len(at))
@@ -67,7 +67,7 @@ class Memory(Writer):
         texts = [self.stored(value, store.value.dtype.scalar) for value in values]
         if run := self._run(store, store.value.dtype):
             for k in range(0, len(at), run.lanes):
-                name, lanes = self.name(store.buffer.name), ", ".join(texts[k : k + run.lanes])
+                name, lanes = self.name(store.buffer.name), _packed(texts[k : k + run.lanes], run)
                 self.line(f"const {self.prelude.run_of(run)} {name} = {{{{{lanes}}}}};")
                 self.line(f"{self._at(store, at[k], run)} = {name};")
             return
@@ -93,11 +93,9 @@ class Memory(Writer):
         [position], pointer = access.indices, self.pointer_of(access.buffer.data)
         if access.predicate is not None or self.is_sound or dtype.lanes == 1:
             return None
-        if (
-            not pointer.is_aligned
-            or pointer.space == "local"
-            or access.buffer.data in self.volatile
-        ):
+        if not pointer.is_aligned or access.buffer.data in self.volatile:
+            return None
+        if pointer.space == "local" and not is_packed(dtype):  # each has its register already
             return None
         if isinstance(position, tir.Ramp):
             if not (isinstance(position.stride, IntImm) and position.stride.value == 1):
@@ -112,6 +110,20 @@ class Memory(Writer):
         while lanes > 1 and (dtype.lanes % lanes or not is_multiple(start, lanes)):
             lanes //= 2
         return dtype.with_lanes(lanes) if lanes > 1 else None
+
+
+def _unpacked(name: str, run: DataType) -> list[str]:
+    if not is_packed(run):
+        return [f"{name}.at[{k}]" for k in range(run.lanes)]
+    kind = memory_type(run)
+    return [f"(({kind})({name}.at[{k // 2}]{' >> 16' * (k % 2)}))" for k in range(run.lanes)]
+
+
+def _packed(texts: Sequence[str], run: DataType) -> str:
+    if is_packed(run):
+        pairs = zip(texts[::2], texts[1::2], strict=True)
+        texts = [f"(u16){low} | (u32)(u16){high} << 16" for low, high in pairs]
+    return ", ".join(texts)
 
 
 def is_multiple(index: PrimExpr, factor: int) -> bool:

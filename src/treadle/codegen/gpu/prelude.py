@@ -5,7 +5,7 @@ from __future__ import annotations
 from string import Template
 
 from treadle.codegen.gpu.dialects import Dialect
-from treadle.codegen.gpu.values import memory_type, register_type
+from treadle.codegen.gpu.values import is_packed, memory_type, register_type
 from treadle.dtype import DataType
 from treadle.runtime.native import FAULT_VALUES
 
@@ -104,10 +104,14 @@ class Prelude:
         return self.function("bfloat16_bits", "u16", "float a", body)
 
     def run_of(self, dtype: DataType) -> str:
-        """A type that moves a vector's elements with one instruction."""
-        element, name = memory_type(dtype), f"{memory_type(dtype)}_by{dtype.lanes}"
-        aligned = f"__attribute__((aligned({dtype.itemsize})))"
-        text = f"typedef struct {aligned} {{ {element} at[{dtype.lanes}]; }} {name};"
+        """A type that moves a vector's elements with one instruction.
+
+        It is a union, so a compiler knows that it may share its memory with the elements.
+        """
+        element = "u32" if is_packed(dtype) else memory_type(dtype)
+        count = dtype.lanes // 2 if is_packed(dtype) else dtype.lanes
+        aligned, name = f"__attribute__((aligned({dtype.itemsize})))", f"{element}_by{count}"
+        text = f"typedef union {aligned} {{ {element} at[{count}]; u8 first; }} {name};"
         self._definitions.setdefault(name, text)
         return name
 

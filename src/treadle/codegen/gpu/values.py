@@ -63,6 +63,11 @@ def is_narrow_float(dtype: DataType) -> bool:
     return dtype.is_float and dtype.bits == 16
 
 
+def is_packed(run: DataType) -> bool:
+    """Whether a vector moves with two elements in each word. Apart, each would take a register."""
+    return run.bits == 16
+
+
 def anything(text: str, dtype: DataType) -> Value:
     """A value of which only the type is known."""
     low, high = dtype.limits if dtype.is_int or dtype.is_bool else (-math.inf, math.inf)
