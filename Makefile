@@ -27,12 +27,14 @@ bench: $(READY)
 # The tests and the benchmark that need an NVIDIA GPU. It installs nothing, so that it runs offline:
 # name a Python whose PyTorch has CUDA, as in `make cuda PYTHON=python3`.
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
-CUDA_TESTS := tests/runtime/gpu tests/integrations/test_gpu.py tests/passes \
-	tests/lowering tests/autoschedule tests/codegen/test_arithmetic.py \
+CUDA_TESTS := tests/runtime/gpu tests/integrations/test_gpu.py tests/codegen/test_arithmetic.py \
+	tests/passes/test_devices.py tests/passes/test_random_graphs.py \
+	tests/lowering/gpu tests/lowering/test_random_programs.py \
+	tests/autoschedule/gpu tests/autoschedule/test_random_kernels.py \
 	tests/relax/op/test_lowerings_on_gpus.py
 cuda: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 cuda:
-	$(PYTHON) -m pytest -q -m cuda $(CUDA_TESTS); tests=$$?; \
+	echo $(CUDA_TESTS) | xargs -n 1 -P $$(nproc) $(PYTHON) -m pytest -q -m cuda; tests=$$?; \
 	$(PYTHON) benchmarks/gpu.py $(ARGS) && exit $$tests
 
 $(READY): pyproject.toml requirements-dev.txt

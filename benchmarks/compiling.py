@@ -3,13 +3,17 @@
     python benchmarks/compiling.py [WORKLOAD ...] [--tvm VENV]
 
 Each compile has a fresh process, and its time includes importing the compiler. Treadle keeps the
-sizes symbolic, and TVM is given pinned ones.
+sizes symbolic, and TVM is given pinned ones. pip gives an installed package its bytecode, so a
+checkout is given its own first.
 """
 
 from __future__ import annotations
 
 import argparse
+import compileall
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import engines
 import numpy as np
@@ -37,6 +41,7 @@ def main() -> None:
     parser.add_argument("--tvm", metavar="VENV", help="an environment that has apache-tvm")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    compileall.compile_dir(Path(find_spec("treadle").origin).parent, quiet=1)
     for name in args.names or ["minilm", "resnet50"]:
         compiles = {"treadle": partial(ours, WORKLOADS[name])}
         if args.tvm:

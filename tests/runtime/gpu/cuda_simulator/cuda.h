@@ -43,6 +43,7 @@ inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c);
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double ldexp(double x, int power) { return __builtin_ldexp(x, power); }
 inline float ldexpf(float x, int power) { return __builtin_ldexpf(x, power); }
+inline bool isnan(double x) { return x != x; }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
