@@ -32,6 +32,17 @@ def test_every_listed_stage_can_be_shown(texts, command):
     assert "relu" in shown["asm"]
 
 
+def test_every_stage_of_a_gpu_can_be_shown(texts, command):
+    listed = json.loads(command("show model.onnx --target cuda --list --json"))["stages"]
+    shown = {
+        name: "".join(texts(f"--target cuda --stage {name}").values())
+        for name in (row["name"] for row in listed)
+    }
+    assert "threadIdx.x" in shown["scheduled"]
+    assert "T.block" not in shown["tir.ThreadSync"]
+    assert "__global__ void" in shown["source"]
+
+
 def test_the_trace_turns_the_kernel_into_the_scheduled_one(texts):
     [(name, trace)] = texts("--stage trace").items()
     before, after = (

@@ -48,7 +48,8 @@ def show(
     stage: Annotated[
         str | None,
         typer.Option(
-            help="imported, sharding, kernels, trace, scheduled, lowered, llvm, asm, or a pass.",
+            help="imported, sharding, kernels, trace, scheduled, lowered, llvm, asm, a pass, "
+            "or for a GPU source.",
             show_default="kernels",
         ),
     ] = None,
@@ -104,7 +105,7 @@ def show(
     if as_json:
         report.show({"stage": stage, "texts": texts}, as_json)
         return
-    comment = ";" if stage == "llvm" else "#"
+    comment = {"llvm": ";", "source": "//"}.get(stage, "#")
     for name, text in texts.items():
         print(report.escaped(f"{comment} {name!r}\n{text}\n" if len(texts) > 1 else text))
 

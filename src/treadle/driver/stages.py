@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.autoschedule.rules import default_schedule, is_unscheduled
+from treadle.codegen.gpu import print_code
 from treadle.codegen.llvm import emit_module, renderer
 from treadle.driver import tuned
 from treadle.driver.build import optimised
@@ -14,16 +15,18 @@ from treadle.driver.sources import import_source
 from treadle.errors import BadKeyError
 from treadle.ir.instrument import PassInstrument
 from treadle.ir.module import IRModule
+from treadle.ir.names import NameSupply
 from treadle.ir.transform import Pass, PassContext, PassInfo
-from treadle.lowering import lower
+from treadle.lowering import gpu, lower
 from treadle.lowering.calls import connect_kernels
 from treadle.lowering.pipeline import STEPS
-from treadle.target import Cpu, Target
+from treadle.target import Cpu, Gpu, Target
 from treadle.tir import PrimFunc
 from treadle.tuning.records import kernels_of
 from treadle.tuning.replay import replayed
 
 _CODE = {"llvm": "ll", "asm": "s"}
+_GPU_CODE = "source"
 
 
 class Stages:
@@ -31,14 +34,17 @@ class Stages:
 
     def __init__(self, target: Any) -> None:
         self._target = Target(target)
-        self._cpu = Cpu.of(self._target)
+        self._cpu, self._gpu = Cpu.of(self._target), Gpu.of(self._target)
         self._passes: dict[str, Sequence[Pass]] = {"imported": []}
         """Those that lead to each stage at which the program is still a module."""
         graph, scheduling = legalize_passes(self._target), finalize_passes(self._target)
         for count, name in enumerate(by_name(graph), 1):
             self._passes[name] = graph[:count]
-        self._passes |= {"kernels": graph, "trace": graph, "scheduled": [*graph, *scheduling]}
-        self.names = [*self._passes, *(step.info.name for step in STEPS), "lowered", *_CODE]
+        traced = {} if self._gpu else {"trace": graph}  # no trace gives a GPU's tiled products
+        self._passes |= {"kernels": graph, **traced, "scheduled": [*graph, *scheduling]}
+        self._steps = [step.info.name for step in (gpu.STEPS if self._gpu else STEPS)]
+        code = [_GPU_CODE] if self._gpu else ["lowered", *_CODE]
+        self.names = [*self._passes, *self._steps, *code]
 
     def show(
         self, source: Any, dims: Mapping[str, int], stage: str, only: str | None = None
@@ -60,8 +66,14 @@ class Stages:
         return {name: self._lowered(name, kernel, stage) for name, kernel in kernels.items()}
 
     def _lowered(self, name: str, kernel: PrimFunc, stage: str) -> str:
-        with PassContext(instruments=[watcher := _Watcher(stage, kernel)]):
-            lowered = lower(kernel)
+        reached = self._steps[: self._steps.index(stage) + 1] if stage in self._steps else []
+        with PassContext(instruments=[watcher := _Watcher(reached, kernel)]):
+            if own := Gpu.of_kernel(kernel.attrs, self._gpu):
+                lowered, functions = gpu.lower_for_gpu(name, kernel, own, NameSupply())
+            else:
+                lowered = lower(kernel)
+        if stage == _GPU_CODE:
+            return print_code(functions, own).source if own else "// this kernel runs on the CPU"
         if stage in _CODE:
             text = emit_module({name: lowered}, self._cpu)
             return renderer([text], self._cpu)(_CODE[stage]).decode()
@@ -79,12 +91,10 @@ def schedule_trace(kernel: PrimFunc, cpu: Cpu) -> str:
 
 
 class _Watcher(PassInstrument):
-    """Keeps a kernel as one step of lowering leaves it, or would if the step were not skipped."""
+    """Keeps a kernel as the last of some steps leaves it, or would if that were not skipped."""
 
-    def __init__(self, stage: str, kernel: PrimFunc) -> None:
-        order = [step.info.name for step in STEPS]
-        self._wanted = order[: order.index(stage) + 1] if stage in order else []
-        self.kernel = kernel
+    def __init__(self, wanted: Sequence[str], kernel: PrimFunc) -> None:
+        self._wanted, self.kernel = wanted, kernel
 
     def run_after_pass(self, mod: IRModule, info: PassInfo) -> None:
         if info.name in self._wanted:
