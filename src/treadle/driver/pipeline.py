@@ -49,7 +49,7 @@ def simplifying_passes() -> list[Pass]:
 def _graph_passes(target: Target) -> list[Pass]:
     """From operators to fused kernels. They take a module at any stage, even one that they made."""
     choices = []
-    if _can_be_built(target):
+    if "gpu" not in target.keys or Gpu.of(target):
         gpu = Gpu.of(target)
         choose = _choose_for_gpu(gpu) if gpu else autoschedule.ChooseAlgorithms(Cpu.of(target))
         splits = [] if gpu else [SplitProducts()]  # a GPU is better filled by the whole
@@ -171,7 +171,7 @@ def get_default_pipeline(target: Any) -> Pass:
 def _can_be_built(target: Any) -> bool:
     """False for another kind of GPU, whose kernels are left for their user to schedule."""
     chosen = Target(target)
-    if chosen.kind.name in ("llvm", "c", *GPUS):
+    if chosen.kind.name in ("llvm", *GPUS):
         return True
     if "gpu" not in chosen.keys:
         raise BadValueError(f"a pipeline for {chosen.kind.name} is not yet supported: use llvm")
@@ -186,6 +186,7 @@ def library_dispatch_passes(target: Any) -> list[Pass]:
 
 def legalize_passes(target: Any) -> list[Pass]:
     """Simplify, choose algorithms, lower and fuse."""
+    _can_be_built(target)
     return _graph_passes(Target(target))
 
 

@@ -90,6 +90,18 @@ def test_threads_that_a_program_launches_itself(gpu):
     np.testing.assert_array_equal(b, a[:, ::-1])
 
 
+def test_an_extern_that_launches_its_own_threads_keeps_them(gpu):
+    def negate(inputs, outputs):
+        code, thread = tir.ir_builder.create(), te.thread_axis("blockIdx.x")
+        code.scope_attr(thread, "thread_extent", 9)
+        code.emit(outputs[0].vstore(thread.var, -inputs[0][thread.var]))
+        return code.get()
+
+    a = te.placeholder((9,))
+    given, result = run(te.create_prim_func([a, te.extern(a.shape, [a], negate)]), gpu, (9,), (9,))
+    np.testing.assert_array_equal(result, -given)
+
+
 def test_two_types_in_one_memory(gpu):
     @T.prim_func
     def bits(A: T.Buffer((8,), "float32"), B: T.Buffer((8,), "float32")):

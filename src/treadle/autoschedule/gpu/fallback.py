@@ -12,7 +12,7 @@ from treadle.autoschedule.stages import Stage
 from treadle.dtype import INT64
 from treadle.errors import ScheduleError
 from treadle.ir.traversal import Steps, trampoline, walk
-from treadle.lowering.gpu.threads import bound_loop, tag_of
+from treadle.lowering.gpu.threads import bound_loop, is_launch
 from treadle.lowering.jumps import has_jumps
 from treadle.lowering.statements import guarded, walk_statements, with_parts
 from treadle.tir import For, ForKind, IntImm, PrimExpr, Stmt, Var, op
@@ -34,7 +34,7 @@ def launched(nest: Stmt) -> Stmt:
 
 def _visit(stmt: Stmt) -> Steps[Stmt]:
     has_work = any(isinstance(x, tir.BufferLoad | tir.BufferStore) for x in walk(stmt))
-    if tag_of(stmt) or not (has_work or has_jumps(stmt)):
+    if is_launch(stmt) or not (has_work or has_jumps(stmt)):
         return stmt
     is_host_work = not isinstance(stmt, tir.BufferStore) and not any(
         reads_state(part) for part in stmt.children() if isinstance(part, PrimExpr)
@@ -47,7 +47,7 @@ def _visit(stmt: Stmt) -> Steps[Stmt]:
 
 
 def _has_many_threads(stmt: Stmt) -> bool:
-    return isinstance(stmt, For) and stmt.kind in (ForKind.PARALLEL, ForKind.THREAD_BINDING)
+    return is_launch(stmt) or (isinstance(stmt, For) and stmt.kind == ForKind.PARALLEL)
 
 
 def _spread(outer: For) -> Stmt:

@@ -16,6 +16,7 @@ from treadle.autoschedule.inlining import inline_stages, is_small_enough
 from treadle.autoschedule.stages import Stage, known
 from treadle.errors import ScheduleError
 from treadle.ir.traversal import find
+from treadle.lowering.gpu.threads import has_launch
 from treadle.passes.peephole import same_extents
 from treadle.schedule import Schedule
 from treadle.target import Gpu
@@ -37,9 +38,10 @@ def _root(func: PrimFunc) -> tir.Block:
     return func.body.block
 
 
-def _has_elements(stage: Stage) -> bool:
-    spatial = (x for x in stage.block.iter_vars if x.iter_type == tir.IterVar.DataPar)
-    return bool(stage.block.iter_vars) and all(known(x.domain.extent) != 0 for x in spatial)
+def _needs_threads(stage: Stage) -> bool:
+    axes = stage.block.iter_vars
+    is_empty = any(known(x.domain.extent) == 0 for x in axes if x.iter_type == tir.IterVar.DataPar)
+    return bool(axes) and not is_empty and not has_launch(stage.block)
 
 
 def _is_pointwise(stage: Stage) -> bool:
@@ -58,7 +60,7 @@ class _Kernel:
         kept = inline_stages([x for x in given if x.is_regular], self._local, is_small_enough)
         stays = {stage.rv for stage in kept}
         self._stages = [x.now() for x in given if x.rv in stays or not x.is_regular]
-        self.waiting = list(filter(_has_elements, self._stages))
+        self.waiting = list(filter(_needs_threads, self._stages))
         self._written: dict[tir.Block, Stmt | None] = {}
         """The code that stands for a block's loops, where no schedule could give it."""
 

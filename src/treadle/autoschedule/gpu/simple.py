@@ -12,8 +12,7 @@ from treadle.errors import BadValueError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.ir.traversal import find
-from treadle.lowering.gpu.threads import bound_loop, tag_of
-from treadle.lowering.statements import walk_statements
+from treadle.lowering.gpu.threads import bound_loop, has_launch
 from treadle.schedule import Schedule
 from treadle.target import Target
 from treadle.tir import For, ForKind, IntImm, IterVar, PrimFunc, Stmt, Var, builtin, op
@@ -58,7 +57,7 @@ def _bound(sch: Schedule, nest: Stmt, threads: int) -> Stmt:
         realize = realize.body
     if not isinstance(realize, tir.BlockRealize) or not realize.block.iter_vars:
         return launched(nest)
-    if any(map(tag_of, walk_statements(realize))):
+    if has_launch(realize):
         return nest
     pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
     meant = set(tir.variables(*(x for axis, x in pairs if axis.iter_type == IterVar.DataPar)))

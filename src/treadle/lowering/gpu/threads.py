@@ -15,6 +15,7 @@ from treadle.tir import For, ForKind, IterVar, PrimExpr, Stmt, Var, op
 
 BLOCK, THREAD, VIRTUAL = "blockIdx", "threadIdx", "vthread"
 AXES = tuple(f"{level}.{axis}" for level in (BLOCK, THREAD) for axis in "xyz")
+_LAUNCH_KEYS = "thread_extent", "virtual_thread"
 
 LOCAL, SHARED = "local", "shared"
 PER_BLOCK = "global.block"
@@ -25,6 +26,15 @@ def tag_of(stmt: Stmt) -> str:
     """The axis that a loop is bound to, such as "threadIdx.x", or else nothing."""
     thread = stmt.thread_binding if isinstance(stmt, For) else None
     return "" if thread is None else thread.thread_tag
+
+
+def is_launch(stmt: Stmt) -> bool:
+    """Whether a statement starts threads, as a bound loop or as `T.launch_thread`."""
+    return bool(tag_of(stmt)) or (isinstance(stmt, tir.AttrStmt) and stmt.attr_key in _LAUNCH_KEYS)
+
+
+def has_launch(body: Stmt) -> bool:
+    return any(map(is_launch, walk_statements(body)))
 
 
 def is_in_block(stmt: Stmt) -> bool:
@@ -50,7 +60,7 @@ def threads_as_loops(body: Stmt) -> Stmt:
     """`T.launch_thread` becomes a bound loop, and a thread's `return` leaves only its own work."""
 
     def change(stmt: Stmt) -> Stmt | None:
-        if isinstance(stmt, tir.AttrStmt) and stmt.attr_key in ("thread_extent", "virtual_thread"):
+        if isinstance(stmt, tir.AttrStmt) and stmt.attr_key in _LAUNCH_KEYS:
             var, tag = stmt.node.var, stmt.node.thread_tag
             tag = VIRTUAL if stmt.attr_key == "virtual_thread" else tag
             stmt = bound_loop(var, stmt.value.astype(var.dtype), tag, stmt.body)
