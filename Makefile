@@ -29,7 +29,7 @@ bench: $(READY)
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 CUDA_TESTS := tests/runtime/gpu tests/integrations/test_gpu.py tests/codegen/test_arithmetic.py \
 	tests/passes/test_devices.py tests/passes/test_random_graphs.py \
-	tests/lowering/gpu tests/lowering/test_random_programs.py \
+	tests/schedule/test_gpu_fuzz.py tests/lowering/gpu tests/lowering/test_random_programs.py \
 	tests/autoschedule/gpu tests/autoschedule/test_random_kernels.py \
 	tests/relax/op/test_lowerings_on_gpus.py
 cuda: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -49,12 +49,17 @@ def unguarded(access: Access, roomy: Collection[Var]) -> Stmt:
     facts = access.place.facts[-1].copy()
     facts.assume(op.all(*(g for g in access.place.guards if id(g) not in edges)))
 
+    def is_safe(load: tir.BufferLoad) -> bool:
+        return load.buffer.data in roomy or facts.prove(in_bounds(load))
+
     def made_safe(load: Node) -> Node | None:
-        if not isinstance(load, tir.BufferLoad):
+        """A choice counts as one load, since its condition may be what keeps that in bounds."""
+        if not (isinstance(load, tir.BufferLoad) or builtin.is_call(load, builtin.IF_THEN_ELSE)):
             return None
-        if load.buffer.data in roomy or facts.prove(in_bounds(load)):
-            return None
-        used, masks, safe = set(tir.variables(*load.indices)), [], load
+        assert isinstance(load, PrimExpr)
+        if all(map(is_safe, find(tir.BufferLoad, load))):
+            return load
+        used, masks, safe = set(tir.variables(load)), [], load
         for guard in conditions:
             tile = edges.get(id(guard), [])
             last = _last_valid(guard, tile[0], facts) if len(tile) == 1 else None
@@ -66,7 +71,7 @@ def unguarded(access: Access, roomy: Collection[Var]) -> Stmt:
                 masks.append(guard)
         return op.if_then_else(op.all(*masks), safe, tir.const(0, load.dtype))
 
-    return guarded(op.all(*kept), store.replace(value=rewrite(store.value, made_safe)))
+    return guarded(op.all(*kept), store.replace(value=rewrite(store.value, before=made_safe)))
 
 
 _TILE_KINDS = (ForKind.UNROLLED, ForKind.VECTORIZED)

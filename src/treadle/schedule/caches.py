@@ -155,7 +155,7 @@ class Caches(ScheduleBase):
             site: tir.sequence([copies[0], stage.redirected(site.stmt), copies[1]])
         }
         edits[site.scope] = allocating(site.scope, stage.cache)
-        nest = self._commit(edits, partial=blocks[1:])
+        nest = self._commit(edits, moved=[buffer], partial=blocks[1:])
         return [self._new_block(nest, each) for each in blocks]
 
     def _readers(

@@ -62,6 +62,7 @@ class Inlining(ScheduleBase):
         edits: dict[Site, Edit] = {site: None, site.scope: releasing(site.scope, buffer)}
         for consumer in site.consumers():
             require_elementwise(consumer, buffer)
+            _require_written(written, consumer, buffer)
             edits[consumer] = rewrite(consumer.stmt, inlined)
         self._commit(edits, moved=site.inputs)
 
@@ -81,6 +82,7 @@ class Inlining(ScheduleBase):
         [buffer] = producer.outputs
         require_intermediate(producer, buffer)
         require_elementwise(site, buffer)
+        require_elementwise(producer, buffer)
         require(producer.consumers() == [site], "{0} has other consumers than {1}", producer, site)
         loads = [load for load in find(BufferLoad, store) if load.buffer is buffer]
         is_one_element = all(structural_equal(load, loads[0]) for load in loads)
@@ -133,6 +135,20 @@ class Inlining(ScheduleBase):
         if not into_init:  # which, as in TVM, leaves the unused allocation to lowering
             edits[site.scope] = releasing(site.scope, buffer)
         self._commit(edits, moved=site.outputs, partial=[new] if limits else [])
+
+
+def _require_written(written: Access, consumer: BlockSite, buffer: Buffer) -> None:
+    """A copy may load padding that nothing has written, but it has no value to be computed."""
+    producer = written.site
+    if len(indices := only_store(producer).indices) == len(producer.block.iter_vars):
+        axes = zip(indices, producer.block.iter_vars, buffer.shape, strict=True)
+        if all(i is axis.var and written.facts.equal(axis.domain.extent, n) for i, axis, n in axes):
+            return
+    whole = Access.of(producer, BufferRegion.coerce(buffer))
+    reads = (Access.of(consumer, r) for r in consumer.block.reads if r.buffer is buffer)
+    is_written = covers(written, whole) or all(covers(written, read) for read in reads)
+    reason = f"{{0}} may load what {{1}} does not write to {buffer.name}"
+    require(is_written, reason, consumer, producer)
 
 
 def _require_same_operation(producer: BlockSite, site: BlockSite, buffer: Buffer) -> None:

@@ -1,24 +1,29 @@
 """Puts a barrier wherever one thread of a block may touch what another has, and one of them writes.
 
 The iterations of a bound loop are independent by declaration. So in global memory, only accesses
-under different bound loops can conflict. In shared memory any two can, unless they use one index
-that differs from thread to thread.
+under different runs of bound loops can conflict. In shared memory any two can. Two that use one
+index, which differs from thread to thread, never do. Blocks cannot wait for each other, so a
+conflict between them is an error.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import dropwhile
 
 from treadle import tir
 from treadle.arith import AffineMap
 from treadle.arith.facts import reads_state
+from treadle.errors import BadValueError
 from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import Steps, find, trampoline, walk
 from treadle.lowering.gpu.intrinsics import WARP_PRODUCT, barrier, is_barrier
 from treadle.lowering.gpu.threads import (
+    BLOCK,
     LOCAL,
     PER_BLOCK,
     SHARED,
@@ -46,23 +51,43 @@ class _Touch:
         return [*real.values(), *(x.loop_var for x in self.loops if VIRTUAL in tag_of(x))]
 
     @cached_property
-    def is_threads_own(self) -> bool:
-        assert self.indices is not None
-        domains = {loop.loop_var: loop.domain for loop in self.loops}
-        mapping = AffineMap(self.indices, domains)
-        return all(x.dtype.lanes == 1 for x in self.indices) and all(
-            map(mapping.determines, self.threads)
-        )
+    def blocks(self) -> set[Var]:
+        bound = (x for x in self.loops if tag_of(x).startswith(BLOCK))
+        return {
+            x.loop_var for x in bound if not (isinstance(x.extent, IntImm) and x.extent.value < 2)
+        }
+
+    @cached_property
+    def _mapping(self) -> AffineMap:
+        scalars = [index for index in self.indices or () if index.dtype.lanes == 1]
+        return AffineMap(scalars, {loop.loop_var: loop.domain for loop in self.loops})
+
+    def repeats(self, owners: Iterable[Var]) -> bool:
+        """Whether the loop of one of these runs many times in a launch."""
+        inner = dropwhile(tag_of, self.loops)
+        return not set(owners).isdisjoint(loop.loop_var for loop in inner)
+
+    def has_one_owner(self, other: _Touch, owners: Iterable[Var]) -> bool:
+        """Whether an element that both touch is always met with the same values of these."""
+        is_alike = self.indices is not None and structural_equal(self.indices, other.indices)
+        return is_alike and all(map(self._mapping.determines, owners))
 
     def conflicts_with(self, other: _Touch) -> bool:
-        if self.pointer is not other.pointer or self is other or not (self.writes or other.writes):
+        if self.pointer is not other.pointer or not (self.writes or other.writes):
             return False
         if self.threads != other.threads:
             return True
-        if scope_of(self.pointer) not in (SHARED, PER_BLOCK):
-            return False
-        is_alike = self.indices is not None and structural_equal(self.indices, other.indices)
-        return not (is_alike and self.is_threads_own)
+        is_shared = scope_of(self.pointer) in (SHARED, PER_BLOCK) and self is not other
+        may_meet = is_shared or self.repeats(self.threads)
+        return may_meet and not self.has_one_owner(other, self.threads)
+
+    def crosses_blocks(self, other: _Touch) -> bool:
+        """Whether this store may be another block's than a touch of the same element."""
+        if scope_of(self.pointer) in (LOCAL, SHARED, PER_BLOCK):  # each block has its own copy
+            return not self.blocks <= other.blocks
+        if self.blocks != other.blocks:
+            return True
+        return self.repeats(self.blocks) and not self.has_one_owner(other, self.blocks)
 
 
 @dataclass(frozen=True)
@@ -88,13 +113,27 @@ _WAIT = _Exposure(always_waits=True)
 
 
 def insert_barriers(body: Stmt) -> Stmt:
-    return rewrite_launches(body, lambda launch: trampoline(_Launch(launch).visit(launch, ()))[0])
+    return rewrite_launches(body, _with_barriers)
+
+
+def _with_barriers(loop: For) -> Stmt:
+    launch = _Launch(loop)
+    body, _ = trampoline(launch.visit(loop, ()))
+    for pointer, touches in launch.touches.items():
+        if any(a.crosses_blocks(b) for a in touches if a.writes for b in touches):
+            raise BadValueError(
+                f"one block of a launch may use what another writes to {pointer.name}, and blocks "
+                "cannot wait for each other: bind only the outermost loops to blockIdx"
+            )
+    return body
 
 
 class _Launch:
     def __init__(self, launch: For) -> None:
         self._named = {s.var for s in walk_statements(launch) if isinstance(s, tir.LetStmt)}
         self._written = {t.pointer for t in self._touches(launch, ()) if t.writes}
+        self.touches: defaultdict[Var, list[_Touch]] = defaultdict(list)
+        """Those of what the launch writes, as far as it has been visited."""
 
     def _touches(self, root: Node, loops: Sequence[For]) -> Iterator[_Touch]:
         for node in walk(root):
@@ -117,8 +156,11 @@ class _Launch:
             touch
             for root in roots
             for touch in self._touches(root, loops)
-            if touch.pointer in self._written and scope_of(touch.pointer) != LOCAL
+            if touch.pointer in self._written
         ]
+        for touch in touches:
+            self.touches[touch.pointer].append(touch)
+        touches = [touch for touch in touches if scope_of(touch.pointer) != LOCAL]
         return _Exposure(touches, touches)
 
     def visit(self, stmt: Stmt, loops: Sequence[For]) -> Steps[tuple[Stmt, _Exposure]]:

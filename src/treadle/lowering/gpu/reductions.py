@@ -31,14 +31,21 @@ def lower_thread_reductions(body: Stmt) -> Stmt:
             nest.append(inner)
             inner = inner.body
         loops = [*around, *filter(tag_of, nest)]
-        if isinstance(inner, BlockRealize) and inner.block.init is not None:
+        if isinstance(inner, BlockRealize):
             reduced, spatial = (counters & _bound_to(inner, kind) for kind in (True, False))
             if any(loop.loop_var in reduced for loop in loops):
-                return _nest(nest, _Sharing(inner, loops, reduced, spatial))
+                shared = _nest(nest, sharing := _Sharing(inner, loops, reduced, spatial))
+                scratch.extend(sharing.buffers)
+                return shared
         lowered: Stmt = yield from with_parts(inner, lambda part: visit(part, loops))
         return stmt if lowered is inner else _around(nest, lowered)
 
-    return trampoline(visit(body, []))
+    # Placement moves these inward. Until then, they would hide the init of a sum that is empty.
+    scratch: list[tir.Buffer] = []
+    body = trampoline(visit(body, []))
+    for buffer in scratch:
+        body = allocating(buffer, body)
+    return body
 
 
 def _bound_to(realize: BlockRealize, is_reduced: bool) -> set[Var]:
@@ -77,6 +84,11 @@ class _Sharing:
                     f"{name} is reduced along {tag_of(loop)}: threads share a reduction only along "
                     f"a {THREAD} that selects terms and nothing else"
                 )
+        if realize.block.init is None:
+            raise UnsupportedError(
+                f"threads share the terms of {name}, which must then keep its init: leave out "
+                "decompose_reduction"
+            )
         try:
             self._reduction = Reduction.of(realize.block)
         except NoReductionError as error:
@@ -90,12 +102,12 @@ class _Sharing:
         for loop in self._lanes:
             self._lane = self._lane * loop.extent + (loop.loop_var - loop.min)
         self._count = math.prod((loop.extent for loop in self._lanes), start=tir.const(1))
-        self._buffers: list[tir.Buffer] = []
+        self.buffers: list[tir.Buffer] = []
         self._partials = [b[0] for b in self._declared("partial", [tir.const(1)], LOCAL)]
 
     def _declared(self, name: str, shape: Sequence[PrimExpr], scope: str) -> list[tir.Buffer]:
         made = [tir.decl_buffer(shape, x.dtype, name, scope=scope) for x in self._reduction.targets]
-        self._buffers += made
+        self.buffers += made
         return made
 
     def statement(self, serial: Sequence[For]) -> Stmt:
@@ -115,10 +127,7 @@ class _Sharing:
             parts.append(self._round(count, self._lane, width, self._lane < width))
             count = op.minimum(count, width)
         parts += [self._round(count, tir.const(0), 1, tir.const(True)), self._result(serial)]
-        body = tir.sequence(parts)
-        for buffer in self._buffers:
-            body = allocating(buffer, body)
-        return body
+        return tir.sequence(parts)
 
     def _round(self, count: PrimExpr, first: PrimExpr, step: int, takes_part: PrimExpr) -> Stmt:
         """The first `count` lanes publish their results, and each takes in every `step`th."""

@@ -70,6 +70,12 @@ def threads_as_loops(body: Stmt) -> Stmt:
             raise BadValueError(
                 f"a GPU has no axis {tag!r}; it has {', '.join(AXES)} and {VIRTUAL}"
             )
+        for inner in walk_statements(stmt.body) if tag in AXES else ():
+            if tag_of(inner) == tag and stmt.loop_var in set(tir.variables(inner)):
+                raise BadValueError(
+                    f"a loop that is bound to {tag} uses {stmt.loop_var.name}, which is bound to "
+                    f"{tag} too: bind the two to different axes"
+                )
         return stmt.replace(body=remove_jumps(stmt.body))
 
     return rewrite_statements(body, change)

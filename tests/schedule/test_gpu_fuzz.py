@@ -1,0 +1,17 @@
+"""A quick slice of the fuzzer of GPU schedules."""
+
+from gpu_fuzzer import try_schedule
+
+
+def test_accepted_schedules_keep_the_result(gpu):
+    outcomes = [try_schedule(seed, gpu.type) for seed in range(12)]
+    assert outcomes.count("ran") >= 5
+
+
+def test_a_sum_that_threads_share_may_be_empty(gpu):
+    assert [try_schedule(seed, gpu.type) for seed in (242, 587)] == ["ran", "ran"]
+
+
+def test_what_no_gpu_can_run_is_refused(gpu):
+    """One axis inside itself, blocks that wait for each other, and a shared sum with no init."""
+    assert "ran" not in [try_schedule(seed, gpu.type) for seed in (37, 74, 113, 272, 529)]
