@@ -8,8 +8,8 @@ def test_accepted_schedules_keep_the_result(gpu):
     assert outcomes.count("ran") >= 5
 
 
-def test_a_sum_that_threads_share_may_be_empty(gpu):
-    assert [try_schedule(seed, gpu.type) for seed in (242, 587)] == ["ran", "ran"]
+def test_a_sum_that_threads_share_may_be_empty_or_ragged(gpu):
+    assert {try_schedule(seed, gpu.type) for seed in (242, 587, 1575, 2669)} == {"ran"}
 
 
 def test_what_no_gpu_can_run_is_refused(gpu):

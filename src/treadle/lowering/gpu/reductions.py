@@ -151,7 +151,11 @@ class _Sharing:
         """The block once more, at the first of the points that the total stands for."""
         reduction, realize = self._reduction, self._realize
         firsts = {loop.loop_var: loop.min for loop in (*serial, *self._lanes)}
-        kept = [c for c in op.conjuncts(realize.predicate) if not firsts.keys() & tir.variables(c)]
+        kept = [  # a condition on the terms alone fails for an empty sum, which still has a result
+            tir.substitute(condition, firsts)
+            for condition in op.conjuncts(realize.predicate)
+            if (used := set(tir.variables(condition))) & self.spatial or used.isdisjoint(firsts)
+        ]
         if any(scope_of(target.buffer.data) != LOCAL for target in reduction.targets):
             kept.append(op.equal(self._lane, 0))
         block = realize.block.replace(body=reduction.update(reduction.targets, self._partials))
