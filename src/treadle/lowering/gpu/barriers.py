@@ -15,7 +15,7 @@ from functools import cached_property
 from itertools import dropwhile
 
 from treadle import tir
-from treadle.arith import AffineMap
+from treadle.arith import AffineMap, Facts
 from treadle.arith.facts import reads_state
 from treadle.errors import BadValueError
 from treadle.ir.node import Node
@@ -81,6 +81,20 @@ class _Touch:
         may_meet = is_shared or self.repeats(self.threads)
         return may_meet and not self.has_one_owner(other, self.threads)
 
+    def misses_threads(self, other: _Touch, everywhere: Sequence[For]) -> bool:
+        """Whether more threads may touch their local memory than make this store to it.
+
+        Outside the loops of an axis, as many do as the longest of them `everywhere` has.
+        """
+        for loop in (x for x in self.loops if tag_of(x).startswith(THREAD)):
+            theirs, all_ = (
+                [x for x in loops if tag_of(x) == tag_of(loop)]
+                for loops in (other.loops, everywhere)
+            )
+            if not all(Facts().prove(x.extent <= loop.extent) for x in theirs or all_):
+                return True
+        return False
+
     def crosses_blocks(self, other: _Touch) -> bool:
         """Whether this store may be another block's than a touch of the same element."""
         if scope_of(self.pointer) in (LOCAL, SHARED, PER_BLOCK):  # each block has its own copy
@@ -119,8 +133,15 @@ def insert_barriers(body: Stmt) -> Stmt:
 def _with_barriers(loop: For) -> Stmt:
     launch = _Launch(loop)
     body, _ = trampoline(launch.visit(loop, ()))
+    loops = [stmt for stmt in walk_statements(loop) if isinstance(stmt, For)]
     for pointer, touches in launch.touches.items():
-        if any(a.crosses_blocks(b) for a in touches if a.writes for b in touches):
+        pairs = [(a, b) for a in touches if a.writes for b in touches]
+        if scope_of(pointer) == LOCAL and any(a.misses_threads(b, loops) for a, b in pairs):
+            raise BadValueError(
+                f"{pointer.name} is in local memory, but a thread may read a part of it that "
+                "another thread wrote"
+            )
+        if any(a.crosses_blocks(b) for a, b in pairs):
             raise BadValueError(
                 f"one block of a launch may use what another writes to {pointer.name}, and blocks "
                 "cannot wait for each other: bind only the outermost loops to blockIdx"

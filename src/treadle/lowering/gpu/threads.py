@@ -64,6 +64,8 @@ def threads_as_loops(body: Stmt) -> Stmt:
             var, tag = stmt.node.var, stmt.node.thread_tag
             tag = VIRTUAL if stmt.attr_key == "virtual_thread" else tag
             stmt = bound_loop(var, stmt.value.astype(var.dtype), tag, stmt.body)
+        if isinstance(stmt, For) and stmt.kind == ForKind.VECTORIZED and has_launch(stmt):
+            return stmt.replace(kind=ForKind.SERIAL)  # lanes cannot wait for each other
         if not (isinstance(stmt, For) and (tag := tag_of(stmt))):
             return None
         if tag not in AXES and not tag.startswith(VIRTUAL):
