@@ -31,8 +31,8 @@ from treadle.tir.ir_builder import BufferVar
 _KEYS = 64
 """About this many keys make a block, whose scores and values then share the first-level cache."""
 _ZERO = tir.const(0, FLOAT32)
-_LEAST = tir.const(float(np.finfo("float32").min), FLOAT32)
-"""The first peak. It is finite, so that a block of masked keys has weights of zero and not NaN."""
+FIRST_PEAK = tir.const(float(np.finfo("float32").min), FLOAT32)
+"""It is finite, so that a block of masked keys has weights of zero and not NaN."""
 
 
 @node("relax.treadle.tiled_attention")
@@ -125,7 +125,7 @@ class _Task:
         with self._steps(self.count, self.width) as queries:
             self._fetch(self.query, self.first + queries, self.width, self.head)
             with self._across() as lane:
-                self.peak[queries + lane], self.total[queries + lane] = _LEAST, _ZERO
+                self.peak[queries + lane], self.total[queries + lane] = FIRST_PEAK, _ZERO
             with self._loop(self.depth) as d, self._across() as lane:
                 row = queries + lane
                 element = self.query(self.batch, self.first + row, self.head, d)

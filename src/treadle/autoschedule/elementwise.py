@@ -7,7 +7,7 @@ import math
 from treadle import tir
 from treadle.arith import Facts, Poly
 from treadle.autoschedule.choices import choose
-from treadle.autoschedule.stages import Stage, extent_of, share_out
+from treadle.autoschedule.stages import Stage, extent_of, fused, share_out
 from treadle.ir.traversal import walk
 from treadle.lowering.addresses import flat_offset
 from treadle.target import Cpu
@@ -21,7 +21,7 @@ def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
     order = [loops[var] for var in stage.spatial]
     stage.arrange(order)
     count = _run_length(stage)
-    outer, run = order[:-count], sch.fuse(*order[-count:]) if count > 1 else order[-1]
+    outer, run = order[:-count], fused(sch, order[-count:])
     widest = max((x.buffer.dtype for x in stage.accesses), key=lambda t: min(t.bits, 32))
     lanes, extent = cpu.lanes(widest), extent_of(sch, run) or math.inf
     if extent < lanes:

@@ -156,6 +156,10 @@ def extent_of(sch: Schedule, loop: LoopRV) -> int | None:
     return known(sch.get(loop).extent)
 
 
+def fused(sch: Schedule, loops: Sequence[LoopRV]) -> LoopRV:
+    return sch.fuse(*loops) if len(loops) > 1 else loops[0]
+
+
 def share_out(sch: Schedule, loops: Sequence[LoopRV], work: float, guess: int = 2) -> None:
     """Fuse outer loops until there are tasks enough, and make that loop parallel.
 
@@ -168,5 +172,4 @@ def share_out(sch: Schedule, loops: Sequence[LoopRV], work: float, guess: int = 
     while count < len(loops) and tasks < enough:
         extent = extent_of(sch, loops[count]) or (guess if count else 1)
         tasks, count = max(tasks, 1) * extent, count + 1
-    fused = sch.fuse(*loops[:count]) if count > 1 else loops[0]
-    sch.parallel(fused)
+    sch.parallel(fused(sch, loops[:count]))

@@ -48,12 +48,13 @@ def simplifying_passes() -> list[Pass]:
 
 def _graph_passes(target: Target) -> list[Pass]:
     """From operators to fused kernels. They take a module at any stage, even one that they made."""
-    choices = []
-    if "gpu" not in target.keys or Gpu.of(target):
-        gpu = Gpu.of(target)
-        choose = _choose_for_gpu(gpu) if gpu else autoschedule.ChooseAlgorithms(Cpu.of(target))
-        splits = [] if gpu else [SplitProducts()]  # a GPU is better filled by the whole
-        choices = [*splits, autoschedule.ChannelsLast(), choose]
+    if gpu := Gpu.of(target):  # which is better filled by whole products than by split ones
+        choices = [autoschedule.ChannelsLast(), _choose_for_gpu(gpu)]
+    elif "gpu" in target.keys:
+        choices = []
+    else:
+        choose = autoschedule.ChooseAlgorithms(Cpu.of(target))
+        choices = [SplitProducts(), autoschedule.ChannelsLast(), choose]
     return [
         *simplifying_passes(),
         *choices,

@@ -9,9 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from treadle import te, tir
+from treadle.autoschedule.attention import FIRST_PEAK
 from treadle.autoschedule.gpu.writing import Launch
 from treadle.autoschedule.stages import known
 from treadle.dtype import FLOAT32
@@ -31,8 +30,6 @@ THREADS = QUERIES * _TEAM
 _RUN = 4
 """The elements that one instruction reads."""
 _ZERO = tir.const(0, FLOAT32)
-_LEAST = tir.const(float(np.finfo("float32").min), FLOAT32)
-"""The first peak. It is finite, so that a block of masked keys has weights of zero and not NaN."""
 
 
 def _gap(length: int) -> int:
@@ -114,7 +111,7 @@ class _Block:
             self.row, self.member = self.thread // _TEAM, self.thread % _TEAM
             sums = launch.zeros("sums", FLOAT32, self.turns, self.run)
             peak, total = (launch.registers(name, FLOAT32, 1) for name in ("peak", "total"))
-            peak[0], total[0] = _LEAST, _ZERO
+            peak[0], total[0] = FIRST_PEAK, _ZERO
             self._fetch(self.own, self.query, self.head, self.first, self.queries)
             with launch.loop(op.ceildiv(high - low, self.step)) as done:
                 start = low + done * self.step

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.autoschedule.elementwise import transposed_axis
-from treadle.autoschedule.stages import Stage, extent_of, known
+from treadle.autoschedule.stages import Stage, extent_of, fused, known
 from treadle.runtime.gpu.program import POINTER_ALIGNMENT
 from treadle.schedule import LoopRV, Schedule
 from treadle.target import Gpu
@@ -40,18 +40,13 @@ def schedule_map(stage: Stage, gpu: Gpu) -> None:
         sch.vectorize(loop)
 
 
-def spread(sch: Schedule, loops: Sequence[LoopRV], threads: int, axis: str = "x") -> LoopRV:
-    """Deal the iterations of some loops out to blocks of so many threads. Give the inner loop."""
+def spread(sch: Schedule, loops: Sequence[LoopRV], threads: int, axis: str = "x") -> None:
+    """Deal the iterations of some loops out to blocks of so many threads."""
     whole = fused(sch, loops)
     threads = min(threads, extent_of(sch, whole) or threads)
     if threads == 1:
         sch.bind(whole, "blockIdx.x")
-        return whole
+        return
     blocks, inner = sch.split(whole, [None, threads])
     sch.bind(blocks, "blockIdx.x")
     sch.bind(inner, f"threadIdx.{axis}")
-    return inner
-
-
-def fused(sch: Schedule, loops: Sequence[LoopRV]) -> LoopRV:
-    return sch.fuse(*loops) if len(loops) > 1 else loops[0]

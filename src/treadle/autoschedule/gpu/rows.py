@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from treadle import tir
 from treadle.analysis.reducers import NoReductionError, Reduction
-from treadle.autoschedule.gpu.maps import THREADS, fused, spread
+from treadle.autoschedule.gpu.maps import THREADS, spread
 from treadle.autoschedule.pipelines import reads_along
-from treadle.autoschedule.stages import Stage
+from treadle.autoschedule.stages import Stage, fused
 from treadle.ir.traversal import find
 from treadle.schedule import LoopRV, Schedule
 from treadle.target import Gpu
@@ -50,8 +50,8 @@ class _Team(NamedTuple):
         size = max(min(useful, threads // (WARP // 2)), 1)
         return cls(threads // size, size)
 
-    def spread(self, sch: Schedule, rows: Sequence[LoopRV]) -> LoopRV:
-        return spread(sch, rows, self.rows, self.row_axis)
+    def spread(self, sch: Schedule, rows: Sequence[LoopRV]) -> None:
+        spread(sch, rows, self.rows, self.row_axis)
 
     def share(self, sch: Schedule, loops: Sequence[LoopRV]) -> None:
         if loops and self.size > 1:
