@@ -34,6 +34,7 @@ from treadle.relax.expr import (
 )
 from treadle.relax.functor import Mutator
 from treadle.relax.op.definition import OpPatternKind, operator_of
+from treadle.relax.op.qdq import Widening
 from treadle.relax.sizes import leaves, used_sizes
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.relax.usage import UseDef, parts, uses
@@ -153,10 +154,16 @@ class _Finder(Mutator):
         return (
             operator is not None
             and operator.is_pure
+            and not _widens_weights(value)
             and self.builder.current_block_is_dataflow()
             and uses_own_lowering(value)
             and not used_sizes(*(arg.struct_info for arg in value.args))
         )
+
+
+def _widens_weights(call: Call) -> bool:
+    source = call.args[0].struct_info if isinstance(operator_of(call), Widening) else None
+    return isinstance(source, TensorStructInfo) and source.ndim > 1 and source.dtype.bits <= 8
 
 
 def _static_shape(info: StructInfo) -> list[int] | None:

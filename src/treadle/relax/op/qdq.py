@@ -1,21 +1,42 @@
-"""Linear quantisation, and its inverse."""
+"""Linear quantisation, and its inverse.
+
+A quantised product or convolution is the plain operator on the results of `Widening` operators.
+Those keep the integers, scales and zero points until an algorithm is chosen, so every pass that
+knows the plain operator knows the quantised one.
+"""
 
 from __future__ import annotations
 
 from treadle import te
-from treadle.dtype import FLOAT32, DataType
-from treadle.errors import BadTypeError
+from treadle.dtype import FLOAT32, INT32, DataType
+from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.node import node
+from treadle.relax.expr import Expr
+from treadle.relax.op.arrangement import Arrangement, Rearranged, elementwise
 from treadle.relax.op.definition import Operator, OpPatternKind, define
-from treadle.relax.op.inference import extents, require_float, tensor
+from treadle.relax.op.factors import Label, Labels, Leading, aligned, broadcasting
+from treadle.relax.op.inference import broadcast, extents, require_float, tensor
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te import topi
-from treadle.te.topi.nn.quantization import parameter_checks
+from treadle.te.topi import shapes
+from treadle.te.topi.elementwise import broadcast as broadcast_formula
+from treadle.te.topi.nn import quantization
+from treadle.te.topi.shapes import Shape
 
 
 def _require_quantized(dtype: DataType, name: str) -> None:
     if not (dtype.is_void or dtype.is_int or (dtype.is_float and dtype.bits <= 8)):
         raise BadTypeError(f"`{name}` must be of integers, or floats of up to 8 bits, not {dtype}")
+
+
+@node()
+class Widening(Operator):
+    """Gives the numbers that its first operand's integers stand for.
+
+    It is not folded, so weights stay narrow.
+    """
+
+    fusion = OpPatternKind.BROADCAST
 
 
 @node()
@@ -30,6 +51,9 @@ class Scaling(Operator):
     def require_dtypes(self, data: TensorStructInfo) -> None:
         raise NotImplementedError
 
+    def require_shape(self, data: Shape, name: str, parameter: Shape) -> None:
+        quantization.parameter_checks(data, self.axis, name, parameter)
+
     def infer(
         self, data: TensorStructInfo, scale: TensorStructInfo, zero_point: TensorStructInfo
     ) -> StructInfo:
@@ -38,9 +62,20 @@ class Scaling(Operator):
         for name, parameter in ("scale", scale), ("zero_point", zero_point):
             shape, own = extents(data), extents(parameter)
             if shape is not None and own is not None:
-                parameter_checks(shape, self.axis, name, own)
+                self.require_shape(shape, name, own)
         result = data.ndim if data.shape is None else data.shape
         return tensor(result, self.out_dtype, data, scale, zero_point)
+
+    def rearranged(self, stored: Arrangement, data: Expr, *parameters: Expr) -> Rearranged | None:
+        if stored.blocks or stored.rank != getattr(data.struct_info, "ndim", None):
+            return None
+        if not -stored.rank <= self.axis < stored.rank:  # so it is not used
+            return Rearranged(self, [stored], stored)
+        return Rearranged(self.replace(axis=stored.position(self.axis)), [stored], stored)
+
+    def factors(self, result: Shape, data: Shape, *parameters: Shape) -> Labels:
+        axis = [self.axis % max(len(data), 1)]
+        return [range(len(data)), *(aligned(shape, axis) for shape in parameters)]
 
 
 @node("relax.quantize")
@@ -56,7 +91,7 @@ class Quantize(Scaling):
 
 
 @node("relax.dequantize")
-class Dequantize(Scaling):
+class Dequantize(Scaling, Widening):
     """`(data - zero_point) * scale`."""
 
     out_dtype: DataType = FLOAT32
@@ -70,5 +105,56 @@ class Dequantize(Scaling):
         return topi.nn.dequantize(data, scale, zero_point, self.axis, self.out_dtype)
 
 
+@node("relax.treadle.dequantize_blocks")
+class DequantizeBlocks(Dequantize):
+    """`scale` has the shape of `data`, with one position for each `block_size` on `axis`.
+
+    So has `zero_point`, unless it is a scalar. With `allows_rounding`, a product that sums over the
+    axis may quantise its other operand to 8 bits, in blocks that are no longer.
+    """
+
+    block_size: int = 32
+    allows_rounding: bool = False
+
+    def require_shape(self, data: Shape, name: str, parameter: Shape) -> None:
+        if self.block_size < 1:
+            raise BadValueError(f"`block_size` must be positive, not {self.block_size}")
+        axis = shapes.normalize_axis(self.axis, len(data))
+        if parameter or name == "scale":
+            quantization.block_checks(data, axis, self.block_size, name, parameter)
+
+    def lower(self, data: te.Tensor, scale: te.Tensor, zero_point: te.Tensor) -> te.Tensor:
+        blocks = self.axis % data.ndim, self.block_size
+        return quantization.dequantize_blocks(data, scale, zero_point, *blocks, self.out_dtype)
+
+    def rearranged(self, stored: Arrangement, data: Expr, *parameters: Expr) -> Rearranged | None:
+        return None
+
+    def factors(self, result: Shape, data: Shape, *parameters: Shape) -> Labels:
+        labels: list[Label] = list(range(len(data)))
+        is_whole = shapes.equal(data[self.axis] % self.block_size, shapes.ZERO)
+        labels[self.axis] = Leading(self.axis % len(data)) if is_whole else None
+        return [labels[: len(shape)] for shape in (data, *parameters)]
+
+
+@node("relax.treadle.center")
+class Center(Widening):
+    """`data - zero_point` of integers of up to 16 bits, as int32. The operands broadcast."""
+
+    rearranged = elementwise
+    factors = broadcasting
+
+    def infer(self, data: TensorStructInfo, zero_point: TensorStructInfo) -> StructInfo:
+        for name, operand in ("data", data), ("zero_point", zero_point):
+            if not operand.dtype.is_int or operand.dtype.bits > 16:
+                raise BadTypeError(f"`{name}` must be of short integers, not {operand.dtype}")
+        return broadcast(INT32, data, zero_point)
+
+    def lower(self, data: te.Tensor, zero_point: te.Tensor) -> te.Tensor:
+        return broadcast_formula(quantization.centered, "centered", data, zero_point)  # type: ignore[no-any-return]
+
+
 quantize = define(Quantize)
 dequantize = define(Dequantize)
+dequantize_blocks = define(DequantizeBlocks)
+center = define(Center)

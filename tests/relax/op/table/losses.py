@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from table import bound, case, floats, in_torch, ints, sweep
 from treadle.relax import op
+from treadle.relax.op import qdq
 
 
 def nll(x, targets, weights=None, reduction="mean"):
@@ -109,6 +110,23 @@ for dtype in ["int8", "uint8", "int16", "int32"]:
         (3,),
         np.array([limits[1]], dtype),
     )
+case(
+    "center",
+    qdq.center,
+    lambda x, zero: x.astype("int32") - zero,
+    ints(0, 255, 2, 3, dtype="uint8"),
+    np.uint8([0, 128, 255]),
+    batched=1,
+)
+case(
+    "dequantize-blocks",
+    bound(qdq.dequantize_blocks, -1, block_size=2),
+    lambda x, scale, zero: (x - zero.repeat(2, -1)[:, :5]) * scale.repeat(2, -1)[:, :5],
+    ints(-9, 9, 2, 5, dtype="int8"),
+    (2, 3),
+    ints(-3, 3, 2, 3, dtype="int8"),
+    batched=3,
+)
 case(
     "quantize-per-channel",
     bound(op.quantize, -2),

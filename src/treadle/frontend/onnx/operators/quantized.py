@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from treadle import tir
-from treadle.dtype import FLOAT32, INT32, INT64, DataType
+from treadle.dtype import FLOAT32, INT64, DataType
 from treadle.errors import BadTypeError, BadValueError
-from treadle.frontend.building.arithmetic import divide, multiply, subtract
+from treadle.frontend.building.arithmetic import divide, multiply
 from treadle.frontend.building.arrangement import positions
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.convolutions import conv
@@ -16,9 +18,10 @@ from treadle.frontend.building.windows import AutoPad, Ints
 from treadle.frontend.onnx.reading import read_dtype
 from treadle.frontend.onnx.registry import converts
 from treadle.relax import op
+from treadle.relax.op.qdq import center, dequantize_blocks
+from treadle.te.topi.nn.quantization import saturated
 from treadle.te.topi.shapes import ONE, replaced, size
-from treadle.tir import PrimExpr, Select, math
-from treadle.tir.op import minimum
+from treadle.tir import PrimExpr, Select
 
 _UINT8 = DataType("uint8")
 
@@ -38,15 +41,16 @@ def _aligned(b: Builder, parameter: Value, data: Value, axis: int, block_size: i
     return b.call(op.take, b.conform(parameter, replaced(data.shape, axis, count)), blocks, axis)
 
 
+def _per_axis(b: Builder, parameter: Value, data: Value, axis: int) -> Value:
+    if size(parameter.shape) == 1:
+        return b.reshape(parameter, [])
+    return b.conform(parameter, [data.shape[data.axis(axis)]])
+
+
 def _rounded(b: Builder, real: Value, zero_point: Value) -> Value:
     """The nearest integers, ties to even, moved by the zero point and held to its type."""
-    low, high = zero_point.dtype.limits
-
-    def saturated(x: PrimExpr, zero: PrimExpr) -> PrimExpr:
-        moved = math.nearbyint(x) + zero.astype(x.dtype)
-        return Select(moved > low, minimum(moved, high), tir.const(low, x.dtype))
-
-    return b.map("quantize", saturated, real, zero_point, dtype=zero_point.dtype)
+    formula = partial(saturated, dtype=zero_point.dtype)
+    return b.map("quantize", formula, real, zero_point, dtype=zero_point.dtype)
 
 
 @converts("QuantizeLinear")
@@ -67,13 +71,15 @@ def quantize(
     if zero.dtype != dtype or not dtype.is_int:
         raise BadTypeError(f"cannot quantise to {dtype} with a zero point of {zero.dtype}")
     real = read_dtype(precision) if precision else scale.dtype if scale.dtype.is_float else FLOAT32
+    if real is FLOAT32 and not block_size:
+        scale, zero = (_per_axis(b, x, data, axis) for x in (b.cast(scale, real), zero))
+        return b.call(op.quantize, b.cast(data, real), scale, zero, axis, dtype)
     scale, zero = (_aligned(b, x, data, axis, block_size) for x in (b.cast(scale, real), zero))
     return _rounded(b, divide(b, b.cast(data, real), scale), zero)
 
 
 def _centred(b: Builder, data: Value, zero_point: Value | None) -> Value:
-    wide = b.cast(data, INT32)
-    return wide if zero_point is None else subtract(b, wide, b.cast(zero_point, INT32))
+    return b.elementwise(center, None, data, zero_point or b.scalar(0, data.dtype))
 
 
 @converts("DequantizeLinear")
@@ -86,10 +92,12 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    factor = b.precise(_aligned(b, scale, data, axis, block_size))
-    steps = _centred(b, data, zero_point and _aligned(b, zero_point, data, axis, block_size))
     dtype = read_dtype(output_dtype) if output_dtype else scale.dtype
-    return b.cast(multiply(b, b.cast(steps, factor.dtype), factor), dtype)
+    zero = zero_point or b.scalar(0, data.dtype)
+    if block_size and size(scale.shape) != 1:
+        return b.call(dequantize_blocks, data, scale, zero, data.axis(axis), dtype, block_size)
+    scale, zero = (_per_axis(b, x, data, axis) for x in (scale, zero))
+    return b.call(op.dequantize, data, scale, zero, axis, dtype)
 
 
 @converts("DynamicQuantizeLinear")

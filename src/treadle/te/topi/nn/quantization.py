@@ -1,4 +1,4 @@
-"""Linear quantisation, with one scale and zero point or with one for each position on an axis."""
+"""Linear quantisation, with a scale and a zero point for a tensor, an axis or blocks of one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import precise
 from treadle.te.topi.shapes import Checks, Index, Shape
-from treadle.tir import PrimExpr, op
+from treadle.tir import PrimExpr, builtin, op
+
+_ROUNDER = 1.5 * 2**23
+"""Its neighbours are whole numbers, so a sum with it has the nearest integer in its low bits."""
 
 
 def parameter_checks(data: Shape, axis: int, name: str, shape: Shape) -> Checks:
@@ -24,6 +27,16 @@ def parameter_checks(data: Shape, axis: int, name: str, shape: Shape) -> Checks:
     extent = data[shapes.normalize_axis(axis, len(data))]
     message = f"`{name}` must have 1 element or %d, not %d"
     return shapes.require(op.any(shape[0] == extent, shape[0] == 1), message, extent, shape[0])
+
+
+def block_checks(data: Shape, axis: int, block_size: int, name: str, shape: Shape) -> Checks:
+    """A scale or a zero point has the data's shape, with one position for each block."""
+    if len(shape) != len(data):
+        raise BadValueError(f"`{name}` must have {len(data)} axes, not {len(shape)}")
+    wanted = shapes.replaced(data, axis, op.ceildiv(data[axis], block_size))
+    what = f"the extents of `{name}`, and those of the data in blocks of {block_size},"
+    pairs = zip(shape, wanted, strict=True)
+    return [check for own, extent in pairs for check in shapes.require_equal(own, extent, what)]
 
 
 def _per_channel(
@@ -46,6 +59,25 @@ def _per_channel(
     )
 
 
+def saturated(real: PrimExpr, zero: PrimExpr, dtype: DataType) -> PrimExpr:
+    """The nearest integer, a tie to even, moved by a zero point and held to the type's range."""
+    if dtype.bits > 16 or real.dtype is not FLOAT32 or not zero.dtype.is_int:
+        whole = tir.math.nearbyint(real).astype("float64" if dtype.bits > 16 else real.dtype)
+        return (whole + zero.astype(whole.dtype)).astype(dtype)
+    low, high = (limit - zero.astype(INT32) for limit in dtype.limits)
+    held = tir.Select(real > low.astype(FLOAT32), real, low.astype(FLOAT32))
+    held = tir.Select(held < high.astype(FLOAT32), held, high.astype(FLOAT32))
+    return (builtin.reinterpret(INT32, held + _ROUNDER) + zero.astype(INT32)).astype(dtype)
+
+
+def centered(steps: PrimExpr, zero: PrimExpr) -> PrimExpr:
+    """`steps - zero`, in a type that holds it."""
+    wide = FLOAT32
+    if steps.dtype.is_int and zero.dtype.is_int:
+        wide = INT32 if max(steps.dtype.bits, zero.dtype.bits) < 32 else INT64
+    return steps.astype(wide) - zero.astype(wide)
+
+
 def quantize(
     data: Tensor, scale: Tensor, zero_point: Tensor, axis: int = -1, out_dtype: str = "int8"
 ) -> Tensor:
@@ -54,9 +86,8 @@ def quantize(
 
     def formula(x: PrimExpr, step: PrimExpr, zero: PrimExpr) -> PrimExpr:
         ratio = precise(x) / precise(step)
-        if dtype.is_int:  # the conversion saturates, and 32 bits need more digits than a float has
-            whole = tir.math.nearbyint(ratio).astype("float64" if dtype.bits > 16 else ratio.dtype)
-            return (whole + zero.astype(whole.dtype)).astype(dtype)
+        if dtype.is_int:
+            return saturated(ratio, zero, dtype)
         limit = op.max_value(dtype).astype(ratio.dtype)
         return op.maximum(op.minimum(ratio + zero.astype(ratio.dtype), limit), -limit).astype(dtype)
 
@@ -69,9 +100,22 @@ def dequantize(
     """`(data - zero_point) * scale`."""
 
     def formula(x: PrimExpr, step: PrimExpr, zero: PrimExpr) -> PrimExpr:
-        wide = FLOAT32
-        if x.dtype.is_int and zero.dtype.is_int:
-            wide = INT32 if max(x.dtype.bits, zero.dtype.bits) < 32 else INT64
-        return ((x.astype(wide) - zero.astype(wide)) * precise(step)).astype(out_dtype)
+        return (centered(x, zero) * precise(step)).astype(out_dtype)
 
     return _per_channel(formula, (data, scale, zero_point), axis, "dequantized")
+
+
+def dequantize_blocks(
+    data: Tensor, scale: Tensor, zero_point: Tensor, axis: int, block_size: int, out_dtype: str
+) -> Tensor:
+    """Each block of positions on the axis has its own scale. A lone zero point serves them all."""
+
+    def element(i: Index) -> PrimExpr:
+        block = shapes.replaced(i, axis, i[axis] // block_size)
+        zero = zero_point(*block[: zero_point.ndim])
+        return (centered(data(*i), zero) * precise(scale(*block))).astype(out_dtype)
+
+    checks = block_checks(data.shape, axis, block_size, "scale", scale.shape)
+    if zero_point.ndim:
+        checks += block_checks(data.shape, axis, block_size, "zero_point", zero_point.shape)
+    return tabulate(data.shape, element, "dequantized", checks)
