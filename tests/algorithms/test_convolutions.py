@@ -10,7 +10,8 @@ from treadle.target import Cpu, Target
 
 
 def operators(mod, target):
-    chosen = ChooseAlgorithms(Cpu.of(Target(target)))(ChannelsLast()(mod))
+    cpu = Cpu.of(Target(target))
+    chosen = ChooseAlgorithms(cpu)(ChannelsLast(cpu)(mod))
     calls = (binding.value for binding in chosen["main"].body.bindings)
     return [call.op.name.rpartition(".")[2] for call in calls if hasattr(call, "op")]
 

@@ -6,30 +6,38 @@ work in either layout, until it meets the next convolution's and the two cancel.
 
 from __future__ import annotations
 
-import math
+from functools import partial
 
+from treadle.algorithms.channels_first import final_images, is_faster_in_place, mixes_an_input
+from treadle.dtype import FLOAT32
+from treadle.ir.module import IRModule
 from treadle.ir.node import NODE_TYPES
-from treadle.ir.transform import Pass
+from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.kernels.definition import known
-from treadle.passes.peephole import VIEW, Graph, dtype_of, extents, peephole_pass, same_extents
+from treadle.passes.peephole import VIEW, Graph, dtype_of, extents, same_extents, swept
 from treadle.passes.rules import identities
 from treadle.relax import op
-from treadle.relax.expr import Call, DataflowVar, Expr, ShapeExpr, Tuple
+from treadle.relax.expr import Call, Expr, Function, Id, ShapeExpr, Tuple, Var
 from treadle.relax.op.arrangement import Arrangement, Rearranged, following
 from treadle.relax.op.definition import Operator, OpPatternKind, operator_of
 from treadle.relax.op.manipulate import PermuteDims
 from treadle.relax.op.nn.convolution import Conv, Convolving
 from treadle.relax.op.nn.pooling import Pool
 from treadle.relax.struct_info import TensorStructInfo
+from treadle.target import Cpu
 
-_MANY_PIXELS = 256
 
+def ChannelsLast(cpu: Cpu | None = None) -> Pass:
+    """For a `cpu`, a short convolution that nothing else wants channels-last may stay as it is."""
+    followers = filter(_follows, NODE_TYPES.values())
+    sinking = [(cls.type_key.removeprefix("relax."), _sink) for cls in followers]
 
-def ChannelsLast() -> Pass:
-    followers = tuple(filter(_follows, NODE_TYPES.values()))
-    rules = [(name, _convolution) for name in operator_names(Convolving)]
-    rules += [(cls.type_key.removeprefix("relax."), _sink) for cls in followers]
-    return peephole_pass("ChannelsLast", identities.RULES, rules, [(VIEW, _regrouped_pixels)])
+    def apply(func: Function, mod: IRModule, ctx: PassContext) -> Function:
+        lead = partial(_convolution, cpu, final_images(func))
+        leading = [(name, lead) for name in operator_names(Convolving)]
+        return swept(func, identities.RULES, leading, sinking, [(VIEW, _regrouped_pixels)])
+
+    return FunctionPass(Function, apply, PassInfo(1, "ChannelsLast"))
 
 
 def operator_names(base: type | tuple[type, ...]) -> list[str]:
@@ -65,7 +73,7 @@ def _has_channels_first(operator: Operator) -> bool:
     return len(layouts) < 2 and all(x.startswith("NC") and x.isalpha() for x in layouts)
 
 
-def _convolution(graph: Graph, call: Call) -> Expr | None:
+def _convolution(cpu: Cpu | None, final: set[Id], graph: Graph, call: Call) -> Expr | None:
     conv = operator_of(call)
     assert isinstance(conv, Convolving)
     stored = _channels_last(conv.rank + 2)
@@ -75,24 +83,14 @@ def _convolution(graph: Graph, call: Call) -> Expr | None:
         is_multiplied = not same_extents(extents(call)[1:2], extents(call.args[0])[1:2])
         if is_multiplied or not _is_stored(graph, call.args[0], stored):
             return None  # with a multiplier, a vector of channels would have to be gathered
-    if _mixes_an_input(conv, call):
-        return None
+    if isinstance(conv, Conv) and not _is_stored(graph, data := call.args[0], stored):
+        is_final = isinstance(data, Var) and data.vid in final
+        if cpu and is_final and is_faster_in_place(conv, call, cpu.lanes(FLOAT32)):
+            return None
+        if mixes_an_input(conv, call):
+            return None
     plan = following(call, 0, stored)
     return _moved(graph, call, plan) if plan else None
-
-
-def _mixes_an_input(conv: Convolving, call: Call) -> bool:
-    """Whether it is pointwise, on a large image that arrives channels-first, and adds few channels.
-
-    That is a matrix product as it stands, and its result is about as cheap to transpose.
-    """
-    data, (_, inputs, *pixels), outputs = call.args[0], extents(call.args[0]), extents(call)[1]
-    if not isinstance(conv, Conv) or isinstance(data, DataflowVar) or conv.groups > 1:
-        return False
-    is_pointwise = {*conv.strides} == {1} and not any(conv.padding)
-    is_pointwise &= same_extents(pixels, extents(call)[2:])
-    is_large = math.prod(known(n) or _MANY_PIXELS for n in pixels) >= _MANY_PIXELS
-    return is_pointwise and is_large and (known(outputs) or math.inf) <= 2 * (known(inputs) or 0)
 
 
 def _is_depthwise(conv: Convolving, call: Call) -> bool:

@@ -1,4 +1,4 @@
-"""The rule for a pool or a depthwise convolution: it gives the block the sizes of its tiles."""
+"""The rule for a pool or a direct convolution: it gives the block the sizes of its tiles."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from treadle.autoschedule.choices import choose
 from treadle.autoschedule.stages import Stage
 from treadle.dtype import FLOAT32
 from treadle.kernels.definition import known
-from treadle.kernels.sliding import TILES
+from treadle.kernels.sliding import FILTERS, TILES
 from treadle.kernels.window import Window
 from treadle.kernels.window_tiles import covering
 from treadle.target import Cpu
 
 _PIXELS = 8
 """So many sums side by side hide the latency of an FMA."""
+_FILTERS, _SPARE = 12, 4
+"""Each filter of a tile writes a stream of its own. Some registers are left for the pixels."""
 _NARROWEST = 4
 
 
@@ -23,6 +25,9 @@ def plan_window(stage: Stage, cpu: Cpu) -> None:
     assert window is not None
     plan = (_planar if window.is_planar else _channels_last)(window, cpu)
     stage.sch.annotate(stage.rv, TILES, plan)
+    if window.filters:
+        most = min(_FILTERS, cpu.vector_registers - _SPARE)
+        stage.sch.annotate(stage.rv, FILTERS, choose("filters", (most, _PIXELS, most // 2)))
 
 
 def _channels_last(window: Window, cpu: Cpu) -> list[int]:
@@ -44,7 +49,7 @@ def _channels_last(window: Window, cpu: Cpu) -> list[int]:
 def _planar(window: Window, cpu: Cpu) -> list[int]:
     """A narrower tile, for the end of a line, is worth having if it loads fewer vectors."""
     lanes = min(map(cpu.lanes, [FLOAT32, window.dtype]))
-    if (length := known(window.stage.extents[window.line.pixel])) is not None:
+    if (length := known(window.run.count)) is not None:
         return [lanes, lanes, *filter(None, [length % lanes])]
     cells = {width: len(covering(window, width, lanes)) for width in range(1, lanes + 1)}
     shares = (math.ceil(cells[lanes] / parts) for parts in (1, 2, 4))

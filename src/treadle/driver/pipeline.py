@@ -55,8 +55,8 @@ def _graph_passes(target: Target) -> list[Pass]:
     elif "gpu" in target.keys:
         choices = []
     else:
-        choose = algorithms.ChooseAlgorithms(Cpu.of(target))
-        choices = [SplitProducts(), algorithms.ChannelsLast(), choose]
+        cpu = Cpu.of(target)
+        choices = [SplitProducts(), algorithms.ChannelsLast(cpu), algorithms.ChooseAlgorithms(cpu)]
     return [
         *simplifying_passes(),
         *choices,

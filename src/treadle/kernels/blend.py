@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from treadle import tir
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite
-from treadle.kernels.boxes import boxes
+from treadle.kernels.boxes import boxes, extents_of
 from treadle.kernels.definition import Definition, can_load_early, is_dense
 from treadle.kernels.shuffles import mask
 from treadle.te.procedure import Procedure
@@ -37,7 +37,7 @@ class Blend:
     def loops(self, lanes: int) -> Stmt:
         """A line reads its tables once, and its last vector has the same mask as every other's."""
         code, stage, (*outer, last) = Procedure("blend"), self.stage, self.stage.spatial
-        with boxes(code, stage, _STEPS, {last: lanes}) as box:
+        with boxes(code, extents_of(stage), _STEPS, {last: lanes}) as box:
             whole, rest = box.count[last] // lanes, box.count[last] % lanes
             exists = mask(code, lanes, tir.index(0), rest)
             with box.points(outer) as point:

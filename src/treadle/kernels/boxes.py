@@ -35,10 +35,15 @@ class Box:
             yield point
 
 
+def extents_of(stage: Definition) -> dict[Var, PrimExpr]:
+    """Of the result's axes, in their order."""
+    return {var: stage.extents[var].astype(INT64) for var in stage.spatial}
+
+
 @contextmanager
 def boxes(
     code: Procedure,
-    stage: Definition,
+    extents: Mapping[Var, PrimExpr],
     steps: int,
     units: Mapping[Var, int],
     band: Var | None = None,
@@ -47,7 +52,6 @@ def boxes(
 
     A point takes so many `steps`. An axis that has a unit is cut only at multiples of it.
     """
-    extents = {var: stage.extents[var].astype(INT64) for var in stage.spatial}
     share = math.prod(extents.values(), start=tir.index(steps)) // _TASKS
     share = op.maximum(op.minimum(share, _MOST_STEPS), _LEAST_STEPS)
     room = code.named("room", op.maximum(share // (steps * math.prod(units.values())), 1))
@@ -56,7 +60,7 @@ def boxes(
         {},
         1 if band is None else op.minimum(op.ceildiv(extents[band], 2), _BAND),
     )
-    for var in reversed(stage.spatial):
+    for var in reversed(list(extents)):
         unit, rows = units.get(var, 1), 1 if var is band else rows
         length = op.ceildiv(extents[var], unit)
         cuts = op.ceildiv(length, op.maximum(room // op.maximum(rows, 1), 1))
@@ -65,9 +69,9 @@ def boxes(
         pieces[var] = code.named("pieces", cuts)
         side = code.named("side", op.maximum(op.ceildiv(length, op.maximum(pieces[var], 1)), 1))
         sides[var], room = side * unit, code.named("room", op.maximum(room // side, 1))
-    with code.grid([pieces[var] for var in stage.spatial], _LEAST_STEPS) as place:
+    with code.grid([pieces[var] for var in extents], _LEAST_STEPS) as place:
         first, count = {}, {}
-        for var, at in zip(stage.spatial, place, strict=True):
+        for var, at in zip(extents, place, strict=True):
             if known(pieces[var]) == 1:
                 first[var], count[var] = tir.index(0), extents[var]
             else:

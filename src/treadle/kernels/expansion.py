@@ -21,7 +21,7 @@ from treadle.kernels.lookup import LOOKUP, Lookup
 from treadle.kernels.plan import PLANS, Plan
 from treadle.kernels.reductions.driver import CHAIN, LANES, chain_loops
 from treadle.kernels.reductions.recognition import chain_of
-from treadle.kernels.sliding import TILES, sliding
+from treadle.kernels.sliding import FILTERS, TILES, sliding
 from treadle.kernels.transpose import SQUARE, Transpose
 from treadle.kernels.window import Window
 from treadle.lowering.statements import finished
@@ -81,7 +81,8 @@ def _expand_window(
             local.remove(image)
     lanes, *tiles = map(int, stage.block.annotations[TILES])
     nests[position] = tir.sequence([])
-    nests[end] = finished(sliding(window, lanes, tiles))
+    filters = int(stage.block.annotations.get(FILTERS, 1))
+    nests[end] = finished(sliding(window, lanes, tiles, filters))
 
 
 def _expand_chain(last: Definition, nests: list[Stmt], end: int, local: list[tir.Buffer]) -> None:

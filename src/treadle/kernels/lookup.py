@@ -15,7 +15,7 @@ from treadle.arith import Poly
 from treadle.dtype import BOOL, INT32, INT64
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import rewrite
-from treadle.kernels.boxes import Box, boxes
+from treadle.kernels.boxes import Box, boxes, extents_of
 from treadle.kernels.definition import Definition, can_load_early, known, stride_of
 from treadle.kernels.shuffles import mask, run_of
 from treadle.te.procedure import Procedure
@@ -65,7 +65,7 @@ class Lookup:
     def loops(self, lanes: int) -> Stmt:
         code, (*_, row, last) = Procedure("lookup"), self.stage.spatial
         with (
-            boxes(code, self.stage, _STEPS, {last: lanes}, band=row) as box,
+            boxes(code, extents_of(self.stage), _STEPS, {last: lanes}, band=row) as box,
             code.steps(box.count[last], lanes) as done,
         ):
             first, count = code.named("first", box.first[last] + done), box.count[last] - done

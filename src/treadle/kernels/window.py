@@ -1,6 +1,7 @@
-"""Reads a definition as a window that slides over each channel alone.
+"""Reads a definition as a window that slides over an image, with any number of axes.
 
-That is a pool or a depthwise convolution, in any layout and with any number of axes.
+That is a pool or a depthwise convolution in any layout, or a short convolution with its channels
+first, whose filters share what they read.
 """
 
 from __future__ import annotations
@@ -15,11 +16,14 @@ from treadle.arith import Facts, Poly
 from treadle.dtype import FLOAT32, INT32, INT64, DataType
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import find, rewrite, walk
-from treadle.kernels.definition import Definition, can_load_early, known, stride_of
+from treadle.kernels.definition import Axes, Definition, can_load_early, joined, known, stride_of
+from treadle.passes.peephole import same_extents
 from treadle.tir import BufferLoad, PrimExpr, Var, builtin, op
 
-_MOST_TAPS = 64
-"""Along one axis. Those of a line are unrolled."""
+MOST_TAPS = 64
+"""Along one axis, or of the channels in a group. Those of a line are unrolled."""
+MOST_TERMS, DEPTHWISE_TERMS = 256, 96
+"""The numeric contract takes a longer sum in blocks. Filters that share an image have none."""
 _Literal = tir.IntImm | tir.FloatImm
 
 
@@ -59,6 +63,28 @@ class Slide:
         return (pixels - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
+@dataclass(frozen=True)
+class Filters:
+    """An axis of the result, along which each `group` of neighbours reads the same pixels."""
+
+    axis: Var
+    group: int
+
+    @classmethod
+    def of(cls, stage: Definition, image: BufferLoad) -> Filters | None:
+        quotients = {x for x in find(tir.FloorDiv, *image.indices) if x.a in stage.extents}
+        elsewhere = set(walk(*image.indices, enter=lambda node: node not in quotients))
+        unread = [var for var in stage.extents if var not in elsewhere]
+        if len(unread) != 1 or unread[0] not in set(stage.spatial[:-1]):
+            return None
+        count = known(stage.extents[axis := unread[0]]) or 0
+        group = math.gcd(count, *(known(x.b) or 1 for x in quotients if x.a is axis))
+        return cls(axis, group) if count and group > 1 else None
+
+
+_Found = tuple[BufferLoad, Slide, Filters | None]
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """The image at a `column` of the line, and at the window's other variables.
@@ -88,27 +114,26 @@ class Window:
     image: BufferLoad
     line: Slide
     source: Source
+    filters: Filters | None = None
     epilogue: Definition | None = None
 
     @classmethod
     def of(cls, stage: Definition) -> Window | None:
         if stage.is_empty or not stage.spatial or (update := _update(stage)) is None:
             return None
-        if any((known(stage.extents[tap]) or math.inf) > _MOST_TAPS for tap in stage.reduced):
+        if any((known(stage.extents[tap]) or math.inf) > MOST_TAPS for tap in stage.reduced):
             return None
         combine, term = update
-        images = [
-            x for x in find(BufferLoad, term) if stage.extents.keys() <= set(tir.variables(x))
-        ]
-        if len(images) != 1 or (line := _line_of(stage, image := images[0], term)) is None:
+        if (found := _shared_image(stage, term) or _own_image(stage, term)) is None:
             return None
+        image, line, filters = found
         column = Var("column", INT64)
         indices = [column if k == line.axis else x for k, x in enumerate(image.indices)]
         if line.tap in set(tir.variables(*indices)):
             return None
         ends = tir.index(0), image.buffer.shape[line.axis].astype(INT64)
         whole = Source(column, image.buffer[indices], *ends, op.all(), tir.const(0, image.dtype))
-        return cls(stage, combine, term, image, line, whole)
+        return cls(stage, combine, term, image, line, whole, filters)
 
     def padded_by(self, padding: Definition) -> Window | None:
         """Reading in place what a stage surrounds with a constant, if that is all that it does."""
@@ -138,14 +163,27 @@ class Window:
         low, high = map(Facts().simplify, (low, high))
         return replace(self, source=Source(source.column, inner, low, high, op.all(*rows), filler))
 
+    @cached_property
+    def run(self) -> Axes:
+        """The result's last axes that make one long line, since no window moves within them."""
+        stage, line, source = self.stage, self.line, self.source
+        is_whole = same_extents([source.low, source.high], [0, stage.extents[line.pixel]])
+        if line.tap is not None or (line.stride, line.offset) != (1, 0) or not is_whole:
+            return Axes(stage, [line.pixel])
+        store = stage.stored({x: x for x in stage.spatial}, self.term, self.epilogue)
+        pixel = tir.substitute(source.value, {source.column: line.pixel.astype(INT64)})
+        values = [store.buffer[store.indices], store.value, pixel, source.inside]
+        return joined(stage, stage.spatial, values)[-1]
+
     @property
     def is_planar(self) -> bool:
         return self.line.pixel is self.stage.spatial[-1]
 
     @cached_property
     def is_pool(self) -> bool:
-        """Whether a pixel gives the same term under every tap."""
-        return _variables_beside(self.image, self.term).isdisjoint(self.stage.reduced)
+        """Whether a pixel gives the same term under every tap, and to every result."""
+        beside = _variables_beside(self.image, self.term)
+        return not self.filters and beside.isdisjoint(self.stage.reduced)
 
     @property
     def rows(self) -> Sequence[Var]:
@@ -187,6 +225,35 @@ def _update(stage: Definition) -> tuple[type[tir.Add | tir.Max | tir.Min], PrimE
         if structural_equal(earlier, store.buffer[store.indices]):
             return (type(total), term) if can_load_early(term, store.buffer) else None
     return None
+
+
+def _own_image(stage: Definition, term: PrimExpr) -> _Found | None:
+    """The one load that differs for each result and each tap."""
+    images = [x for x in find(BufferLoad, term) if stage.extents.keys() <= set(tir.variables(x))]
+    line = _line_of(stage, images[0], term) if len(images) == 1 else None
+    return (images[0], line, None) if line else None
+
+
+def _shared_image(stage: Definition, term: PrimExpr) -> _Found | None:
+    """The one load that moves along the last axis, if a few terms of many filters read it."""
+    last = stage.spatial[-1]
+    images = [x for x in find(BufferLoad, term) if last in set(tir.variables(x))]
+    if len(images) != 1 or find(BufferLoad, *(image := images[0]).indices):
+        return None
+    filters, line = Filters.of(stage, image), Slide.of(stage, image, last)
+    if not filters or not line or stride_of(image, last) != Poly.of(line.stride):
+        return None
+    beside = _variables_beside(image, term)
+    if last in beside or filters.axis not in beside:
+        return None
+    slides = [slide for var in stage.spatial if (slide := Slide.of(stage, image, var))]
+    taps, is_strided = {x.tap for x in slides} - {None}, any(x.stride > 1 for x in slides)
+    terms = math.prod(known(stage.extents[var]) or 0 for var in stage.reduced)
+    if terms > (DEPTHWISE_TERMS if taps >= set(stage.reduced) else MOST_TERMS):
+        return None
+    is_grouped = filters.group != known(stage.extents[filters.axis])
+    is_matmul = stage.reduced and not (taps or is_strided or is_grouped)
+    return None if is_matmul else (image, line, filters)
 
 
 def _line_of(stage: Definition, image: BufferLoad, term: PrimExpr) -> Slide | None:

@@ -16,12 +16,12 @@ from treadle import tir
 from treadle.arith import Facts
 from treadle.kernels.definition import Point, known
 from treadle.kernels.shuffles import run_of
-from treadle.kernels.window import Window
+from treadle.kernels.window import DEPTHWISE_TERMS, Window
 from treadle.te.procedure import Procedure
 from treadle.tir import PrimExpr, Var, op
 from treadle.tir.ir_builder import BufferVar
 
-_POOL_ROWS, _CONVOLUTION_TERMS = 12, 96
+_POOL_ROWS = 12
 """A longer sum is taken in blocks, by the numeric contract."""
 _UNROLLED_ROWS = 9
 _Tap = Callable[[PrimExpr, PrimExpr], PrimExpr]
@@ -71,7 +71,7 @@ class Tile:
         with self._each() as (vector, lane):
             point = self._point(vector, lane)
             store = window.stage.stored(point, total(vector, lane), window.epilogue)
-            with self.code.if_scope(self._has(lane)):
+            with self.code.if_scope(self._owns(vector)), self.code.if_scope(self._has(lane)):
                 self.code.emit(store)
 
     def _pooled(self) -> _Tap:
@@ -81,7 +81,7 @@ class Tile:
         def take(pixel: Callable[[int, PrimExpr], PrimExpr]) -> None:
             for cell, column in columns.items():
                 with code.loop(self.lanes, "vectorize") as lane:
-                    term = self._term(pixel(column, lane), {}, lane)
+                    term = self._term(pixel(column, lane), {}, tir.index(0), lane)
                     cells[cell, lane] = window.combine(cells[cell, lane], term)
 
         with code.loop(max(columns) + 1, "unroll") as k, code.loop(self.lanes, "vectorize") as lane:
@@ -98,7 +98,7 @@ class Tile:
 
     def _convolved(self) -> _Tap:
         code, window, line = self.code, self.window, self.window.line
-        is_long = window.taps > _CONVOLUTION_TERMS
+        is_long = window.taps > DEPTHWISE_TERMS and not window.filters
 
         def started() -> BufferVar:
             totals = code.scratch("totals", window.dtype, *self.shape)
@@ -108,7 +108,7 @@ class Tile:
 
         def add(totals: BufferVar, under: _Tap, taps: Point) -> None:
             with self._each() as (vector, lane):
-                term = self._term(under(vector, lane), taps, lane)
+                term = self._term(under(vector, lane), taps, vector, lane)
                 totals[vector, lane] = window.combine(totals[vector, lane], term)
 
         def add_row(totals: BufferVar, row: Point) -> None:
@@ -165,8 +165,12 @@ class Tile:
     def _has(self, lane: PrimExpr) -> PrimExpr:
         return op.all() if self.masks is None else self.masks.results[lane]
 
-    def _term(self, pixel: PrimExpr, taps: Point, lane: PrimExpr) -> PrimExpr:
-        point = self._point(tir.index(0), lane) | dict(taps)
+    def _owns(self, vector: PrimExpr) -> PrimExpr:
+        """Whether it is this tile that stores a vector of results."""
+        return op.all()
+
+    def _term(self, pixel: PrimExpr, taps: Point, vector: PrimExpr, lane: PrimExpr) -> PrimExpr:
+        point = self._point(vector, lane) | dict(taps)
         return self.window.stage.at(point, self.window.term_of(pixel))
 
     def _with_tap(self, row: Point, tap: PrimExpr) -> Point:
@@ -225,17 +229,24 @@ class ChannelsTile(Tile):
         origin, (*_, pixel, channel) = self.origin, self.window.stage.spatial
         return origin | {pixel: origin[pixel] + vector, channel: origin[channel] + lane}
 
-    def _term(self, pixel: PrimExpr, taps: Point, lane: PrimExpr) -> PrimExpr:
-        term = super()._term(pixel, taps, lane)
+    def _term(self, pixel: PrimExpr, taps: Point, vector: PrimExpr, lane: PrimExpr) -> PrimExpr:
+        term = super()._term(pixel, taps, vector, lane)
         return op.if_then_else(self._has(lane), term, self.window.start)
 
 
+@dataclass(frozen=True)
 class PlanarTile(Tile):
-    """One vector of pixels. A shuffle of whole vectors gives what lies under each tap."""
+    """One vector of pixels. A shuffle of whole vectors gives what lies under each tap.
+
+    So many `filters` share that. The results of the first few, the `repeats`, are another tile's.
+    """
+
+    filters: int = 1
+    repeats: PrimExpr | int = 0
 
     @property
     def shape(self) -> tuple[int, int]:
-        return 1, vector_for(self.pixels)
+        return self.filters, vector_for(self.pixels)
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -256,7 +267,10 @@ class PlanarTile(Tile):
 
     def _read(self, row: Point, column: int, lane: PrimExpr) -> PrimExpr:
         tests = [] if self.masks is None else [self.masks.cells[column][lane]]
-        return self._pixel(self.origin | dict(row), self._column(column) + lane, tests)
+        *lines, _ = (run := self.window.run).variables
+        place = run.at(self._column(column) + lane)
+        point = self.origin | dict(row) | {var: place[var] for var in lines}
+        return self._pixel(point, place[self.window.line.pixel], tests)
 
     def _under(self, cells: BufferVar, tap: int) -> _Tap:
         used, picked = list(self._cells(tap)), self.code.scratch("tap", cells.dtype, self.shape[1])
@@ -267,8 +281,14 @@ class PlanarTile(Tile):
         return lambda vector, lane: picked[lane]
 
     def _point(self, vector: PrimExpr, lane: PrimExpr) -> dict[Var, PrimExpr]:
-        pixel = self.window.line.pixel
-        return self.origin | {pixel: self.origin[pixel] + lane}
+        window = self.window
+        point = self.origin | window.run.at(self.origin[window.line.pixel] + lane)
+        if window.filters:
+            point[window.filters.axis] += vector
+        return point
+
+    def _owns(self, vector: PrimExpr) -> PrimExpr:
+        return vector >= self.repeats
 
 
 def vector_for(count: int) -> int:

@@ -15,9 +15,8 @@ from treadle import tir
 from treadle.arith import Facts
 from treadle.dtype import DataType
 from treadle.ir.expr import Op
-from treadle.ir.module import IRModule
 from treadle.ir.span import Span, joined
-from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
+from treadle.ir.transform import FunctionPass, Pass, PassInfo
 from treadle.passes.aliases import is_fresh, mutable_values
 from treadle.relax.dead_bindings import remove_all_unused
 from treadle.relax.expr import (
@@ -56,15 +55,15 @@ VIEW, ITEM = "any view", "a field of a tuple"
 
 
 def peephole_pass(name: str, *rule_sets: Rules) -> Pass:
+    return FunctionPass(Function, lambda func, mod, ctx: swept(func, *rule_sets), PassInfo(1, name))
+
+
+def swept(func: Function, *rule_sets: Rules) -> Function:
     by_root: defaultdict[str, list[Rule]] = defaultdict(list)
     for rules in rule_sets:
         for root, rule in rules:
             by_root[root].append(rule)
-
-    def sweep(func: Function, mod: IRModule, ctx: PassContext) -> Function:
-        return remove_all_unused(Graph(func, by_root).visit_function(func))
-
-    return FunctionPass(Function, sweep, PassInfo(1, name))
+    return remove_all_unused(Graph(func, by_root).visit_function(func))
 
 
 def name_of(value: Expr) -> str:
