@@ -13,6 +13,7 @@ from treadle.ir.module import IRModule
 from treadle.ir.names import NameSupply
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequential
 from treadle.passes.legalize_ops import ApplyUserLowerings
+from treadle.passes.narrow_weights import KeepWeightsNarrow
 from treadle.passes.narrowing import NarrowToUses
 from treadle.passes.python_calls import KeepPythonCalls
 from treadle.passes.splitting import SplitProducts
@@ -42,6 +43,7 @@ def simplifying_passes() -> list[Pass]:
         ApplyUserLowerings(),
         passes.RewriteDataflowReshape(),
         passes.DeadCodeElimination(),
+        KeepWeightsNarrow(),
         passes.FoldConstant(),
         passes.RecognizeComposites(),
         NarrowToUses(),

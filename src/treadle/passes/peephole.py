@@ -125,9 +125,13 @@ class Graph(Mutator):
         Its reads must then stay where they are, and its result must keep storage of its own.
         """
 
+    def definition(self, expr: Expr) -> Expr | None:
+        """The value that `expr` is bound to, if that is in this block and open to rules."""
+        return (self._values or {}).get(expr.vid) if isinstance(expr, Var) else None
+
     def producer(self, expr: Expr, *names: str) -> Call | None:
         """The call that gives `expr`, if it is in this block and of one of these operators."""
-        value = (self._values or {}).get(expr.vid) if isinstance(expr, Var) else None
+        value = self.definition(expr)
         return value if isinstance(value, Call) and name_of(value) in names else None
 
     def sole_producer(self, expr: Expr, *names: str) -> Call | None:

@@ -11,6 +11,7 @@ from treadle.passes.rules import (
     identities,
     normalization,
     padding,
+    quantization,
 )
 
 
@@ -21,8 +22,8 @@ def SimplifyGraph() -> Pass:
 
 def RecognizeComposites() -> Pass:
     """Do what `SimplifyGraph` does, and put one call in place of each spelled-out composite."""
-    composites = normalization.RULES, activation.RULES, attention.RULES, padding.RULES
-    return peephole_pass("RecognizeComposites", identities.RULES, batch_norm.RULES, *composites)
+    families = identities, batch_norm, normalization, activation, attention, padding, quantization
+    return peephole_pass("RecognizeComposites", *(family.RULES for family in families))
 
 
 def FoldBatchnormToConv2D() -> Pass:

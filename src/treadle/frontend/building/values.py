@@ -70,6 +70,10 @@ class Value:
         elements = [IntImm(dtype, number) for number in array.ravel().tolist()]
         return cls.tracked(np.array(elements, object).reshape(array.shape), dtype)
 
+    def holding(self, array: NDArray[Any]) -> Value:
+        """This weight in another form, under the same name."""
+        return Value.of(relax.Constant(Tensor(array), span=self.expr.span if self.expr else None))
+
     @property
     def rank(self) -> int:
         return len(self.shape)
