@@ -17,8 +17,10 @@ from treadle.target import Cpu, Target
 _TARGETS = ["llvm -mcpu=x86-64-v2", "llvm -mcpu=x86-64-v3", "llvm -mcpu=x86-64-v4"]
 
 
-def _runs_here(target):
-    return all(host.features().get(name) for name in Cpu.of(Target(target)).features)
+def runs_here(target):
+    """For a target that names an x86."""
+    is_x86 = host.triple().startswith("x86")
+    return is_x86 and all(host.features().get(name) for name in Cpu.of(Target(target)).features)
 
 
 def fenced(array):
@@ -74,7 +76,7 @@ class Case:
 @pytest.fixture
 def target(request):
     """The x86 levels that this machine can run take turns, so that each meets many shapes."""
-    usable = [t for t in _TARGETS if host.triple().startswith("x86") and _runs_here(t)] or ["cpu"]
+    usable = [t for t in _TARGETS if runs_here(t)] or ["cpu"]
     return usable[sum(request.node.name.encode()) % len(usable)]
 
 

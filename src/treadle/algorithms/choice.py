@@ -13,6 +13,8 @@ from treadle.algorithms.grouped import grouped_conv
 from treadle.algorithms.layouts import operator_names
 from treadle.algorithms.panels import pack_panels, packed_conv, packed_matmul, panel_width
 from treadle.algorithms.prologues import absorb_prologues
+from treadle.algorithms.quantized.choice import quantized_layer
+from treadle.algorithms.quantized.integer import with_wanted_sign
 from treadle.algorithms.sorting import top_of_sorted, vector_sort
 from treadle.algorithms.transposed import as_col2im, as_convolution
 from treadle.algorithms.winograd_guard import suits_winograd, winograd_direct, winograd_unsafe
@@ -44,7 +46,10 @@ def ChooseAlgorithms(cpu: Cpu) -> Pass:
     choose = _Chooser(cpu)
     convolutions = [(name, choose.convolution) for name in operator_names(Convolving)]
     attentions = [(name, choose.attention) for name in operator_names(Attention)]
-    rules = [("matmul", choose.matmul), ("matmul", absorb_prologues), *convolutions, *attentions]
+    layers = ["matmul", *operator_names(Conv)]
+    rules: list[tuple[str, Rule]] = [(name, partial(quantized_layer, cpu)) for name in layers]
+    rules += [("dequantize", partial(with_wanted_sign, cpu))]
+    rules += [("matmul", choose.matmul), ("matmul", absorb_prologues), *convolutions, *attentions]
     rules += [(name, partial(vector_search, cpu)) for name in ("argmax", "argmin")]
     rules += [(name, partial(vector_sort, cpu)) for name in ("sort", "argsort", "topk")]
     rules += [("strided_slice", top_of_sorted)]

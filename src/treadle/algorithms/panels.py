@@ -16,7 +16,14 @@ from treadle.target import Cpu
 from treadle.te.topi.shapes import Index, Shape
 
 
-def panel_width(cpu: Cpu, dtype: DataType, rows: int | None, columns: int, line: int | None) -> int:
+def panel_width(
+    cpu: Cpu,
+    dtype: DataType,
+    rows: int | None,
+    columns: int,
+    line: int | None,
+    of_words: bool = False,
+) -> int:
     """That of the register tile which suits a product. `line` is its innermost run of the depth.
 
     Panels of one column are the transposed matrix, which the dot-product kernel reads.
@@ -24,7 +31,7 @@ def panel_width(cpu: Cpu, dtype: DataType, rows: int | None, columns: int, line:
     sums = FLOAT32 if dtype.is_float and dtype.bits < FLOAT32.bits else dtype
     if is_narrow(cpu.lanes(sums), columns, line):
         return 1
-    width = outer_shapes(cpu, sums, rows or None, columns)[0].vectors * cpu.lanes(sums)
+    width = outer_shapes(cpu, sums, rows or None, columns, of_words)[0].vectors * cpu.lanes(sums)
     return min(width, max(1 << (columns - 1).bit_length(), NARROWEST))
 
 

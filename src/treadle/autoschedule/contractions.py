@@ -9,9 +9,17 @@ from treadle.autoschedule.choices import choose
 from treadle.autoschedule.stages import Stage
 from treadle.kernels.contraction import Contraction
 from treadle.kernels.definition import Definition, is_dense, known
-from treadle.kernels.microkernels import NARROWEST, Shape, is_narrow, microkernels_of, outer_shapes
+from treadle.kernels.microkernels import (
+    NARROWEST,
+    STEPS_IN_HALVES,
+    Shape,
+    is_narrow,
+    microkernels_of,
+    outer_shapes,
+)
 from treadle.kernels.plan import PANEL_WIDTH, PLANS, Plan, Reading
 from treadle.target import Cpu
+from treadle.tir.dots import Dot
 
 _GEMM_TERMS, _GEMV_TERMS = 256, 64
 """The blocks of the numeric contract."""
@@ -21,6 +29,7 @@ _GEMV_STREAMS, _STREAMS = 4, 16
 """So many rows of a matrix are read side by side in place, for one row of results and for more."""
 _IN_PLACE_ROWS, _DOT_ROWS = 16, 48
 """With more rows, packing the other operand costs less than it saves."""
+_DEQUANTIZED_ROWS = 16
 _TINY = 1024
 """A batch of matrices with no more elements is read almost in order, with no need to prefetch."""
 _SHORTEST_DOT = 8
@@ -44,12 +53,13 @@ class _Planner:
     def __init__(self, product: Contraction, cpu: Cpu) -> None:
         self._product, self._cpu = product, cpu
         self._rows, self._columns = known(product.a.side.count), known(product.b.side.count)
-        self._lanes = cpu.lanes(product.dtype)
+        self._lanes, self._of_words = cpu.lanes(product.dtype), product.term.dot is not None
+        self._microkernels = microkernels_of(cpu, self._of_words)
 
     def plans(self) -> list[Plan]:
         """The variant for few rows comes first. Only those that the sizes may call for are kept."""
         if width := int(self._product.stage.block.annotations.get(PANEL_WIDTH, 0)):
-            return [self._outer(Reading.PANELS, width)]
+            return self._panels(width)
         plans = []
         for plan in self._dot() or self._in_place():
             if plan.most_rows and (self._rows or 0) > plan.most_rows:
@@ -60,13 +70,24 @@ class _Planner:
                 return plans
         return [*plans, self._outer(Reading.PACKED)]
 
+    def _panels(self, width: int) -> list[Plan]:
+        """Many rows share the work of dequantising weights to floats."""
+        product, plan = self._product, self._outer(Reading.PANELS, width)
+        is_dequantized = product.b.load.dtype.is_int and product.factor_dtype.is_float
+        if not is_dequantized or (self._rows or math.inf) <= _DEQUANTIZED_ROWS:
+            return [plan]
+        few = [] if self._rows else [replace(plan, most_rows=_DEQUANTIZED_ROWS)]
+        return [*few, replace(plan, reading=Reading.PACKED)]
+
     def _dot(self) -> list[Plan]:
         run, lanes, columns = self._product.runs[-1], self._lanes, self._columns
+        if self._product.term.scale is not None:
+            return []
         if not all(
             is_dense(x.value, run.variables[-1]) for x in (self._product.a, self._product.b)
         ):
             return []
-        length, shape = known(run.count) or _SHORTEST_DOT * lanes, microkernels_of(self._cpu).dot
+        length, shape = known(run.count) or _SHORTEST_DOT * lanes, self._microkernels.dot
         if length < lanes:
             return []
         width = min(lanes, 1 << ((columns or lanes) - 1).bit_length())
@@ -98,7 +119,7 @@ class _Planner:
         lanes, columns = self._lanes, width or self._columns
         while columns and lanes > NARROWEST and lanes >= 2 * columns:
             lanes //= 2
-        shapes = outer_shapes(self._cpu, self._product.dtype, self._rows, columns)
+        shapes = outer_shapes(self._cpu, self._product.dtype, self._rows, columns, self._of_words)
         if width:  # which may have been chosen for another processor
             lanes = math.gcd(lanes, width)
             shapes = [x for x in shapes if x.vectors * lanes == width] or [Shape(1, width // lanes)]
@@ -119,4 +140,10 @@ class _Planner:
             self._cpu.l2_bytes // choose("cache blocks in L2", (2, 4, 1)),
             prefetches=choose("prefetch", (0, 1) if is_tiny else (1, 0)),
             tasks_per_thread=choose("tasks for a thread", (16, 4, 64)),
+            in_halves=int(self._sums_in_halves()),
         )
+
+    def _sums_in_halves(self) -> bool:
+        term, steps = self._product.term, known(self._product.runs[-1].count) or math.inf
+        is_short = term.scale is not None and term.dot is Dot.NIBBLES and steps <= STEPS_IN_HALVES
+        return is_short and self._microkernels.bytes_dot is Dot.PAIRS

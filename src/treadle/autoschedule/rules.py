@@ -98,12 +98,14 @@ def default_schedule(func: PrimFunc, cpu: Cpu) -> Schedule:
 
 def _told_of_panels(stages: list[Stage]) -> list[Stage]:
     """A stage that unpacks panels is about to be inlined, so its readers take its annotation."""
-    for source in (stage for stage in stages if PANEL_WIDTH in stage.block.annotations):
-        for reader in filter(contraction_in, stages):
+    sources = [stage for stage in stages if PANEL_WIDTH in stage.block.annotations]
+    for reader in filter(contraction_in, stages if sources else []):
+        for source in sources:
             if any(
                 reader.means(x.indices[-1], reader.spatial[-1]) for x in reader.loads_of(source)
             ):
                 reader.sch.annotate(reader.rv, PANEL_WIDTH, source.block.annotations[PANEL_WIDTH])
+                break
     return [stage.now() for stage in stages]
 
 

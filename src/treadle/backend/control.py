@@ -14,7 +14,6 @@ from typing import Protocol, TypeAlias
 from treadle import tir
 from treadle.backend.assembly import Assembly
 from treadle.backend.code import Code, Computed, Held, Value
-from treadle.backend.kernels import origin
 from treadle.backend.places import CPU
 from treadle.backend.regions import NeedsMachine, Region, allocation
 from treadle.backend.sizes import literal
@@ -22,6 +21,7 @@ from treadle.backend.values import ShapeValue, Storage, TensorValue, as_word, fr
 from treadle.dtype import HANDLE, INT32, INT64
 from treadle.errors import Error
 from treadle.ir.expr import GlobalVar
+from treadle.ir.span import origin
 from treadle.relax import expr as rx
 from treadle.relax.substitution import copy_with_new_vars
 from treadle.relax.subtyping import is_base_of

@@ -11,13 +11,14 @@ from treadle.backend import signature
 from treadle.backend.assembly import Assembly
 from treadle.backend.code import Code, Held, Value, Weight
 from treadle.backend.control import Control
-from treadle.backend.kernels import KernelCaller, origin
+from treadle.backend.kernels import KernelCaller
 from treadle.backend.matching import Matcher
 from treadle.backend.sizes import literal
 from treadle.backend.values import ShapeValue
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import VDevice
+from treadle.ir.span import origin
 from treadle.relax import expr as rx
 from treadle.relax.assertions import is_assertion
 from treadle.relax.effects import is_impure_call

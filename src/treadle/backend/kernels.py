@@ -12,13 +12,10 @@ from treadle.backend.regions import NeedsMachine
 from treadle.backend.values import ShapeValue, TensorValue
 from treadle.errors import BadTypeError, UnsupportedError
 from treadle.ir.expr import GlobalVar
-from treadle.ir.span import Span, source_names
+from treadle.ir.span import origin
 from treadle.relax import expr as rx
 from treadle.relax.op.core import CallTIRInplace
 from treadle.relax.struct_info import ShapeStructInfo, StructInfo, TensorStructInfo, TupleStructInfo
-
-_NAMED_NODES = 6
-"""How many of a fused kernel's nodes an error names."""
 
 
 class KernelCaller:
@@ -77,7 +74,10 @@ class KernelCaller:
         self._code.work_on(self._assembly.places.of(call.struct_info))
         source, what = self._code.leaf(data), self._what(call)
         assert isinstance(source, TensorValue)
-        view = replace(source, extents=self._result_extents(call.struct_info, what))
+        info = call.struct_info
+        assert isinstance(info, TensorStructInfo)
+        extents = self._result_extents(info, what)
+        view = replace(source, extents=extents, dtype=info.dtype or source.dtype)
         sizes = self._code.stretch.sizes
         sizes.require_shape(view.extents, view.dtype, what)
         sizes.require_equal(f"the size in bytes of {what}", source.size, view.size)
@@ -158,11 +158,3 @@ class KernelCaller:
                 yield from self._flat(item)
         else:
             yield value
-
-
-def origin(span: Span | None) -> str:
-    """The nodes of the model that something was made from, in words."""
-    names = source_names(span)
-    more = f" and {len(names) - _NAMED_NODES} more" if len(names) > _NAMED_NODES else ""
-    listed = ", ".join(map(repr, names[:_NAMED_NODES]))
-    return listed and f"node{'s' * (len(names) > 1)} {listed}{more}"

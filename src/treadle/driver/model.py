@@ -15,6 +15,7 @@ from treadle.driver.sharding import Sharding
 from treadle.driver.sources import import_source
 from treadle.errors import BadTypeError
 from treadle.ir.module import IRModule
+from treadle.passes.quantize_weights import require_format, with_quantization
 from treadle.runtime.distributed.collectives import require_workers
 from treadle.runtime.distributed.mpi import world
 from treadle.runtime.executable import Executable
@@ -28,6 +29,7 @@ def compile(
     *,
     target: Any = "cpu",
     dims: Mapping[str, int] | None = None,
+    quantize: str | None = None,
     cache: bool = True,
     mesh: int | Sequence[int] | None = None,
     shard: str | Mapping[str, str] | None = None,
@@ -38,6 +40,8 @@ def compile(
     `onnx.ModelProto`, a `torch.export.ExportedProgram` or an `IRModule`. `dims` pins named sizes;
     the others stay symbolic, and the one compilation serves every value of them.
 
+    `quantize` is "int8" or "int4", which trade some precision for speed and size.
+
     With `mesh`, each rank of an MPI job compiles its own part. `shard` is "auto", or maps patterns
     of weights' names to placements. A module with annotations of its own needs neither.
     """
@@ -45,8 +49,9 @@ def compile(
         raise BadTypeError(f"`dims` is a dict from a size's name to its value, not {dims!r}")
     chosen = Target(target)
     Cpu.of(chosen), Gpu.of(chosen)  # a wrong target is refused before the model is read
+    require_format(quantize)
     report("Importing", 0, 1)
-    mod = import_source(source, dims or {})
+    mod = with_quantization(import_source(source, dims or {}), quantize)
     if (sharding := Sharding.of(mod, mesh, shard)) is not None:
         return _compile_part(sharding, target, cache)
     return Model(_executable(mod, partial(build, mod, target), chosen, cache))

@@ -16,6 +16,7 @@ from treadle.passes.legalize_ops import ApplyUserLowerings
 from treadle.passes.narrow_weights import KeepWeightsNarrow
 from treadle.passes.narrowing import NarrowToUses
 from treadle.passes.python_calls import KeepPythonCalls
+from treadle.passes.quantize_weights import QuantizeWeights
 from treadle.passes.splitting import SplitProducts
 from treadle.passes.symbols import ExposeEntryPoints
 from treadle.runtime.device import GPUS
@@ -53,12 +54,13 @@ def simplifying_passes() -> list[Pass]:
 def _graph_passes(target: Target) -> list[Pass]:
     """From operators to fused kernels. They take a module at any stage, even one that they made."""
     if gpu := Gpu.of(target):  # which is better filled by whole products than by split ones
-        choices = [algorithms.ChannelsLast(), _choose_for_gpu(gpu)]
+        choices = [algorithms.ChannelsLast(), QuantizeWeights(), _choose_for_gpu(gpu)]
     elif "gpu" in target.keys:
         choices = []
     else:
         cpu = Cpu.of(target)
-        choices = [SplitProducts(), algorithms.ChannelsLast(cpu), algorithms.ChooseAlgorithms(cpu)]
+        layouts, choose = algorithms.ChannelsLast(cpu), algorithms.ChooseAlgorithms(cpu)
+        choices = [SplitProducts(), layouts, QuantizeWeights(), choose]
     return [
         *simplifying_passes(),
         *choices,

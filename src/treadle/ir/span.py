@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 
 from treadle.ir.node import Node, node
 
+_NAMED_NODES = 6
+"""How many of a fused kernel's nodes an error names."""
+
 
 @node("ir.SourceName")
 class SourceName(Node):
@@ -63,3 +66,11 @@ def source_names(span: Span | None) -> list[str]:
     """The distinct names in a span, in order."""
     leaves = () if span is None else _leaves(span)
     return list(dict.fromkeys(s.source_name.name for s in leaves if s.source_name is not None))
+
+
+def origin(span: Span | None) -> str:
+    """The nodes of the model that something was made from, in words."""
+    names = source_names(span)
+    more = f" and {len(names) - _NAMED_NODES} more" if len(names) > _NAMED_NODES else ""
+    listed = ", ".join(map(repr, names[:_NAMED_NODES]))
+    return listed and f"node{'s' * (len(names) > 1)} {listed}{more}"

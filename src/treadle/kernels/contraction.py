@@ -10,11 +10,12 @@ from functools import cached_property
 
 from treadle import tir
 from treadle.arith import Poly
-from treadle.dtype import FLOAT32, DataType
+from treadle.dtype import FLOAT32, INT32, DataType
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import find
 from treadle.kernels.definition import Axes, Definition, Point, joined, stride_of
 from treadle.tir import BufferLoad, PrimExpr, Var
+from treadle.tir.dots import Dot
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,14 @@ class Factor:
         last: set[Var] = next(axes, set())
         return bool(last) and last <= set(self.side.stage.reduced)
 
+    @cached_property
+    def packing(self) -> int:
+        """How many terms an element of `load` holds, as a byte holds two of four bits."""
+        match [i for i in self.load.indices if self._moving(i) == {self.side.stage.reduced[-1]}]:
+            case [tir.FloorDiv(a=Var(), b=tir.IntImm(value=count))]:
+                return count
+        return 1
+
     def stride(self, var: Var) -> Poly | None:
         """How many elements of `load` lie between two steps of a variable, if always as many."""
         stride = stride_of(self.load, var)
@@ -58,6 +67,52 @@ class Factor:
 
     def _moving(self, *indices: PrimExpr) -> set[Var]:
         return self.side.stage.extents.keys() & tir.variables(*indices)
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """What a contraction adds up: a product of numbers, or a dot product of words."""
+
+    first: PrimExpr
+    second: PrimExpr
+    dot: Dot | None = None
+    scale: PrimExpr | None = None
+    """It makes floats of the dot products, and is the same along the depth's last axis."""
+    offset: PrimExpr | None = None
+    """What the dot products that share a scale are added to."""
+
+    @classmethod
+    def of(cls, stage: Definition) -> Term | None:
+        store = stage.store
+        if not isinstance(total := store.value, tir.Add) or total.dtype.is_bool:
+            return None
+        for earlier, term in (total.a, total.b), (total.b, total.a):
+            is_fresh = all(load.buffer is not store.buffer for load in find(BufferLoad, term))
+            if is_fresh and structural_equal(earlier, store.buffer[store.indices]):
+                return cls._read(term, stage.reduced[-1])
+        return None
+
+    @classmethod
+    def _read(cls, term: PrimExpr, last: Var) -> Term | None:
+        match term:
+            case tir.Call(args=[tir.IntImm(value=0), a, b]) if dot := Dot.of(term):
+                return cls(a, b, dot)
+            case tir.Mul(a=tir.Cast(value=tir.Call(args=[start, a, b]) as call), b=scale) if (
+                dot := Dot.of(call)
+            ):
+                match start:
+                    case tir.Select(
+                        condition=tir.EQ(a=var, b=tir.IntImm(value=0)),
+                        false_value=tir.IntImm(value=0),
+                    ) if var is last and last not in set(tir.variables(scale)):
+                        return cls(a, b, dot, scale, start)
+            case tir.Mul():
+                return cls(term.a, term.b)
+        return None
+
+    @property
+    def parts(self) -> list[PrimExpr]:
+        return [x for x in (self.first, self.second, self.scale, self.offset) if x is not None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +127,7 @@ class Contraction:
     depth: Axes
     a: Factor
     b: Factor
+    term: Term
     epilogue: Definition | None = None
     """What takes each result as it is made, so that none is ever stored."""
 
@@ -79,8 +135,9 @@ class Contraction:
     def of(cls, stage: Definition) -> Contraction | None:
         if not (stage.reduced and isinstance(stage.block.init, tir.BufferStore)):
             return None
-        if (values := factors_of(stage.store)) is None:
+        if (term := Term.of(stage)) is None:
             return None
+        values = term.first, term.second
         if not all(find(BufferLoad, value) for value in values):
             return None
         used = [set(tir.variables(value)) for value in values]
@@ -89,7 +146,7 @@ class Contraction:
         if not set(stage.spatial[-1:]).isdisjoint(a.side.variables):
             a, b = b, a
         batch = [var for var in stage.spatial if var not in {*sides[0], *sides[1]}]
-        return cls(stage, Axes(stage, batch), Axes(stage, stage.reduced), a, b)
+        return cls(stage, Axes(stage, batch), Axes(stage, stage.reduced), a, b, term)
 
     def along_last_axis(self) -> Contraction | None:
         """With only the result's last axes as the columns, so that vectors of them are dense."""
@@ -107,10 +164,21 @@ class Contraction:
         result = self.stage.store.buffer.dtype
         return FLOAT32 if result.is_float and result.bits < FLOAT32.bits else result
 
+    @property
+    def factor_dtype(self) -> DataType:
+        """In which the microkernel takes the factors, and keeps its own sums."""
+        return INT32 if self.term.dot else self.dtype
+
+    def add(self, total: PrimExpr, a: PrimExpr, b: PrimExpr, dot: Dot | None = None) -> PrimExpr:
+        """One more term, by its own dot product unless another is given."""
+        if (dot := dot or self.term.dot) is None:
+            return total + a * b
+        return dot(total, a, b) if self.a.value is self.term.first else dot(total, b, a)
+
     @cached_property
     def runs(self) -> list[Axes]:
         """The depth, with neighbouring axes joined where both factors step through them as one."""
-        return joined(self.stage, self.depth.variables, [self.a.value, self.b.value])
+        return joined(self.stage, self.depth.variables, self.term.parts)
 
     def finished(self, point: Point, total: PrimExpr) -> tir.BufferStore:
         """What becomes of the sum of all the terms at a point."""
@@ -119,14 +187,3 @@ class Contraction:
         if not (isinstance(init.value, tir.IntImm | tir.FloatImm) and init.value.value == 0):
             total += stage.at(point, init.value).astype(total.dtype)
         return stage.stored(point, total, self.epilogue)
-
-
-def factors_of(store: tir.BufferStore) -> tuple[PrimExpr, PrimExpr] | None:
-    if not isinstance(total := store.value, tir.Add) or total.dtype.is_bool:
-        return None
-    for earlier, term in (total.a, total.b), (total.b, total.a):
-        is_sum = structural_equal(earlier, store.buffer[store.indices])
-        if is_sum and isinstance(term, tir.Mul):
-            is_fresh = all(load.buffer is not store.buffer for load in find(BufferLoad, term))
-            return (term.a, term.b) if is_fresh else None
-    return None

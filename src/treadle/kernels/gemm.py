@@ -113,13 +113,12 @@ class _Driver:
                     self._prefetch_results(rows, height, left)
                 ahead.before_tile(down)
                 a.prepare(rows, height)
-                lines = partial(self.depth.lines, code, block)
-                loops = Loops(code, plan, lines, partial(ahead.in_kernel, down), self._width(left))
-                multiply = partial(loops.multiply, partial(a.read, rows), partial(b.read, weights))
+                pieces, prefetch = (a, b, rows, weights), partial(ahead.in_kernel, down)
+                loops = Loops(code, product, plan, self.depth, *pieces, prefetch, self._width(left))
                 finish = partial(self._finish, task, panel, rows.first, left - start)
                 slot = (across * task.tiles.count + down) * plan.rows if waits else tir.index(0)
                 target = Target(sums, slot, step > 0 if waits else tir.const(False))
-                self._tile(height, target, is_last, multiply, finish)
+                self._tile(height, target, is_last, loops.multiply, finish)
 
     def _tile(
         self,

@@ -4,6 +4,8 @@ An outer-product kernel has its vectors along the columns. Each step loads a row
 operand, and multiplies that by a broadcast element of the other for each row of the tile.
 A dot-product kernel has its vectors along the depth, and adds their lanes at the end. It needs no
 packing where both operands are contiguous in depth, as a linear layer's are.
+
+Quantised products take the same tiles, on words of four bytes of the depth.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from treadle.dtype import DataType
 from treadle.target import Cpu
 from treadle.te.procedure import Procedure
 from treadle.tir import PrimExpr
+from treadle.tir.dots import Dot
 
 
 class Shape(NamedTuple):
@@ -40,29 +43,45 @@ class Microkernels:
     outer: Sequence[Shape]
     """The best first. Three vectors leave room for four rows or eight, which divide most counts."""
     dot: Shape
+    bytes_dot: Dot | None = None
+    """The fastest way to multiply bytes."""
 
 
+_IN_32 = [Shape(8, 3), Shape(6, 4), Shape(8, 2), Shape(8, 1)]
+_IN_16 = [Shape(4, 3), Shape(6, 2), Shape(8, 1)]
 TABLE = (
-    Microkernels("avx512f", [Shape(8, 3), Shape(6, 4), Shape(8, 2), Shape(8, 1)], Shape(6, 4)),
-    Microkernels("fma", [Shape(4, 3), Shape(6, 2), Shape(8, 1)], Shape(3, 4)),
-    Microkernels("neon", [Shape(8, 3), Shape(6, 4), Shape(8, 2), Shape(8, 1)], Shape(5, 4)),
+    Microkernels("avx512f", _IN_32, Shape(6, 4)),
+    Microkernels("fma", _IN_16, Shape(3, 4)),
+    Microkernels("neon", _IN_32, Shape(5, 4)),
     Microkernels("", [Shape(3, 3), Shape(6, 2), Shape(8, 1)], Shape(2, 4)),
 )
+WORDS_TABLE = (
+    Microkernels("avx512vnni", _IN_32, Shape(6, 4), Dot.U8_S8),
+    Microkernels("avx512bw", _IN_32, Shape(5, 4), Dot.PAIRS),
+    Microkernels("avxvnni", _IN_16, Shape(3, 4), Dot.U8_S8),
+    Microkernels("ssse3", [Shape(6, 2), Shape(8, 1)], Shape(2, 4), Dot.PAIRS),
+    Microkernels("dotprod", _IN_32, Shape(5, 4), Dot.S8_S8),
+    Microkernels("", [Shape(3, 2), Shape(4, 1)], Shape(1, 4), Dot.S8_S8),
+)
+"""Without one instruction for a dot product, its steps take registers too."""
 NARROWEST = 4
 """The lanes of the shortest vector, which a result of very few columns takes."""
+STEPS_IN_HALVES = 8
+"""The sum of so many pairs of products of a nibble and a byte fits 16 bits."""
 _FMA_LATENCY, _LOADS_IN_A_CYCLE = 4, 2
 _LOOP_CYCLES = 0.25
 
 
-def microkernels_of(cpu: Cpu) -> Microkernels:
-    return next(row for row in TABLE if not row.needs or row.needs in cpu.features)
+def microkernels_of(cpu: Cpu, of_words: bool = False) -> Microkernels:
+    table = WORDS_TABLE if of_words else TABLE
+    return next(row for row in table if not row.needs or row.needs in cpu.features)
 
 
 def outer_shapes(
-    cpu: Cpu, dtype: DataType, rows: int | None = None, columns: int | None = None
+    cpu: Cpu, dtype: DataType, rows: int | None, columns: int | None, of_words: bool = False
 ) -> list[Shape]:
     """The outer-product tiles for a result of this size, fastest first. None is a large count."""
-    table, lanes = microkernels_of(cpu).outer, cpu.lanes(dtype)
+    table, lanes = microkernels_of(cpu, of_words).outer, cpu.lanes(dtype)
 
     def step(height: int, vectors: int) -> float:
         loads = (height + vectors) / _LOADS_IN_A_CYCLE
@@ -95,8 +114,15 @@ def is_narrow(lanes: int, columns: int | None, line: int | None) -> bool:
 class RegisterTile:
     """Sums that stay in registers, since every loop over them is unrolled or vectorised."""
 
-    def __init__(self, code: Procedure, shape: Shape, lanes: int, dtype: DataType) -> None:
-        self._code, self.shape, self.lanes = code, shape, lanes
+    def __init__(
+        self,
+        code: Procedure,
+        shape: Shape,
+        lanes: int,
+        dtype: DataType,
+        add: Callable[[PrimExpr, PrimExpr, PrimExpr], PrimExpr] = lambda total, a, b: total + a * b,
+    ) -> None:
+        self._code, self.shape, self.lanes, self._add = code, shape, lanes, add
         extents = [tir.index(shape.rows), tir.index(shape.vectors * lanes)]
         self.sums = code.allocate(dtype, extents, "tile")
 
@@ -124,7 +150,8 @@ class RegisterTile:
         self, of_row: Callable[[PrimExpr], PrimExpr], of_column: Callable[[PrimExpr], PrimExpr]
     ) -> None:
         with self.each() as (row, column):
-            self.sums[row, column] += of_row(row) * of_column(column)
+            total = self.sums[row, column]
+            self.sums[row, column] = self._add(total, of_row(row), of_column(column))
 
     def add_dot(
         self,
@@ -133,5 +160,5 @@ class RegisterTile:
     ) -> None:
         """Each function also takes the lane."""
         with self.vectors() as (row, column, lane):
-            term = of_row(row, lane) * of_column(column, lane)
-            self.sums[row, column * self.lanes + lane] += term
+            at = row, column * self.lanes + lane
+            self.sums[at] = self._add(self.sums[at], of_row(row, lane), of_column(column, lane))

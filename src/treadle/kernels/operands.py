@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from treadle import tir
 from treadle.arith import Facts, Poly
+from treadle.ir.node import Node
+from treadle.ir.traversal import rewrite
 from treadle.kernels.blocking import DepthBlocks, Line
 from treadle.kernels.contraction import Contraction
 from treadle.kernels.definition import Point, known
@@ -51,9 +53,9 @@ class Rows:
         self._factor, self._first = product.a, first
         self._table = self._strip = None
         value = self._factor.value
-        is_plain = isinstance(value, BufferLoad) and value.dtype is product.dtype
+        is_plain = isinstance(value, BufferLoad) and value.dtype is product.factor_dtype
         if not is_plain and plan.reading is not Reading.DOT:
-            self._strip = code.scratch("strip", product.dtype, plan.rows, depth.terms)
+            self._strip = code.scratch("strip", product.factor_dtype, plan.rows, depth.terms)
         elif isinstance(value, BufferLoad) and (strides := self._uneven_strides()):
             self._table = code.scratch("offsets", first.dtype, most)
             self._fill_table(strides, count)
@@ -99,16 +101,25 @@ class Rows:
     def read(self, piece: Piece, row: PrimExpr, line: Line, step: PrimExpr) -> PrimExpr:
         if self._strip is not None:
             return self._strip[row, line.position + step]
-        point, number = {**piece.batch, **line.at(step)}, piece.first + row
+        value = self.at(piece, row, line.at(step), self._factor.value)
+        return value.astype(self._product.factor_dtype)
+
+    def at(self, piece: Piece, row: PrimExpr, point: Point, value: PrimExpr) -> PrimExpr:
+        """The factor, or a value that reads the same row of its buffer, such as a scale."""
+        stage, point, number = self._product.stage, {**piece.batch, **point}, piece.first + row
         if self._table is None:
-            return self._value(point | self._factor.side.at(number))
-        start = self._factor.at(point)
-        assert isinstance(start, BufferLoad)
-        offset = self._table[number - self._first] + flat_offset(start.buffer, start.indices)
-        return BufferLoad(flat(start.buffer), [offset]).astype(self._product.dtype)
+            return stage.at(point | self._factor.side.at(number), value)
+        buffer, start = self._factor.load.buffer, self._table[number - self._first]
+
+        def moved(load: Node) -> Node | None:
+            if not isinstance(load, BufferLoad) or load.buffer is not buffer:
+                return None
+            return BufferLoad(flat(buffer), [start + flat_offset(buffer, load.indices)])
+
+        return rewrite(stage.at(point, value), moved)  # type: ignore[no-any-return]
 
     def _value(self, point: Point) -> PrimExpr:
-        return self._factor.at(point).astype(self._product.dtype)
+        return self._factor.at(point).astype(self._product.factor_dtype)
 
 
 class Columns:
@@ -122,7 +133,7 @@ class Columns:
         self._panel = None
         if plan.reading is Reading.PACKED:
             room = depth.terms + plan.lanes
-            self._panel = code.scratch("panel", product.dtype, room, plan.width)
+            self._panel = code.scratch("panel", product.factor_dtype, room, plan.width)
 
     def prepare(self, piece: Piece) -> None:
         """Pack the piece, if that is the plan. What lies past the last column is never used."""
@@ -146,7 +157,7 @@ class Columns:
             code.steps(op.minimum(self._count - piece.first, self._plan.width), lanes) as left,
             code.steps(line.length, lanes) as top,
         ):
-            square = code.scratch("square", self._product.dtype, lanes, lanes)
+            square = code.scratch("square", self._product.factor_dtype, lanes, lanes)
             with code.loop(lanes, "unroll") as row, code.loop(lanes, "vectorize") as lane:
                 column, step = op.minimum(piece.first + left + row, self._count - 1), top + lane
                 value = self._value(piece, column, line, step)
@@ -165,7 +176,9 @@ class Columns:
 
     def _value(self, piece: Piece, column: PrimExpr, line: Line, step: PrimExpr) -> PrimExpr:
         point: dict[Var, PrimExpr] = {**piece.batch, **line.at(step)}
-        return self._factor.at(point | self._factor.side.at(column)).astype(self._product.dtype)
+        return self._factor.at(point | self._factor.side.at(column)).astype(
+            self._product.factor_dtype
+        )
 
     def _or_zero(self, condition: PrimExpr, value: PrimExpr) -> PrimExpr:
         return op.if_then_else(condition, value, tir.const(0, value.dtype))

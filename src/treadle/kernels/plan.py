@@ -46,6 +46,8 @@ class Plan:
     tasks_per_thread: int = 16
     narrows: int = 0
     """Whether the last panel takes a tile of fewer vectors, if that holds its columns."""
+    in_halves: int = 0
+    """Whether the products that share a scale are summed in 16 bits."""
     most_rows: int = 0
     """If it is not zero, the plan is only for so many."""
 

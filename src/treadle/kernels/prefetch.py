@@ -67,14 +67,15 @@ class Lookahead:
             jump = op.if_then_else(across + 1 < task.panels.count, panel, jump)
         here = flat_offset(load.buffer, load.indices) + piece.block * block
         self._next = code.named("next", here + jump)
-        self._pace = code.named("pace", op.ceildiv(plan.width, self._tiles))
+        self._density = max(plan.width // weights.packing, 1)
+        self._pace = code.named("pace", op.ceildiv(self._density, self._tiles))
 
     def in_kernel(self, tile: PrimExpr, position: PrimExpr, terms: int, left: PrimExpr) -> None:
         """Ahead of some terms, from this position in the block, of the columns from `left`."""
         plan = self._plan
         if self._reading is Reading.PANELS:
             tiles = known(op.ceildiv(self._product.a.side.count, plan.rows)) or 0
-            share = math.ceil(terms * plan.width / min(max(tiles, _FEWEST_TILES), 8))
+            share = math.ceil(terms * self._density / min(max(tiles, _FEWEST_TILES), 8))
             self._fetch((tile * self._terms + position) * self._pace, share)
         elif self._reading is Reading.IN_PLACE:
             for term in range(terms):
@@ -102,7 +103,8 @@ class Lookahead:
 def _strides(product: Contraction, plan: Plan) -> tuple[PrimExpr, PrimExpr] | None:
     """Of the weights, along the depth and the columns. In panels, the second is an average."""
     if plan.reading is Reading.PANELS:
-        return tir.index(plan.width), product.depth.count
+        packing = product.b.packing
+        return tir.index(plan.width // packing), product.depth.count // packing
     weights, [run, *others] = product.b, product.runs
     term, column = weights.stride(run.variables[-1]), weights.stride(weights.side.variables[-1])
     if term is None or column is None or others or any(map(reads_state, weights.load.indices)):

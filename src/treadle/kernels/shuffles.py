@@ -67,6 +67,11 @@ def lane_sums(
     return total
 
 
+def swapped(vector: PrimExpr, bit: int) -> PrimExpr:
+    """Each lane changes places with the one whose number differs in this bit."""
+    return _picked([vector], [lane ^ bit for lane in range(vector.dtype.lanes)])
+
+
 def _exchanged(a: PrimExpr, b: PrimExpr, bit: int) -> tuple[PrimExpr, PrimExpr]:
     """The lanes of `a` that have this bit change places with those of `b` that lack it."""
     lanes = a.dtype.lanes

@@ -154,10 +154,10 @@ def _is_sure_view(call: Call) -> bool:
     operator = operator_of(call)
     if operator is None or not operator.is_view:
         return False
-    shapes: list[Any] = [
-        getattr(tensor.struct_info, "extents", None) for tensor in (call, call.args[0])
-    ]
-    return None not in shapes and Facts().equal(*(math.prod(shape) for shape in shapes))
+    infos: list[Any] = [tensor.struct_info for tensor in (call, call.args[0])]
+    if any(getattr(info, "extents", None) is None for info in infos):
+        return False
+    return Facts().equal(*(math.prod(x.extents) * max(x.dtype.itemsize, 1) for x in infos))
 
 
 @dataclass(frozen=True)

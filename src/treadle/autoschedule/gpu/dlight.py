@@ -17,7 +17,7 @@ from treadle.autoschedule.stages import Stage
 from treadle.errors import UnsupportedError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
-from treadle.kernels.contraction import factors_of
+from treadle.kernels.contraction import Term
 from treadle.schedule import Schedule
 from treadle.target import Gpu, Target
 from treadle.tir import PrimFunc
@@ -85,7 +85,7 @@ class Matmul(Fallback):
 
 class GEMV(Fallback):
     def takes(self, stages: list[Stage]) -> bool:
-        products = (x for x in stages if x.is_regular and x.reduced and factors_of(x.store))
+        products = (x for x in stages if x.is_regular and x.reduced and Term.of(x))
         return any(not product_in(stage) for stage in products)
 
 

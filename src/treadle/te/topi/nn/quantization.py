@@ -14,7 +14,7 @@ from treadle.te.topi.elementwise import precise
 from treadle.te.topi.shapes import Checks, Index, Shape
 from treadle.tir import PrimExpr, builtin, op
 
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 """Its neighbours are whole numbers, so a sum with it has the nearest integer in its low bits."""
 
 
@@ -67,7 +67,7 @@ def saturated(real: PrimExpr, zero: PrimExpr, dtype: DataType) -> PrimExpr:
     low, high = (limit - zero.astype(INT32) for limit in dtype.limits)
     held = tir.Select(real > low.astype(FLOAT32), real, low.astype(FLOAT32))
     held = tir.Select(held < high.astype(FLOAT32), held, high.astype(FLOAT32))
-    return (builtin.reinterpret(INT32, held + _ROUNDER) + zero.astype(INT32)).astype(dtype)
+    return (builtin.reinterpret(INT32, held + ROUNDER) + zero.astype(INT32)).astype(dtype)
 
 
 def centered(steps: PrimExpr, zero: PrimExpr) -> PrimExpr:

@@ -1,0 +1,1 @@
+"""Products and convolutions of quantised operands, with weights that stay narrow in memory."""

@@ -1,0 +1,156 @@
+"""The exact product of 8-bit data and 8-bit weights, by the processor's dot products.
+
+Those multiply the bytes as they are. What the zero points take away is corrected in the epilogue:
+
+    sum((x - x0) * (w - w0)) = sum(x * w) - x0 * sum(w - w0) - w0 * sum(x)
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from treadle.algorithms.quantized.layer import Layer, in_blocks
+from treadle.algorithms.quantized.operands import Array, Quantized, Weights
+from treadle.algorithms.quantized.products import IntegerProduct, as_words
+from treadle.dtype import FLOAT32, INT32, DataType
+from treadle.kernels.microkernels import microkernels_of
+from treadle.passes.peephole import Graph, dtype_of, extents, scalar
+from treadle.passes.rules.identities import reshaped
+from treadle.relax import op
+from treadle.relax.conversion import const
+from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
+from treadle.target import Cpu
+from treadle.tir.dots import Dot
+
+_BYTES = DataType("uint8"), DataType("int8")
+_DEEPEST = 2**31 // 255**2
+"""A sum of more terms might overflow."""
+_MOST_REPEATED = 0.2
+"""Of the depth. With more to repeat, 16-bit data are faster."""
+
+
+def _bytes_for(cpu: Cpu) -> DataType:
+    """Those that the processor wants as data."""
+    return _BYTES[microkernels_of(cpu, of_words=True).bytes_dot is Dot.S8_S8]
+
+
+def _flipped(steps: Expr, dtype: DataType) -> Expr:
+    """Bytes of the other kind, which are 128 more or less."""
+    sign = np.uint8(0x80).view(dtype.numpy)
+    if isinstance(steps, Constant):
+        return const(steps.data.array.view(dtype.numpy) ^ sign)
+    return op.bitwise_xor(op.astype(steps, dtype), const(sign))
+
+
+def with_wanted_sign(cpu: Cpu, graph: Graph, call: Call) -> Expr | None:
+    """Every `dequantize` of a tensor takes the same bytes, so its producer writes only those."""
+    (steps, scale, zero), wanted = call.args, _bytes_for(cpu)
+    is_other = dtype_of(steps) in set(_BYTES) - {wanted} and dtype_of(zero) is dtype_of(steps)
+    if isinstance(steps, Constant) or not is_other:
+        return None
+    return call.replace(args=[_flipped(steps, wanted), scale, _flipped(zero, wanted)])
+
+
+def integer_layer(layer: Layer, data: Quantized) -> Expr | None:
+    weights, dtype, given = layer.weights, dtype_of(layer.call), dtype_of(data.steps.source)
+    summed = set(range(len(data.steps.shape))[0 if layer.conv else -1 :])
+    if weights.block or data.blocks or data.varies & summed or given not in _BYTES:
+        return None
+    if weights.zero.dtype.kind == "f" or not dtype_of(data.zero.source).is_int:
+        return None
+    if (data.scale is None) != (weights.scale is None):
+        return None
+    if weights.steps[0].size > _DEEPEST if data.scale else dtype is not INT32:
+        return None
+    zero = data.zero.expr if data.zero.varies else reshaped(data.zero.source, [])
+    if (image := _image(layer, data)) is None:
+        return None
+    sums = _centered_sums(layer, image, op.astype(zero, INT32))
+    if data.scale is None or weights.scale is None:
+        return sums
+    scale = data.scale.expr if data.scale.varies else reshaped(data.scale.source, [])
+    unit = op.multiply(op.astype(scale, FLOAT32), const(weights.scale.ravel(), FLOAT32))
+    real = op.multiply(op.astype(sums, FLOAT32), unit)
+    return real if dtype is FLOAT32 else op.astype(real, dtype)
+
+
+def _image(layer: Layer, data: Quantized) -> Expr | None:
+    """The data's bytes, which a convolution pads with their zero point."""
+    steps, dtype = data.steps.expr, dtype_of(data.steps.source)
+    if not (layer.conv and any(layer.conv.padding)):
+        return steps
+    low, high = dtype.limits
+    if (zero := scalar(data.zero.source)) is not None:
+        return layer.padded(steps, [0], int(zero)) if low <= zero <= high else None
+    if dtype_of(data.zero.source) is not dtype:
+        return None
+    mask = reshaped(data.zero.source, [])
+    return op.bitwise_xor(layer.padded(op.bitwise_xor(steps, mask), [0]), mask)
+
+
+def _centered_sums(layer: Layer, image: Expr, zero: Expr) -> Expr:
+    image, wanted = layer.graph.bound(image), _bytes_for(layer.cpu)
+    if dtype_of(image) is not wanted:
+        image = layer.graph.bound(_flipped(image, wanted))
+        zero = op.add(zero, const(-128 if wanted.is_signed else 128, INT32))
+    weights = _signed(layer.weights)
+    steps, columns = weights.steps, len(weights.steps)
+    own = np.broadcast_to(weights.zero.ravel(), columns)
+    totals = steps.reshape(columns, -1).sum(1, np.int64) - own * steps[0].size
+    sums = op.subtract(_sums(layer, image, steps), op.multiply(zero, const(totals, INT32)))
+    if not own.any():
+        return sums
+    rows = _sums(layer, image, np.ones((layer.groups, *steps.shape[1:]), np.int8))
+    if layer.groups > 1:
+        rows = op.repeat(rows, columns // layer.groups, -1)
+    return op.subtract(sums, op.multiply(rows, const(own, INT32)))
+
+
+def _signed(weights: Weights) -> Weights:
+    """In signed bytes, and with no zero point if those can do without."""
+    weights = weights.in_bytes(np.int8)
+    if weights.zero.any():
+        axes = tuple(range(1, weights.steps.ndim))
+        low, high = (f(weights.steps, axes, keepdims=True) - weights.zero for f in (np.min, np.max))
+        if low.min() >= -128 and high.max() <= 127:
+            steps = weights.steps - weights.zero.astype(np.int8)
+            return replace(weights, steps=steps, zero=np.zeros_like(weights.zero))
+    return weights
+
+
+def _sums(layer: Layer, image: Expr, steps: Array) -> Expr:
+    *pixels, _ = extents(image)
+    dot, packing = microkernels_of(layer.cpu, of_words=True).bytes_dot, 1
+    assert dot is not None
+    if dot is Dot.PAIRS and len(unsafe := _unsafe_pairs(steps)):
+        if layer.groups == 1 and 2 * len(unsafe) <= _MOST_REPEATED * layer.depth:
+            image, steps = _with_pairs_parted(image, steps, unsafe)
+        else:
+            dot, packing = Dot.S16_S8, 2
+    words = in_blocks(steps, 4)
+    if short := -steps.shape[-1] % 4:
+        image = op.nn.pad(image, [*[0] * (2 * len(pixels) + 1), short])
+    if dot is Dot.S16_S8:  # which takes the high bytes, and after a shift the low ones
+        image, words = op.astype(image, "int16"), np.ascontiguousarray(words[..., [2, 0, 3, 1]])
+    data = as_words(image, ShapeExpr([*pixels, layer.groups, words.shape[-2] * packing]))
+    elements = words.view(np.int32).swapaxes(-1, -2)
+    return layer.product(IntegerProduct, data, elements, dot=dot.value, packing=packing)
+
+
+def _unsafe_pairs(steps: Array) -> Array:
+    """The pairs of the depth whose products with unsigned bytes might not fit 16 bits."""
+    pairs = in_blocks(steps, 2)
+    sums = np.abs(pairs[..., 0].astype(np.int16) + pairs[..., 1])
+    return np.flatnonzero(sums.reshape(-1, sums.shape[-1]).max(0) > 128)
+
+
+def _with_pairs_parted(image: Expr, steps: Array, pairs: Array) -> tuple[Expr, Array]:
+    """The second term of each of these pairs moves to the end of the depth, beside a zero."""
+    seconds = 2 * pairs + 1
+    moved = np.zeros((*steps.shape[:-1], 2 * len(pairs)), np.int8)
+    moved[..., 1::2] = steps[..., seconds]
+    parted = np.concatenate([steps, moved], -1)
+    parted[..., seconds] = 0
+    return op.concat([image, op.take(image, const(seconds.repeat(2)), -1)], -1), parted

@@ -1,0 +1,116 @@
+"""Code for the dot products of words: the processor's instruction, or the nearest that it has."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle.codegen.llvm.builder import FunctionBuilder, Value
+from treadle.codegen.llvm.types import constant, register_type, vector_of
+from treadle.dtype import DataType
+from treadle.tir.dots import Dot
+
+
+class _Instruction(NamedTuple):
+    feature: str
+    """Empty if every x86-64 has it."""
+    lanes: int
+    name: str
+    operand_bits: int
+    sum_bits: int = 0
+    """Of its results, if it does not add them to a total itself."""
+
+
+def _vnni(name: str, bits: int) -> list[_Instruction]:
+    features = {"avx512vnni": (16, 8, 4), "avxvnni": (8, 4)}
+    return [
+        _Instruction(feature, lanes, f"x86.avx512.{name}.{32 * lanes}", bits)
+        for feature, widths in features.items()
+        for lanes in widths
+    ]
+
+
+_INSTRUCTIONS = {
+    Dot.U8_S8: [
+        *_vnni("vpdpbusd", 8),
+        _Instruction("i8mm", 4, "aarch64.neon.usdot.v4i32.v16i8", 8),
+    ],
+    Dot.S8_S8: [_Instruction("dotprod", 4, "aarch64.neon.sdot.v4i32.v16i8", 8)],
+    Dot.HALVES: [
+        _Instruction("avx512bw", 16, "x86.avx512.pmaddubs.w.512", 8, 16),
+        _Instruction("avx2", 8, "x86.avx2.pmadd.ub.sw", 8, 16),
+        _Instruction("ssse3", 4, "x86.ssse3.pmadd.ub.sw.128", 8, 16),
+    ],
+    Dot.S16_S16: [
+        *_vnni("vpdpwssd", 16),
+        _Instruction("avx512bw", 16, "x86.avx512.pmaddw.d.512", 16, 32),
+        _Instruction("avx2", 8, "x86.avx2.pmadd.wd", 16, 32),
+        _Instruction("", 4, "x86.sse2.pmadd.wd", 16, 32),
+    ],
+}
+
+
+def emit_dot(
+    out: FunctionBuilder, dot: Dot, dtype: DataType, total: Value, a: Value, b: Value
+) -> Value:
+    return _Words(out, dtype).dot(dot, total, a, b)
+
+
+class _Words:
+    """Arithmetic on the parts of words. Every value is of the words' type."""
+
+    def __init__(self, out: FunctionBuilder, dtype: DataType) -> None:
+        self._out, self._dtype, self._kind = out, dtype, register_type(dtype)
+
+    def dot(self, dot: Dot, total: Value, a: Value, b: Value) -> Value:
+        if instruction := self._instruction(dot):
+            return self._call(instruction, total, a, b)
+        if dot in (Dot.PAIRS, Dot.NIBBLES):
+            if self._instruction(Dot.U8_S8) or not self._instruction(Dot.HALVES):
+                return self.dot(Dot.U8_S8, total, a, b)
+            pairs = self.dot(Dot.HALVES, constant(0, self._dtype), a, b)
+            return self.dot(Dot.S16_S16, total, pairs, constant(0x10001, self._dtype))
+        if dot is Dot.S16_S8:
+            return self.dot(Dot.S16_S16, total, a, self._parts(b, 16)[1])
+        bits = 32 if dot is Dot.S16_S16 else 16
+        firsts = self._parts(a, bits, is_signed=dot in (Dot.S8_S8, Dot.S16_S16))
+        for x, y in zip(firsts, self._parts(b, bits), strict=True):
+            if dot in (Dot.U8_S8, Dot.S8_S8):
+                total = self.dot(Dot.S16_S16, total, x, y)
+            else:
+                total = self._each("add", bits, total, self._each("mul", bits, x, y))
+        return total
+
+    def _instruction(self, dot: Dot) -> _Instruction | None:
+        cpu = self._out.module.cpu
+        for row in _INSTRUCTIONS.get(dot, ()):
+            is_there = row.feature in cpu.features if row.feature else cpu.is_x86
+            if is_there and row.lanes == self._dtype.lanes:
+                return row
+        return None
+
+    def _call(self, instruction: _Instruction, total: Value, *operands: Value) -> Value:
+        out, name, bits = self._out, f"@llvm.{instruction.name}", instruction.sum_bits
+        typed = [self._as(instruction.operand_bits, x) for x in operands]
+        if not bits:
+            return out.call(name, self._kind, [(self._kind, total), *typed], pure=True)
+        sums = out.call(name, self._type(bits), typed, pure=True)
+        return self._each("add", bits, total, self._words(bits, sums))
+
+    def _parts(self, words: Value, bits: int, is_signed: bool = True) -> tuple[Value, Value]:
+        """The low and the high half of each integer of so many bits, each widened to that."""
+        half = constant(bits // 2 * (0x10001 if bits == 16 else 1), self._dtype)
+        raised, shift = self._each("shl", bits, words, half), "ashr" if is_signed else "lshr"
+        return self._each(shift, bits, raised, half), self._each(shift, bits, words, half)
+
+    def _each(self, opcode: str, bits: int, a: Value, b: Value) -> Value:
+        (kind, x), (_, y) = self._as(bits, a), self._as(bits, b)
+        return self._words(bits, self._out.pure(f"{opcode} {kind} {x}, {y}"))
+
+    def _type(self, bits: int) -> str:
+        return vector_of(f"i{bits}", self._dtype.lanes * 32 // bits)
+
+    def _as(self, bits: int, words: Value) -> tuple[str, Value]:
+        return self._type(bits), self._out.convert("bitcast", words, self._kind, self._type(bits))
+
+    def _words(self, bits: int, value: Value) -> Value:
+        return self._out.convert("bitcast", value, self._type(bits), self._kind)

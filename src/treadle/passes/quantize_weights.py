@@ -1,0 +1,229 @@
+"""What `quantize=` does: weights become integers in blocks, and their products may round.
+
+A few activations are far larger than the rest, and a block's one scale would leave the others no
+digits. So each block of the depth is first rotated, in the weights and in the activations alike.
+That leaves the product as it was, and spreads an outlier evenly over its block.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import te, tir
+from treadle.dtype import FLOAT32, DataType
+from treadle.errors import BadValueError
+from treadle.ir.module import IRModule
+from treadle.ir.node import node
+from treadle.ir.span import origin
+from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
+from treadle.passes.peephole import Graph, dtype_of, extents, peephole_pass, same_extents
+from treadle.relax import op
+from treadle.relax.conversion import const
+from treadle.relax.expr import Call, Constant, Expr
+from treadle.relax.op.definition import Operator, define, operator_of
+from treadle.relax.op.nn.convolution import Conv
+from treadle.relax.op.qdq import dequantize_blocks
+from treadle.relax.struct_info import StructInfo, TensorStructInfo
+from treadle.te.topi.shapes import Index
+
+QUANTIZE = "treadle.quantize"
+"""A module's attribute: the name of a format."""
+_Array = NDArray[Any]
+_SMALLEST = 32
+"""A narrower weight saves little, and is often a model's last layer."""
+_CHUNK = 1 << 16
+"""So many weights are quantised at a time, which keeps them in the cache."""
+_SCALE = DataType("bfloat16")
+"""It has float32's range. Its few digits cost nothing, since the steps are found after it."""
+
+
+@dataclass(frozen=True)
+class Format:
+    block: int
+    least: int
+    most: int
+    peaks: tuple[float, ...]
+    """The steps that a block's peak may be given. That with the least squared error is taken."""
+
+
+FORMATS = {
+    "int8": Format(64, -127, 127, (-127,)),
+    "int4": Format(32, -8, 7, (-8, -7.4, -8.7)),
+}
+
+
+def with_quantization(mod: IRModule, name: str | None) -> IRModule:
+    """A module whose build quantises its weights, if a format is named."""
+    require_format(name)
+    return mod if name is None else mod.with_attr(QUANTIZE, name)
+
+
+def require_format(name: object) -> None:
+    if not (name is None or (isinstance(name, str) and name in FORMATS)):
+        raise BadValueError(f'`quantize` is "int8", "int4" or None, not {name!r}')
+
+
+def QuantizeWeights() -> Pass:
+    """It takes products, channels-last convolutions and tables of embeddings."""
+
+    def run(mod: IRModule, ctx: PassContext) -> IRModule:
+        if (name := mod.get_attr(QUANTIZE)) is None:
+            return mod
+        quantizer = _Quantizer(FORMATS[str(name)])
+        layers = ["matmul", "nn.conv1d", "nn.conv2d", "nn.conv3d"]
+        rules = [(layer, quantizer.layer) for layer in layers], [("take", quantizer.lookup)]
+        return peephole_pass("QuantizeWeights", *rules).run(mod, ctx)
+
+    return ModulePass(run, PassInfo(0, "QuantizeWeights"))
+
+
+@node("relax.treadle.hadamard")
+class Hadamard(Operator):
+    """Multiplies each block of the last axis by Sylvester's matrix of ones and minus ones."""
+
+    size: int
+
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        return data
+
+    def lower(self, data: te.Tensor) -> te.Tensor:
+        k = te.reduce_axis((0, tir.index(self.size)), "k")
+
+        def element(i: Index) -> tir.PrimExpr:
+            value = data(*i[:-1], i[-1] // self.size * self.size + k.var)
+            is_odd = tir.math.popcount(i[-1] & k.var) % 2 == 1
+            return te.sum(tir.Select(is_odd, -value, value), k)  # type: ignore[no-any-return]
+
+        return te.tabulate(data.shape, element, "hadamard")
+
+
+hadamard = define(Hadamard)
+
+
+@cache
+def _inverse_hadamard(size: int) -> _Array:
+    halves = [np.array([[0.5, 0.5], [0.5, -0.5]], np.float32)] * int(math.log2(size))
+    return reduce(np.kron, halves)
+
+
+def quantized(weights: _Array, form: Format, block: int, rotates: bool) -> tuple[_Array, _Array]:
+    """The steps and the scales, for blocks of the last axis. Zeros fill the last block."""
+    *outer, depth = weights.shape
+    rows, blocks = weights.reshape(-1, depth), -(-depth // block)
+    steps = np.empty((len(rows), blocks * block), np.int8)
+    scales = np.empty((len(rows), blocks), _SCALE.numpy)
+    for first in range(0, len(rows), count := max(_CHUNK // depth, 16)):
+        part = slice(first, first + count)
+        real: _Array = np.zeros(steps[part].shape, np.float32)
+        real[:, :depth] = rows[part]
+        real = real.reshape(-1, block).T  # NumPy reduces fastest across its rows
+        real = _inverse_hadamard(block) @ real if rotates else np.ascontiguousarray(real)
+        scale = _best_scale(real, form)
+        steps[part] = _steps(real, scale, form).T.reshape(-1, blocks * block)
+        scales[part] = scale.reshape(-1, blocks)
+    return steps.reshape(*outer, -1), scales.reshape(*outer, -1)
+
+
+def _steps(real: _Array, scale: _Array, form: Format) -> _Array:
+    return np.rint(real / np.where(scale, scale, 1)).clip(form.least, form.most)
+
+
+def _best_scale(real: _Array, form: Format) -> _Array:
+    """For each column. It may be negative, so that the peak gets the longer side of the range."""
+    low, high = real.min(0), real.max(0)
+    peak = np.where(high > -low, high, low)
+    scales = np.stack([peak / np.float32(step) for step in form.peaks])
+    if len(scales) > 1:
+        unit, errors = real / np.where(peak, peak, 1), []
+        for scale, step in zip(scales, form.peaks, strict=True):
+            steps = np.rint(unit * step).clip(form.least, form.most)
+            along, length = np.einsum("kn,kn->n", steps, unit), np.einsum("kn,kn->n", steps, steps)
+            fit = along / np.maximum(length, 1)
+            scale[:] = fit * peak
+            errors.append(-fit * along)
+        scales = np.take_along_axis(scales, np.argmin(errors, 0)[None], 0)
+    return scales[0].astype(_SCALE.numpy).astype(np.float32)  # type: ignore[no-any-return]
+
+
+class _Quantizer:
+    def __init__(self, form: Format) -> None:
+        self._form = form
+        self._done: dict[tuple[Constant, int, bool], list[Constant]] = {}
+
+    def _quantized(
+        self, call: Call, weight: Constant, axis: int, form: Format, block: int, rotates: bool
+    ) -> list[Constant]:
+        """The steps, scales and zero point, with the axis last. A shared weight is done once."""
+        if (key := (weight, axis, rotates)) not in self._done:
+            if not np.isfinite(array := weight.data.array).all():
+                where = origin(call.span) or call.op
+                raise BadValueError(
+                    f"cannot quantise {where}: its weight holds a NaN or an infinity"
+                )
+            parts = quantized(np.moveaxis(array, axis, -1), form, block, rotates)
+            self._done[key] = [*map(const, parts), const(np.int8(0))]
+        return self._done[key]
+
+    def layer(self, graph: Graph, call: Call) -> Expr | None:
+        operator, (data, weight) = operator_of(call), call.args
+        if not isinstance(weight, Constant) or not _is_large_float(weight) or operator is None:
+            return None
+        shape, axis = weight.data.shape, 0
+        if isinstance(operator, Conv):
+            if (
+                operator.groups > 1
+                or not operator.data_layout.endswith("C")
+                or not (operator.data_layout + operator.kernel_layout).isalpha()
+            ):
+                return None
+            axis, columns = (operator.kernel_layout.index(name) for name in "IO")
+        elif len(shape) == 2:
+            columns = 1
+        else:
+            return None
+        depth = shape[axis]
+        if min(depth, shape[columns]) < _SMALLEST or not same_extents(extents(data)[-1:], [depth]):
+            return None
+        if not dtype_of(data).is_float or dtype_of(call).bits > 32 or not dtype_of(call).is_float:
+            return None
+        block = self._form.block if depth % self._form.block == 0 else _SMALLEST
+        parts = self._quantized(call, weight, axis, self._form, block, rotates=True)
+        real = dequantize_blocks(*parts, len(shape) - 1, FLOAT32, block, allows_rounding=True)
+        order = list(range(len(shape) - 1))
+        order.insert(axis, len(shape) - 1)
+        rows = data if dtype_of(data) is FLOAT32 else op.astype(data, FLOAT32)
+        if short := -depth % block:
+            rows = op.nn.pad(rows, [*[0] * (2 * len(extents(data)) - 1), short])
+        result = operator.replace(out_dtype=FLOAT32)(
+            hadamard(rows, block), op.permute_dims(real, order)
+        )
+        return result if dtype_of(call) is FLOAT32 else op.astype(result, dtype_of(call))
+
+    def lookup(self, graph: Graph, call: Call) -> Expr | None:
+        """A table keeps 8 bits in either format, since no sum averages its errors away."""
+        operator, (table, indices) = operator_of(call), call.args
+        if not isinstance(table, Constant) or not _is_large_float(table) or operator is None:
+            return None
+        shape = table.data.shape
+        if (
+            len(shape) != 2
+            or operator["axis"] not in (0, -2)
+            or min(shape) < _SMALLEST
+            or operator["mode"] == "nan"
+        ):
+            return None
+        form = FORMATS["int8"]
+        steps, scales, zero = self._quantized(call, table, 1, form, form.block, rotates=False)
+        steps = const(steps.data.array[:, : shape[1]]) if shape[1] % form.block else steps
+        rows = (operator(x, indices) for x in (steps, scales))
+        return dequantize_blocks(*rows, zero, -1, dtype_of(call), form.block)
+
+
+def _is_large_float(weight: Constant) -> bool:
+    return weight.data.dtype.is_float and 16 <= weight.data.dtype.bits <= 32
