@@ -77,12 +77,15 @@ def aligned(b: Builder, parameter: Value, data: Value, axis: int, block_size: in
     if not block_size:
         vector = per_axis(b, parameter, data, axis)
         return b.reshape(vector, [extent, *[ONE] * (data.rank - 1 - axis)])
-    table = per_block(b, parameter, data, axis, block_size)
-    if is_constant(table.shape[axis], 1):
+    return spread(b, per_block(b, parameter, data, axis, block_size), axis, extent, block_size)
+
+
+def spread(b: Builder, table: Value, axis: int, extent: PrimExpr, block_size: int) -> Value:
+    """With each block's entry repeated along an axis, unless it broadcasts as it is."""
+    if block_size == 1 or is_constant(table.shape[axis], 1):
         return table
-    return b.call(
-        op.take, table, divide(b, positions(b, extent), b.scalar(block_size, INT64)), axis
-    )
+    blocks = divide(b, positions(b, extent), b.scalar(block_size, INT64))
+    return b.call(op.take, table, blocks, axis)
 
 
 def quantize(b: Builder, data: Value, scale: Value, zero: Value, axis: int = -1) -> Value:
@@ -91,15 +94,14 @@ def quantize(b: Builder, data: Value, scale: Value, zero: Value, axis: int = -1)
     return b.call(op.quantize, data, scale, zero, axis, zero.dtype)
 
 
-def rounded(b: Builder, real: Value, zero: Value) -> Value:
+def rounded(b: Builder, real: Value, zero: Value, dtype: DataType) -> Value:
     """The nearest integers, ties to even, moved by a zero point that broadcasts, and saturated."""
-    first = real.rank - zero.rank
-    axes = [axis for axis, n in enumerate(zero.shape, first) if not is_constant(n, 1)]
-    if first < 0 or len(axes) > 1:
-        formula = partial(saturated, dtype=zero.dtype)
-        return b.map("quantize", formula, real, zero, dtype=zero.dtype)
-    vector = b.reshape(zero, [size(zero.shape)])
-    return quantize(b, real, b.scalar(1, real.dtype), vector, *axes)
+    zero = b.broadcastable(zero, real.shape)
+    axes = [a for a, n in enumerate(zero.shape, real.rank - zero.rank) if not is_constant(n, 1)]
+    if len(axes) > 1:
+        return b.map("quantize", partial(saturated, dtype=dtype), real, zero, dtype=dtype)
+    vector = b.reshape(zero, [size(zero.shape)] if axes else [])
+    return b.call(op.quantize, real, b.scalar(1, FLOAT32), vector, max(axes, default=-1), dtype)
 
 
 def _in_bytes(steps: Value) -> Value:
@@ -143,13 +145,14 @@ Chooser = Callable[[PrimExpr, PrimExpr], Sequence[PrimExpr]]
 def choose_parameters(b: Builder, data: Value, axes: Sequence[int], choose: Chooser) -> list[Value]:
     """The scales and zero points that follow from the least and greatest elements over some axes.
 
-    `choose` sees those as float32, and as NaN if any element is.
+    `choose` sees that range in float32, widened to hold 0. Both ends are NaN if any element is.
     """
 
     def quantization_parameters(pairs: te.Tensor) -> Sequence[te.Tensor]:
         def chosen(i: Index) -> Sequence[PrimExpr]:
             halves = pairs(*i), pairs(*i) >> 32
-            return choose(*(reinterpret(FLOAT32, half.astype(_UINT32)) for half in halves))
+            low, high = (reinterpret(FLOAT32, half.astype(_UINT32)) for half in halves)
+            return choose(tir.op.minimum(low, 0), tir.op.maximum(high, 0))
 
         scale = te.tabulate(pairs.shape, lambda i: chosen(i)[0], "scale")
         return scale, te.tabulate(pairs.shape, lambda i: chosen(i)[1], "zero_point")

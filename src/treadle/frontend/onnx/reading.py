@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,12 @@ from numpy.typing import NDArray
 
 from treadle.dtype import DataType
 from treadle.errors import BadValueError, UnsupportedError
+from treadle.frontend.building.packing import bit_fields
 from treadle.frontend.onnx.package import messages
 from treadle.frontend.onnx.wire import RawData
 from treadle.ir.late import late
 
+_WIDTHS = 2, 4, 8, 16, 32, 64
 DTYPES: dict[int, DataType] = {
     messages.TensorProto.DataType.Value(name): DataType(spelling)
     for name, spelling in {
@@ -22,8 +26,9 @@ DTYPES: dict[int, DataType] = {
         "BFLOAT16": "bfloat16",
         "FLOAT": "float32",
         "DOUBLE": "float64",
-        **{f"{kind}{n}": f"{kind.lower()}{n}" for kind in ("INT", "UINT") for n in (8, 16, 32, 64)},
+        **{f"{kind}{n}": f"{kind.lower()}{n}" for kind in ("INT", "UINT") for n in _WIDTHS},
     }.items()
+    if name in messages.TensorProto.DataType.keys()  # noqa: SIM118 (an older onnx lacks some)
 }
 """The element types that can be imported, by ONNX's code for them."""
 _NAME = messages.TensorProto.DESCRIPTOR.fields_by_name["name"]
@@ -67,7 +72,7 @@ def read_dtype(code: int) -> DataType:
 
 def read_tensor(tensor: messages.TensorProto, raw_data: memoryview | None = None) -> NDArray[Any]:
     """`raw_data` stands for the tensor's own, and is copied."""
-    dtype = read_dtype(tensor.data_type).numpy
+    dtype = read_dtype(tensor.data_type)
     if tensor.data_location == messages.TensorProto.EXTERNAL:
         raise BadValueError(
             f"the data of the tensor {tensor.name!r} is in another file: give the model's path"
@@ -78,9 +83,18 @@ def read_tensor(tensor: messages.TensorProto, raw_data: memoryview | None = None
         if raw_data is None and not tensor.HasField("raw_data"):
             return _to_array(tensor)  # type: ignore[no-any-return]
         content = tensor.raw_data if raw_data is None else np.array(raw_data).data.toreadonly()
-        return np.frombuffer(content, dtype).reshape(tensor.dims)
+        if dtype.is_int and dtype.bits < 8:
+            return _unpacked(np.frombuffer(content, np.uint8), dtype, tensor.dims)
+        return np.frombuffer(content, dtype.numpy).reshape(tensor.dims)
     except (ValueError, TypeError) as error:
         raise BadValueError(f"the tensor {tensor.name!r} is corrupt: {error}") from None
+
+
+def _unpacked(packed: NDArray[np.uint8], dtype: DataType, shape: Sequence[int]) -> NDArray[Any]:
+    count = math.prod(shape)
+    if packed.size != -(-count * dtype.bits // 8):
+        raise ValueError(f"{packed.size} bytes are not {count} elements of {dtype}")
+    return bit_fields(packed, dtype.bits, count).view(dtype.numpy).reshape(shape)
 
 
 def read_sparse(sparse: messages.SparseTensorProto) -> NDArray[Any]:

@@ -154,17 +154,29 @@ def clip(
     return x
 
 
+def _converted(b: Builder, x: Value, dtype: DataType) -> Value:
+    """ONNX leaves a float out of range undefined. Under 8 bits, its reference gives 0."""
+    if not (x.dtype.is_float and dtype.is_int and dtype.bits < 8):
+        return b.cast(x, dtype)
+
+    def whole(real: PrimExpr) -> PrimExpr:
+        fits = tir.op.all(dtype.limits[0] - 1 < real, real < dtype.limits[1] + 1)
+        return tir.Select(fits, real, tir.const(0, real.dtype))
+
+    return b.map("cast", whole, x, dtype=dtype)
+
+
 @converts("Cast", since=6)
 def cast(b: Builder, x: Value, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only the 8-bit floats, which are refused."""
-    return b.cast(x, read_dtype(to))
+    return _converted(b, x, read_dtype(to))
 
 
 @converts("CastLike")
 def cast_like(
     b: Builder, x: Value, like: Value, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
-    return b.cast(x, like.dtype)
+    return _converted(b, x, like.dtype)
 
 
 @converts("BitCast")

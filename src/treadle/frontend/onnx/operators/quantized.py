@@ -42,7 +42,7 @@ def quantize(
         return quantization.quantize(b, data, scale, zero, axis)
     scale = b.cast(finite(scale), real)
     scale, zero = (aligned(b, x, data, axis, block_size) for x in (scale, zero))
-    return rounded(b, divide(b, b.cast(data, real), scale), zero)
+    return rounded(b, divide(b, b.cast(data, real), scale), zero, dtype)
 
 
 @converts("DequantizeLinear")
@@ -59,16 +59,14 @@ def dequantize(
     return quantization.dequantize(b, data, scale, zero_point, axis, dtype, block_size)
 
 
-def _covering_zero(low: PrimExpr, high: PrimExpr) -> list[PrimExpr]:
-    """The scale and zero point that give uint8 this range, widened to hold 0."""
-    low, high = tir.op.minimum(low, 0), tir.op.maximum(high, 0)
+def _onto_uint8(low: PrimExpr, high: PrimExpr) -> list[PrimExpr]:
     scale = Select(high == low, tir.const(1, FLOAT32), (high - low) / 255)
     return [scale, saturated(-low / scale, tir.const(0, UINT8), UINT8)]
 
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(b: Builder, data: Value) -> list[Value]:
-    scale, zero = quantization.choose_parameters(b, data, range(data.rank), _covering_zero)
+    scale, zero = quantization.choose_parameters(b, data, range(data.rank), _onto_uint8)
     return [quantization.quantize(b, data, scale, zero), scale, zero]
 
 
@@ -93,7 +91,7 @@ def _requantized(b: Builder, sums: Value, x: Value, y: Value, scale: Value, zero
     """Sums in units of `x` times `y`, in units of `scale`."""
     x, y, scale = (b.broadcastable(b.precise(factor), sums.shape) for factor in (x, y, scale))
     factor = divide(b, multiply(b, x, y), scale)
-    return rounded(b, multiply(b, b.cast(sums, factor.dtype), factor), zero)
+    return rounded(b, multiply(b, b.cast(sums, factor.dtype), factor), zero, zero.dtype)
 
 
 @converts("QLinearMatMul")

@@ -2,6 +2,7 @@
 
 from treadle.frontend.torch.operators import (  # noqa: F401
     activations,
+    calibration,
     control,
     convolutions,
     counting,
@@ -14,6 +15,7 @@ from treadle.frontend.torch.operators import (  # noqa: F401
     ordering,
     pools,
     products,
+    quantization,
     recurrent,
     reductions,
     shapes,

@@ -60,10 +60,14 @@ def _per_channel(
 
 
 def saturated(real: PrimExpr, zero: PrimExpr, dtype: DataType) -> PrimExpr:
-    """The nearest integer, a tie to even, moved by a zero point and held to the type's range."""
+    """The nearest integer, a tie to even, moved by a zero point and held to the type's range.
+
+    NaN gives the least value.
+    """
     if dtype.bits > 16 or real.dtype is not FLOAT32 or not zero.dtype.is_int:
         whole = tir.math.nearbyint(real).astype("float64" if dtype.bits > 16 else real.dtype)
-        return (whole + zero.astype(whole.dtype)).astype(dtype)
+        steps = (whole + zero.astype(whole.dtype)).astype(dtype)
+        return tir.Select(tir.math.isnan(real), op.min_value(dtype), steps)
     low, high = (limit - zero.astype(INT32) for limit in dtype.limits)
     held = tir.Select(real > low.astype(FLOAT32), real, low.astype(FLOAT32))
     held = tir.Select(held < high.astype(FLOAT32), held, high.astype(FLOAT32))

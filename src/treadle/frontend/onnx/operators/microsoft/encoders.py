@@ -123,14 +123,31 @@ def attention(
     unidirectional: int = 0,
 ) -> Value:
     """`rotary_embedding_dim` concerns only `do_rotary`."""
+    product = precise_matmul(b, x, weights)
+    projected = add(b, product, b.precise(bias)) if bias else product
+    options = num_heads, mask_filter_value, scale, unidirectional, attention_bias, qkv_hidden_sizes
+    return b.cast(self_attention(b, projected, mask_index, past, *options), x.dtype)
+
+
+def self_attention(
+    b: Builder,
+    projected: Value,
+    mask_index: Value | None,
+    past: Value | None,
+    num_heads: int,
+    mask_filter_value: float,
+    scale: float,
+    unidirectional: int,
+    attention_bias: Value | None = None,
+    qkv_hidden_sizes: Sequence[int] | None = None,
+) -> Value:
+    """`projected` has the query, the key and the value side by side."""
     if past is not None or b.wants(1):
         raise UnsupportedError("`past` and `present` are not supported")
-    product = precise_matmul(b, x, weights)
-    width = product.extents(3, "the input")[2]
+    width = projected.extents(3, "the input")[2]
     if qkv_hidden_sizes and len(qkv_hidden_sizes) != 3:
         raise BadValueError(f"`qkv_hidden_sizes` must have 3 values, not {qkv_hidden_sizes}")
     widths = wide(qkv_hidden_sizes or ()) or [quotient(b, width, 3, "the width")] * 3
-    projected = add(b, product, b.precise(bias)) if bias else product
     query, key, value = parts_of(b, projected, 2, widths)
     if mask_index and mask_index.rank == 2 and is_constant(mask_index.shape[1], 1):
         mask_index = None  # it treats all keys alike
@@ -146,7 +163,7 @@ def attention(
         scale=scale,
         unidirectional=unidirectional,
     )
-    return b.cast(result, x.dtype)
+    return result
 
 
 @converts("MultiHeadAttention", domain=MICROSOFT)
