@@ -6,7 +6,8 @@
 Each engine loads a model once, with symbolic sizes where it has them, whatever the inputs are. The
 engine `pinned` is Treadle again, compiled for just the sizes at hand. After each engine's time come
 Treadle's speed against it, with its quartiles, and how far apart their outputs are. The status is 1
-if they are too far apart.
+if they are too far apart. A quantised model's roundings differ from engine to engine, so each
+output is compared with the float32 model's instead, and Treadle's must be about as near as any.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from pathlib import Path
 import engines
 import numpy as np
 from chart import bar_chart
-from models import WORKLOADS, Feed, Shipped, Workload, token_sizes
+from models import WORKLOADS, Feed, Quantized, Shipped, Workload, token_sizes
 from peak import Peak
 from turns import Process, Ratio, in_turns
 
@@ -32,6 +33,13 @@ PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 OTHERS = ["pytorch", "pinned"]
 TOLERANCE = 1e-4
 """Of the output's largest magnitude."""
+SLACK = 1.25
+"""Treadle's error on a quantised model may be so many times a peer's."""
+KINDS = {
+    Workload: "the faster peer, in float32",
+    Shipped: "ONNX Runtime, on shipped files",
+    Quantized: "the faster peer, on quantised files",
+}
 
 
 @dataclass(frozen=True)
@@ -40,13 +48,16 @@ class Result:
     speeds: dict[str, Ratio]
     """Treadle's speed against each peer."""
     agrees: bool
-    is_shipped: bool = False
+    kind: type = Workload
 
 
-def measure(workload: Workload | Shipped, peak: Peak, args: argparse.Namespace) -> Iterator[Result]:
-    """A shipped file has no PyTorch model, and its users run it on ONNX Runtime."""
-    path, is_shipped = str(workload.path()), isinstance(workload, Shipped)
-    names = [name for name in args.engines if name == "onnxruntime" or not is_shipped]
+def measure(
+    workload: Workload | Shipped | Quantized, peak: Peak, args: argparse.Namespace
+) -> Iterator[Result]:
+    """Only a `Workload` has a PyTorch model. A shipped file's users run it on ONNX Runtime."""
+    path, kind = str(workload.path()), type(workload)
+    able = {Workload: args.engines, Shipped: ["onnxruntime"], Quantized: PEERS}[kind]
+    names = [name for name in args.engines if name in able]
     with ExitStack() as stack:
         loaded = {name: stack.enter_context(Process()) for name in ["treadle", *names]}
         for name, process in loaded.items():
@@ -59,14 +70,18 @@ def measure(workload: Workload | Shipped, peak: Peak, args: argparse.Namespace) 
             else:
                 loaded.pop("pinned", None)
             with Process() as process:
-                operations = 0 if is_shipped else process(workload.operations, feed)
+                operations = process(workload.operations, feed) if kind is Workload else 0
+                exact = None
+                if kind is Quantized:
+                    process.hold(engines.onnxruntime, str(workload.original.path()), args.threads)
+                    exact, _ = process.run(feed)
             outputs = {name: process.run(feed)[0] for name, process in loaded.items()}
             bursts = {name: partial(process.burst, feed) for name, process in loaded.items()}
             times = in_turns({**bursts, "peak": peak.rate}, args.rounds)
-            if args.tvm and not is_shipped:
+            if args.tvm and kind is Workload:
                 outputs["apache-tvm"], seconds = apache_tvm_once(path, feed, args)
                 times["apache-tvm"] = [seconds] * args.rounds
-            yield replace(report(title, operations, outputs, times), is_shipped=is_shipped)
+            yield replace(report(title, operations, outputs, times, exact), kind=kind)
 
 
 def apache_tvm_once(path: str, feed: Feed, args: argparse.Namespace) -> tuple[np.ndarray, float]:
@@ -78,9 +93,19 @@ def apache_tvm_once(path: str, feed: Feed, args: argparse.Namespace) -> tuple[np
         return process.run(feed)
 
 
+def relative_error(output: np.ndarray, exact: np.ndarray) -> float:
+    """The root mean square of the difference, over that of the exact output."""
+    return float(np.linalg.norm(output - exact) / np.linalg.norm(exact))
+
+
 def report(
-    title: str, operations: int, outputs: dict[str, np.ndarray], times: dict[str, list[float]]
+    title: str,
+    operations: int,
+    outputs: dict[str, np.ndarray],
+    times: dict[str, list[float]],
+    exact: np.ndarray | None = None,
 ) -> Result:
+    """`exact` is the float32 model's output, if this model is quantised."""
     ours, peak, agrees = times["treadle"], times["peak"], True
     work = f": {operations / 1e9:.2f} GFLOP; peak {np.median(peak) / 1e9:.0f} GFLOP/s"
     print(title + work * bool(operations))
@@ -88,11 +113,17 @@ def report(
         share = Ratio.of(np.divide(operations, times[name]), peak).median
         line = f"    {name:<12}{1000 * np.median(times[name]):9.3f} ms"
         line += f"{share:6.0%} of peak" * bool(operations)
-        if name != "treadle":
+        line += f"   {Ratio.of(times[name], ours)}" * (name != "treadle")
+        is_right = True
+        if exact is not None:
+            line += f"   error {(own := relative_error(output, exact)):.3f}"
+            is_right = relative_error(outputs["treadle"], exact) <= SLACK * own
+        elif name != "treadle":
             gap = np.abs(outputs["treadle"] - output).max() / np.abs(output).max()
-            line += f"   {Ratio.of(times[name], ours)}   difference {gap:.0e}"
-            line += "" if gap <= TOLERANCE else "   WRONG"
-            agrees &= bool(gap <= TOLERANCE)
+            line += f"   difference {gap:.0e}"
+            is_right = bool(gap <= TOLERANCE)
+        line += "" if is_right else "   WRONG"
+        agrees &= is_right
         print(line, flush=True)
     return Result(title, {PEERS[n]: Ratio.of(times[n], ours) for n in times if n in PEERS}, agrees)
 
@@ -118,8 +149,8 @@ def main() -> int:
         workloads = [WORKLOADS[name] for name in args.names or WORKLOADS]
         results = [result for each in workloads for result in measure(each, peak, args)]
     compared = [result for result in results if result.speeds]
-    for is_shipped, what in (False, "the faster peer"), (True, "ONNX Runtime, on shipped files"):
-        speeds = (x.speeds.values() for x in compared if x.is_shipped == is_shipped)
+    for kind, what in KINDS.items():
+        speeds = (x.speeds.values() for x in compared if x.kind is kind)
         if leads := [min(speed.median for speed in each) for each in speeds]:
             mean = statistics.geometric_mean(leads)
             print(f"against {what}: geometric mean {mean:.2f}×, least {min(leads):.2f}×")

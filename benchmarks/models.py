@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -76,13 +77,7 @@ class Workload:
             from huggingface_hub import hf_hub_download
 
             return Path(hf_hub_download(*self.published))
-        path = platformdirs.user_cache_path("treadle-benchmarks") / f"{self.name}.onnx"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = path.with_suffix(".partial")
-            export(self, unfinished)
-            unfinished.replace(path)
-        return path
+        return _made_once(self.name, partial(export, self))
 
     def network(self) -> Any:
         """A PyTorch module, from the inputs in their order to the model's first output."""
@@ -147,6 +142,54 @@ class Shipped:
         return Path(distribution(self.origin).locate_file(self.file))
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """A workload's model as ONNX Runtime's quantiser leaves it.
+
+    It is the `published` file of the original's repository, or else is made here by `quantize`.
+    """
+
+    original: Workload
+    quantize: Callable[[Workload, Path], None] | None = None
+    published: str = ""
+    shapes: tuple[str, ...] = ("1x128",)
+
+    @property
+    def name(self) -> str:
+        return f"{self.original.name}-int8"
+
+    def feeds(self, shapes: Sequence[str] = ()) -> dict[str, Feed]:
+        return replace(self.original, name=self.name).feeds(shapes or self.shapes)
+
+    def path(self) -> Path:
+        if self.quantize:
+            return _made_once(self.name, partial(self.quantize, self.original))
+        return replace(self.original, published=(self.original.published[0], self.published)).path()
+
+
+def _dynamically(workload: Workload, path: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(workload.path(), path)
+
+
+def _statically(workload: Workload, path: Path) -> None:
+    """In the QDQ form, calibrated on the input that is measured."""
+    from onnxruntime.quantization import quantize_static
+
+    reader = SimpleNamespace(get_next=partial(next, iter([workload.inputs()]), None))
+    quantize_static(workload.path(), path, reader, per_channel=True, reduce_range=True)
+
+
+def _made_once(name: str, write: Callable[[Path], None]) -> Path:
+    path = platformdirs.user_cache_path("treadle-benchmarks") / f"{name}.onnx"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(unfinished := path.with_suffix(".partial"))
+        unfinished.replace(path)
+    return path
+
+
 def _normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
@@ -189,7 +232,7 @@ def export(workload: Workload, path: Path) -> None:
 _MASKED = partial(tokens, "input_ids", "attention_mask")
 _CLASSIFIER = "AutoModelForImageClassification"
 
-WORKLOADS: dict[str, Workload | Shipped] = {
+WORKLOADS: dict[str, Workload | Shipped | Quantized] = {
     workload.name: workload
     for workload in [
         Workload(
@@ -224,6 +267,14 @@ WORKLOADS: dict[str, Workload | Shipped] = {
             "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
             _phonemes,
         ),
+    ]
+}
+WORKLOADS |= {
+    workload.name: workload
+    for workload in [
+        Quantized(WORKLOADS["minilm"], None, "onnx/model_quantized.onnx", ("1x16", "1x128")),
+        Quantized(WORKLOADS["distilbert"], _dynamically),
+        Quantized(WORKLOADS["resnet50"], _statically),
     ]
 }
 
