@@ -90,7 +90,7 @@ def test_zero_points_for_each_row_and_column(target, data, dtype, shape):
         ((1, 3, 17, 18), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
         ((2, 40, 9, 9), (33, 40, 3, 3), {"padding": 2, "dilation": 2}),
         ((2, 24, 30), (18, 8, 5), {"groups": 3, "padding": 1}),
-        ((1, 8, 4, 5, 6), (16, 8, 1, 1, 1), {}),
+        ((2, 8, 4, 5, 6), (16, 8, 1, 1, 1), {}),
     ],
 )
 @pytest.mark.parametrize(("data", "dtype"), [("uint8", "uint8"), ("int8", "int8")])
@@ -128,6 +128,25 @@ def test_a_convolution_between_dequantize_and_quantize(target, dtype):
     assert "integer_product" in kernels(target, body, x.shape, dtype=dtype)
     got = compiled(target, body, x.shape, dtype=dtype)(x)
     np.testing.assert_allclose(got, expected, rtol=0, atol=0.5001)
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_depthwise_convolution_reads_bytes(target, dtype, is_fed):
+    weights, zeros = draw((3, 3, 1, 21), dtype), draw(21, dtype, seed=1)
+    options = {"groups": 21, "padding": 1}
+
+    def body(x, zero):
+        image = center(x, zero if is_fed else const(np.array(77, dtype)))
+        layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO"}
+        return op.nn.conv2d(image, center(const(weights), const(zeros)), **options, **layouts)
+
+    x = draw((2, 9, 19, 21), dtype, seed=2)
+    assert "center" not in kernels(target, body, x.shape, (), dtype=dtype)
+    filters = (weights.astype("int64") - zeros).transpose(3, 2, 0, 1)
+    expected = convolved(x.transpose(0, 3, 1, 2) - 77.0, filters, **options).transpose(0, 2, 3, 1)
+    run = compiled(target, body, ("n", "h", "w", 21), (), dtype=dtype)
+    np.testing.assert_array_equal(run(x, np.array(77, dtype)), expected)
 
 
 def blocked(bits, block, depth, zero, allows_rounding):

@@ -35,6 +35,7 @@ from treadle.relax.expr import (
 from treadle.relax.functor import Mutator
 from treadle.relax.op.core import call_pure_packed, call_tir
 from treadle.relax.op.definition import Operator, OpPatternKind, explained, operator_of
+from treadle.relax.op.qdq import Scaling
 from treadle.relax.sizes import leaves
 from treadle.relax.struct_info import (
     StructInfo,
@@ -191,7 +192,9 @@ class _Lowerer:
             )
         args = [spelled_out(arg) for arg in call.args]
         operands = list(_flattened(args))
-        known = [x if _is_literal(x, operator) else x.struct_info for x in operands]
+        known = [
+            x if _is_literal(x, operator, call.struct_info) else x.struct_info for x in operands
+        ]
         key = StructuralKey([call.op, call.attrs, len(args), infos, known])
         if (kernel := self.kernels.get(key)) is None:
             kernel = self.kernels[key] = self._trace(operator, args, operands, call.struct_info)
@@ -216,7 +219,7 @@ class _Lowerer:
         kernel, passed = traced.kernel, []
         for param, position in zip(kernel.params, positions, strict=False):
             operand = operands[position]
-            is_scalar = isinstance(operand, Constant) and _is_literal(operand, operator)
+            is_scalar = isinstance(operand, Constant) and _is_literal(operand, operator, result)
             if is_scalar and (embedded := _with_scalar(kernel, param, operand)) is not None:
                 kernel = embedded
             else:
@@ -245,9 +248,14 @@ def _flattened(args: Sequence[Expr]) -> Iterator[Expr]:
         yield from _flattened(arg.fields) if isinstance(arg, Tuple) else [arg]
 
 
-def _is_literal(operand: Expr, operator: Operator) -> bool:
+def _is_literal(operand: Expr, operator: Operator, result: StructInfo) -> bool:
     """Whether the operand's value, and not only its struct info, becomes part of the kernel."""
     if isinstance(operand, Constant):
+        # Each quantised layer has scales of its own, and would otherwise have its own kernel too.
+        if isinstance(operator, Scaling) or (
+            operator.is_commutative and not getattr(result, "ndim", 1)
+        ):
+            return False
         # An integer might be an index, and stays data so that it is checked as such.
         is_value = operand.data.dtype.is_float or operator.fusion <= OpPatternKind.BROADCAST
         return is_value and not operand.data.shape

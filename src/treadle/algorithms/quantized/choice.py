@@ -20,7 +20,11 @@ def quantized_layer(cpu: Cpu, graph: Graph, call: Call) -> Expr | None:
     data = Quantized.of(graph, call.args[0])
     if exact := data and integer_layer(layer, data):
         return exact
-    if layer.weights.scale is None or not all(dtype.is_float for dtype in dtypes):
+    if (
+        layer.is_depthwise
+        or layer.weights.scale is None
+        or not all(dtype.is_float for dtype in dtypes)
+    ):
         return None
     real = rounding_layer(layer) or dequantizing_layer(layer)
     return real if dtype_of(call) is FLOAT32 else op.astype(real, dtype_of(call))

@@ -7,13 +7,14 @@ Those multiply the bytes as they are. What the zero points take away is correcte
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from treadle.algorithms.quantized.layer import Layer, in_blocks
-from treadle.algorithms.quantized.operands import Array, Quantized, Weights
-from treadle.algorithms.quantized.products import IntegerProduct, as_words
+from treadle.algorithms.quantized.operands import Array, Part, Quantized, Weights
+from treadle.algorithms.quantized.products import IntegerProduct, as_words, padded_conv
 from treadle.dtype import FLOAT32, INT32, DataType
 from treadle.kernels.microkernels import microkernels_of
 from treadle.passes.peephole import Graph, dtype_of, extents, scalar
@@ -22,11 +23,12 @@ from treadle.relax import op
 from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
 from treadle.target import Cpu
+from treadle.te.topi.nn.window import SPATIAL
 from treadle.tir.dots import Dot
 
 _BYTES = DataType("uint8"), DataType("int8")
-_DEEPEST = 2**31 // 255**2
-"""A sum of more terms might overflow."""
+_EXACT_FLOATS = 2**24
+"""A float32 holds every integer up to this."""
 _MOST_REPEATED = 0.2
 """Of the depth. With more to repeat, 16-bit data are faster."""
 
@@ -58,40 +60,63 @@ def integer_layer(layer: Layer, data: Quantized) -> Expr | None:
     summed = set(range(len(data.steps.shape))[0 if layer.conv else -1 :])
     if weights.block or data.blocks or data.varies & summed or given not in _BYTES:
         return None
-    if weights.zero.dtype.kind == "f" or not dtype_of(data.zero.source).is_int:
+    if not (_is_byte(data.zero, given) and weights.has_zero_in_range):
         return None
     if (data.scale is None) != (weights.scale is None):
         return None
-    if weights.steps[0].size > _DEEPEST if data.scale else dtype is not INT32:
+    largest = weights.steps[0].size * 255**2
+    if largest > (
+        _EXACT_FLOATS if layer.is_depthwise else INT32.limits[1] if data.scale else math.inf
+    ):
+        return None
+    if not data.scale and dtype is not INT32:
         return None
     zero = data.zero.expr if data.zero.varies else reshaped(data.zero.source, [])
-    if (image := _image(layer, data)) is None:
-        return None
-    sums = _centered_sums(layer, image, op.astype(zero, INT32))
+    sums = (_depthwise_sums if layer.is_depthwise else _centered_sums)(layer, data, zero)
     if data.scale is None or weights.scale is None:
-        return sums
+        return op.astype(sums, INT32) if layer.is_depthwise else sums
     scale = data.scale.expr if data.scale.varies else reshaped(data.scale.source, [])
     unit = op.multiply(op.astype(scale, FLOAT32), const(weights.scale.ravel(), FLOAT32))
-    real = op.multiply(op.astype(sums, FLOAT32), unit)
+    real = op.multiply(sums if layer.is_depthwise else op.astype(sums, FLOAT32), unit)
     return real if dtype is FLOAT32 else op.astype(real, dtype)
 
 
-def _image(layer: Layer, data: Quantized) -> Expr | None:
+def _is_byte(zero: Part, dtype: DataType) -> bool:
+    """Whether a zero point is an integer that this type holds."""
+    if (array := zero.array) is None or not dtype_of(zero.source).is_int:
+        return dtype_of(zero.source) is dtype
+    return bool(((dtype.limits[0] <= array) & (array <= dtype.limits[1])).all())
+
+
+def _image(layer: Layer, data: Quantized) -> Expr:
     """The data's bytes, which a convolution pads with their zero point."""
-    steps, dtype = data.steps.expr, dtype_of(data.steps.source)
+    steps = data.steps.expr
     if not (layer.conv and any(layer.conv.padding)):
         return steps
-    low, high = dtype.limits
     if (zero := scalar(data.zero.source)) is not None:
-        return layer.padded(steps, [0], int(zero)) if low <= zero <= high else None
-    if dtype_of(data.zero.source) is not dtype:
-        return None
+        return layer.padded(steps, [0], int(zero))
     mask = reshaped(data.zero.source, [])
     return op.bitwise_xor(layer.padded(op.bitwise_xor(steps, mask), [0]), mask)
 
 
-def _centered_sums(layer: Layer, image: Expr, zero: Expr) -> Expr:
-    image, wanted = layer.graph.bound(image), _bytes_for(layer.cpu)
+def _depthwise_sums(layer: Layer, data: Quantized, zero: Expr) -> Expr:
+    """As floats, which hold so short a sum exactly, and multiply faster than integers."""
+    assert layer.conv is not None
+    weights = _signed(layer.weights)
+    steps = weights.steps - weights.zero.astype(np.int16) if weights.zero.any() else weights.steps
+    conv = layer.conv.replace(kernel_layout=f"{SPATIAL[layer.conv.rank]}IO", out_dtype=FLOAT32)
+    filters = const(np.moveaxis(steps, 0, -1))
+    if (filler := scalar(data.zero.source)) is None:
+        sums = conv.replace(padding=[0])(_image(layer, data), filters)
+    else:
+        sums = padded_conv(data.steps.expr, filters, conv, int(filler))
+    totals = const(steps.reshape(len(steps), -1).sum(1), FLOAT32)
+    return op.subtract(sums, op.multiply(op.astype(zero, FLOAT32), totals))
+
+
+def _centered_sums(layer: Layer, data: Quantized, zero: Expr) -> Expr:
+    image, wanted = layer.graph.bound(_image(layer, data)), _bytes_for(layer.cpu)
+    zero = op.astype(zero, INT32)
     if dtype_of(image) is not wanted:
         image = layer.graph.bound(_flipped(image, wanted))
         zero = op.add(zero, const(-128 if wanted.is_signed else 128, INT32))

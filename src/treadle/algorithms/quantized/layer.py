@@ -15,7 +15,6 @@ from treadle.algorithms.quantized.operands import Array, Quantized, Weights
 from treadle.algorithms.quantized.products import DequantizingProduct, PanelProduct
 from treadle.dtype import INT32
 from treadle.kernels.definition import known
-from treadle.kernels.microkernels import NARROWEST
 from treadle.passes.peephole import Graph, extents, same_extents
 from treadle.passes.rules.identities import reshaped
 from treadle.relax import op
@@ -37,7 +36,7 @@ class Layer:
 
     @classmethod
     def of(cls, graph: Graph, cpu: Cpu, call: Call) -> Layer | None:
-        """A convolution must have its channels last, and enough of them in each group."""
+        """A convolution must have its channels last, and in each group one, or whole words."""
         conv, (data, weight) = operator_of(call), call.args
         conv, order = conv if isinstance(conv, Conv) else None, [1, 0]
         if conv:
@@ -51,13 +50,17 @@ class Layer:
         if not (weights := operand and Weights.of(operand.permuted(order))):
             return None
         layer = cls(graph, cpu, call, weights, conv)
-        if layer.groups > 1 and (layer.depth % NARROWEST or weights.block):
+        if layer.groups > 1 and (weights.block or (layer.depth % 4 and not layer.is_depthwise)):
             return None
         return layer if same_extents(extents(data)[-1:], [layer.groups * layer.depth]) else None
 
     @property
     def groups(self) -> int:
         return self.conv.groups if self.conv else 1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.depth == 1
 
     @property
     def depth(self) -> int:

@@ -151,6 +151,11 @@ class Weights:
             bool(blocks and blocks.allows_rounding and is_whole),
         )
 
+    @property
+    def has_zero_in_range(self) -> bool:
+        limits, zero = np.iinfo(self.steps.dtype), self.zero
+        return zero.dtype.kind == "i" and limits.min <= zero.min() and zero.max() <= limits.max
+
     def in_bytes(self, dtype: type[np.integer[Any]]) -> Weights:
         """The same numbers, from signed or unsigned bytes."""
         if self.steps.dtype == dtype:

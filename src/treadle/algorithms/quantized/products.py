@@ -1,7 +1,4 @@
-"""The operators that multiply by quantised weights in panels. The GEMM driver takes each of them.
-
-Each is a convolution of a channels-last image that is already padded. A matmul has no window.
-"""
+"""The operators that multiply by quantised weights."""
 
 from __future__ import annotations
 
@@ -15,6 +12,7 @@ from treadle.ir.node import node
 from treadle.relax.op.definition import Operator, OpPatternKind, define
 from treadle.relax.op.inference import tensor
 from treadle.relax.op.manipulate import View
+from treadle.relax.op.nn.convolution import Conv
 from treadle.relax.struct_info import ShapeStructInfo, StructInfo, TensorStructInfo
 from treadle.te import topi
 from treadle.te.topi.elementwise import precise
@@ -46,9 +44,33 @@ class AsWords(View):
         return te.tabulate(shape, word, "words")
 
 
+@node("relax.treadle.padded_conv")
+class PaddedConv(Operator):
+    """`plain`, on a channels-last image whose padding is `filler`. A window's tile takes it."""
+
+    plain: Conv
+    filler: int
+
+    fusion = OpPatternKind.OUT_ELEMWISE_FUSABLE
+
+    def infer(self, data: TensorStructInfo, weight: TensorStructInfo) -> StructInfo:
+        return self.plain.infer(data, weight)
+
+    def lower(self, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
+        conv, rank = self.plain, self.plain.rank
+        if any(conv.padding):
+            before, after = (
+                [0, *widths, 0] for widths in (conv.padding[:rank], conv.padding[rank:])
+            )
+            data = topi.nn.pad(data, before, after, self.filler)
+        return conv.replace(padding=[0]).lower(data, weight)
+
+
 @node()
 class PanelProduct(Operator):
-    """The depth is in blocks. `shape`, the result's, has an axis for the groups if there are any.
+    """A matrix product, or a convolution of a padded channels-last image, for the GEMM driver.
+
+    The depth is in blocks. `shape`, the result's, has an axis for the groups if there are any.
 
         data             (rows..., pixels..., block, term), with the blocks of each group in turn
         panels           (group, panel, taps..., block, element, column in the panel)
@@ -156,6 +178,7 @@ class DequantizingProduct(PanelProduct):
         return precise(row(k)) * (real * precise(scale))
 
 
+padded_conv = define(PaddedConv)
 as_words = define(AsWords)
 integer_product = define(IntegerProduct)
 block_product = define(BlockProduct)
