@@ -16,7 +16,7 @@ from treadle.algorithms.prologues import absorb_prologues
 from treadle.algorithms.quantized.choice import quantized_layer
 from treadle.algorithms.quantized.integer import with_wanted_sign
 from treadle.algorithms.sorting import top_of_sorted, vector_sort
-from treadle.algorithms.transposed import as_col2im, as_convolution
+from treadle.algorithms.transposed import as_col2im
 from treadle.algorithms.winograd_guard import suits_winograd, winograd_direct, winograd_unsafe
 from treadle.dtype import FLOAT32
 from treadle.ir.transform import Pass
@@ -113,8 +113,7 @@ class _Chooser:
         axes = [conv["kernel_layout"].index(name) for name in wanted]
         plain, columns = conv.replace(kernel_layout=wanted), known(extents(weight)[axes[-1]])
         if isinstance(plain, ConvTranspose):
-            lanes = self.cpu.lanes(FLOAT32)
-            return as_convolution(call, plain, axes) or as_col2im(call, plain, axes, lanes)
+            return as_col2im(call, plain, axes, self.cpu.lanes(FLOAT32))
         assert isinstance(conv, Conv)
         assert isinstance(plain, Conv)
         if conv.groups > 1 or not columns:

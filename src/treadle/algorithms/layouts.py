@@ -9,6 +9,7 @@ from __future__ import annotations
 from functools import partial
 
 from treadle.algorithms.channels_first import final_images, is_faster_in_place, mixes_an_input
+from treadle.algorithms.transposed import as_convolution
 from treadle.dtype import FLOAT32
 from treadle.ir.module import IRModule
 from treadle.ir.node import NODE_TYPES
@@ -21,21 +22,26 @@ from treadle.relax.expr import Call, Expr, Function, Id, ShapeExpr, Tuple, Var
 from treadle.relax.op.arrangement import Arrangement, Rearranged, following
 from treadle.relax.op.definition import Operator, OpPatternKind, operator_of
 from treadle.relax.op.manipulate import PermuteDims
-from treadle.relax.op.nn.convolution import Conv, Convolving
+from treadle.relax.op.nn.convolution import Conv, Convolving, ConvTranspose
 from treadle.relax.op.nn.pooling import Pool
 from treadle.relax.struct_info import TensorStructInfo
 from treadle.target import Cpu
 
 
 def ChannelsLast(cpu: Cpu | None = None) -> Pass:
-    """For a `cpu`, a short convolution that nothing else wants channels-last may stay as it is."""
+    """For a `cpu`, a short convolution that nothing else wants channels-last may stay as it is.
+
+    So may a transposed one that is first rewritten as a convolution.
+    """
+    flipping = [(name, as_convolution) for name in operator_names(ConvTranspose) if cpu]
     followers = filter(_follows, NODE_TYPES.values())
     sinking = [(cls.type_key.removeprefix("relax."), _sink) for cls in followers]
 
     def apply(func: Function, mod: IRModule, ctx: PassContext) -> Function:
         lead = partial(_convolution, cpu, final_images(func))
         leading = [(name, lead) for name in operator_names(Convolving)]
-        return swept(func, identities.RULES, leading, sinking, [(VIEW, _regrouped_pixels)])
+        views = [(VIEW, _regrouped_pixels)]
+        return swept(func, identities.RULES, flipping, leading, sinking, views)
 
     return FunctionPass(Function, apply, PassInfo(1, "ChannelsLast"))
 

@@ -16,16 +16,17 @@ from treadle import te, tir
 from treadle.dtype import FLOAT32
 from treadle.ir.node import node
 from treadle.lowering.statements import finished
-from treadle.passes.peephole import dtype_of, extents
+from treadle.passes.peephole import Graph, dtype_of, extents
 from treadle.relax import op
 from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
-from treadle.relax.op.definition import Operator, define
+from treadle.relax.op.definition import Operator, define, operator_of
 from treadle.relax.op.inference import tensor
 from treadle.relax.op.nn.convolution import ConvTranspose
 from treadle.relax.struct_info import ShapeStructInfo, StructInfo, TensorStructInfo
 from treadle.te.procedure import Procedure
 from treadle.te.topi import shapes
+from treadle.te.topi.nn.window import SPATIAL
 from treadle.te.topi.shapes import Index, Shape
 from treadle.tir import PrimExpr
 from treadle.tir.ir_builder import BufferVar
@@ -147,22 +148,29 @@ def _number(extent: PrimExpr) -> int:
     return extent.value
 
 
-def as_convolution(call: Call, plain: ConvTranspose, axes: list[int]) -> Expr | None:
+def as_convolution(graph: Graph, call: Call) -> Expr | None:
     """With no stride it is a convolution with flipped taps, which stores no contributions.
 
     That multiplies the weights by a padding of zeros, so they must be known to be finite.
     """
-    data, weight = call.args
-    if not isinstance(weight, Constant) or plain.groups > 1 or {*plain.strides} != {1}:
+    conv, (data, weight) = operator_of(call), call.args
+    assert isinstance(conv, ConvTranspose)
+    rank, order = conv.rank, f"IO{SPATIAL[conv.rank]}"
+    if not isinstance(weight, Constant) or {*conv.strides} != {1}:
         return None
-    filters, rank = weight.data.array.transpose(axes), plain.rank
-    reach = np.multiply(np.subtract(filters.shape[:rank], 1), plain.dilation)
-    padding = np.r_[reach, reach + plain.output_padding] - plain.padding
+    if len(conv.kernel_layout) != len(order):
+        return None
+    filters = weight.data.array.transpose([conv.kernel_layout.index(name) for name in order])
+    _, outputs, *taps = filters.shape
+    reach = np.multiply(np.subtract(taps, 1), conv.dilation)
+    padding = np.r_[reach, reach + conv.output_padding] - conv.padding
     if padding.min() < 0 or not filters.size or not np.isfinite(filters).all():
         return None
-    options = {name: plain[name] for name in (*plain.layout_attributes, "dilation", "out_dtype")}
-    flipped = const(np.ascontiguousarray(np.flip(filters, (*range(rank),))))
-    return getattr(op.nn, f"conv{rank}d")(data, flipped, padding=padding.tolist(), **options)  # type: ignore[no-any-return]
+    filters = filters.reshape(conv.groups, -1, outputs, *taps).swapaxes(1, 2)
+    flipped = np.flip(filters.reshape(conv.groups * outputs, -1, *taps), (*range(-rank, 0),))
+    kept = "dilation", "groups", "data_layout", "out_layout", "out_dtype"
+    options = {name: conv[name] for name in kept} | {"padding": padding.tolist()}
+    return getattr(op.nn, f"conv{rank}d")(data, const(np.ascontiguousarray(flipped)), **options)  # type: ignore[no-any-return]
 
 
 def as_col2im(call: Call, plain: ConvTranspose, axes: list[int], lanes: int) -> Expr | None:
