@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from treadle import tir
 from treadle.dtype import INT64
-from treadle.kernels.definition import Definition, known
+from treadle.kernels.definition import Axes, Definition, known
 from treadle.te.procedure import Procedure
 from treadle.tir import PrimExpr, Var, op
 
@@ -35,9 +35,12 @@ class Box:
             yield point
 
 
-def extents_of(stage: Definition) -> dict[Var, PrimExpr]:
-    """Of the result's axes, in their order."""
-    return {var: stage.extents[var].astype(INT64) for var in stage.spatial}
+def extents_of(stage: Definition, run: Axes | None = None) -> dict[Var, PrimExpr]:
+    """Of the result's axes, in their order. The last one stands for all of a `run` that it ends."""
+    extents = {var: stage.extents[var].astype(INT64) for var in stage.spatial}
+    if run is None:
+        return extents
+    return dict(list(extents.items())[: -len(run.variables)]) | {run.variables[-1]: run.count}
 
 
 @contextmanager

@@ -33,13 +33,13 @@ def sliding(window: Window, lanes: int, tiles: Sequence[int], filters: int = 1) 
     code, stage = Procedure("window"), window.stage
     steps, pixel = max(window.taps, _LEAST_STEPS), window.line.pixel
     if window.is_planar:
-        extents = {x: n for x, n in extents_of(stage).items() if x not in set(window.run.variables)}
+        extents = extents_of(stage, window.run)
         if shared := window.filters:  # along their axis, a box counts tiles of even heights
             count = math.ceil(shared.group / filters)
             filters = math.ceil(shared.group / count)
             extents[shared.axis] = extents[shared.axis] // shared.group * count
             steps *= math.ceil(filters / _FILTERS_IN_A_STEP)
-        with boxes(code, extents | {pixel: window.run.count}, steps, {pixel: tiles[0]}) as box:
+        with boxes(code, extents, steps, {pixel: tiles[0]}) as box:
             _planar(box, window, lanes, tiles, filters)
     else:  # a band of rows, few channels deep, finds in the first cache the rows that it shares
         *outer, _, channel = stage.spatial

@@ -266,7 +266,7 @@ def _line_of(stage: Definition, image: BufferLoad, term: PrimExpr) -> Slide | No
         return None
     beside, last = _variables_beside(image, term), stage.spatial[-1]
     *_, inner, planar = None, *(x if x and x.pixel not in beside else None for x in slides)
-    if planar and (planar.tap is not None or planar.stride > 1 or inner is None):
+    if planar and (planar.tap is not None or planar.stride > 1 or inner is None or is_pointwise):
         return planar if stride_of(image, last) == Poly.of(planar.stride) else None
     return inner if last in set(tir.variables(image.indices[-1])) else None
 
