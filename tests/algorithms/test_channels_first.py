@@ -7,14 +7,16 @@ from compiled_cases import module
 from torch.nn import functional
 
 from treadle import te, tir
-from treadle.algorithms import ChannelsLast
+from treadle.algorithms import ChannelsLast, ChooseAlgorithms
 from treadle.autoschedule import ApplyDefaultSchedules
+from treadle.driver.kernels import Kernels
 from treadle.ir.module import IRModule
 from treadle.ir.traversal import find
 from treadle.lowering.pipeline import lower
 from treadle.relax import op
 from treadle.target import Cpu, Target
 from treadle.te import topi
+from treadle.tuning.records import kernels_of
 
 CPU = Cpu.of(Target("llvm -mcpu=x86-64-v4"))
 
@@ -106,3 +108,77 @@ def test_an_infinite_weight_meets_the_padding_of_its_own_filter_alone(case):
     got = case(lambda x, w: op.nn.conv2d(x, w, 1, 1), x.shape, w.shape).model(x, w)
     exact = functional.conv2d(torch.tensor(np.pad(x, [(0,), (0,), (1,), (1,)])), torch.tensor(w))
     np.testing.assert_array_equal(got, exact)
+
+
+def chosen(mod, target):
+    cpu = Cpu.of(Target(target))
+    return ChooseAlgorithms(cpu)(ChannelsLast(cpu)(mod)).script()
+
+
+@pytest.mark.parametrize("is_symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("pixels", "kernel", "stride", "padding", "extra", "dilation", "groups"),
+    [
+        ((5, 45), (3, 7, 3, 3), 2, 1, 1, 1, 1),
+        ((4, 61), (4, 13, 2, 3), 1, (0, 2), 0, 2, 2),
+        ((3, 4, 30), (6, 1, 2, 1, 2), 3, 0, 2, 1, 6),
+        ((700,), (4, 5, 11), 4, 7, 0, 1, 2),
+        ((47,), (2, 3, 3), 2, 3, 1, 4, 1),
+    ],
+)
+def test_transposed(
+    case, target, pixels, kernel, stride, padding, extra, dilation, groups, is_symbolic
+):
+    rank, names = len(pixels), "dhw"[: len(pixels)]
+    ours = getattr(op.nn, f"conv{rank}d_transpose")
+    theirs = getattr(functional, f"conv_transpose{rank}d")
+    layer = case(
+        lambda x, w: ours(x, w, stride, padding, extra, dilation, groups),
+        ("n", kernel[0], *names) if is_symbolic else (2, kernel[0], *pixels),
+        kernel,
+    )
+    assert "planar_conv_transpose" in chosen(layer.mod, target)
+    layer.matches(
+        lambda x, w: theirs(x, w, None, stride, padding, extra, groups, dilation),
+        *(
+            {"n": n, **{x: size + more for x, size in zip(names, pixels, strict=True)}}
+            for n, more in [(2, 0), (0, 0), (1, -1), (3, 7)]
+        ),
+    )
+
+
+@pytest.mark.parametrize("image", [(2, 3, 64, 64), ("n", 3, "h", "w")])
+def test_a_transposed_convolution_is_one_parallel_pass_in_whole_vectors(image):
+    mod = graph(lambda x, w: op.nn.conv2d_transpose(x, w, 2, 1), image, (3, 6, 4, 4))
+    [kernel] = kernels_of(Kernels(mod, "llvm -mcpu=x86-64-v4").mod).values()
+    body = lower(kernel).body
+    assert any(loop.kind == tir.ForKind.PARALLEL for loop in find(tir.For, body))
+    accesses = [*find(tir.BufferLoad, body), *find(tir.BufferStore, body)]
+    data, _, result = (buffer.data for buffer in kernel.buffer_map.values())
+    for pointer in data, result:
+        indices = [x.indices[0] for x in accesses if x.buffer.data is pointer]
+        assert indices
+        assert all(isinstance(x, tir.Ramp) and x.stride.value == 1 for x in indices)
+
+
+def test_an_infinite_tap_of_a_transposed_convolution_reaches_only_its_own_results(case, target):
+    x, w = np.ones((1, 1, 40), "float32"), np.ones((1, 2, 5), "float32")
+    w[0, 1, 4] = np.inf
+    layer = case(lambda x, w: op.nn.conv1d_transpose(x, w, 2), x.shape, w.shape)
+    assert "planar_conv_transpose" in chosen(layer.mod, target)
+    got = layer.model(x, w)[0]
+    assert np.argwhere(~np.isfinite(got)).tolist() == [[1, k] for k in range(4, 83, 2)]
+    assert not np.isnan(got).any()
+
+
+@pytest.mark.parametrize("groups", [2, 6])
+def test_a_transposed_convolution_in_groups_with_no_stride_is_a_convolution(case, target, groups):
+    layer = case(
+        lambda x, w: op.nn.conv2d_transpose(x, w, 1, 1, groups=groups),
+        ("n", 6, 9, "w"),
+        weights=[(6, 5, 3, 4)],
+    )
+    assert "transpose" not in chosen(layer.mod, target)
+    layer.matches(
+        lambda x, w: functional.conv_transpose2d(x, w, None, 1, 1, 0, groups), {"n": 2, "w": 21}
+    )

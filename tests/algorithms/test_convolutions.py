@@ -154,15 +154,20 @@ def test_pooling_between_convolutions(case, name, size, stride, padding):
 )
 def test_transposed_convolution(case, target, taps, stride, padding):
     layer = case(
-        lambda x, w: op.nn.relu(op.nn.conv2d_transpose(x, w, stride, padding)),
-        ("n", 10, 5, 7),
+        lambda x, w: op.nn.relu(op.nn.conv2d_transpose(x, w, stride, padding, data_layout="NHWC")),
+        ("n", 5, 7, 10),
         weights=[(10, 21, taps, taps)],
     )
     names = operators(layer.mod, target)
     assert "packed_conv" in names
     assert ("col2im" in names) == (stride > 1)
     layer.matches(
-        lambda x, w: functional.conv_transpose2d(x, w, None, stride, padding).relu(), {"n": 2}
+        lambda x, w: (
+            functional.conv_transpose2d(x.movedim(3, 1), w, None, stride, padding)
+            .relu()
+            .movedim(1, 3)
+        ),
+        {"n": 2},
     )
 
 

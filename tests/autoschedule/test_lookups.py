@@ -80,3 +80,24 @@ def test_strided_and_reversed_lines(case):
 def test_places_in_no_order(case, places):
     taken = case(lambda x: op.take(x, relax.const(places), axis=1), ("n", 100))
     taken.matches(lambda x: x[:, places], {"n": 0}, {"n": 19})
+
+
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_short_lines_are_mixed_with_no_loop_over_their_vectors(is_symbolic):
+    h, w = (tir.SizeVar(x, "int64") if is_symbolic else n for x, n in [("h", 50), ("w", 21)])
+    image = te.placeholder((8, h, w))
+    rows = te.placeholder((2, 90), "int64", name="rows")
+    mixed = te.compute(
+        (8, 90, w), lambda c, y, x: image[c, rows[0, y], x] + image[c, rows[1, y], x]
+    )
+    loops = find(tir.For, lowered(image, rows, mixed))
+    lines = [x for x in loops if all(y.kind == tir.ForKind.UNROLLED for y in find(tir.For, x.body))]
+    assert any(load.buffer.name == "rows" for load in find(tir.BufferLoad, *lines))
+
+
+def test_whole_planes_are_mixed_as_one_line(case):
+    size = relax.ShapeExpr([9, 3])
+    case(lambda x: op.image.resize2d(x, size, layout="NHWC"), ("n", 4, 3, "c")).matches(
+        lambda x: functional.interpolate(x.movedim(3, 1), (9, 3), mode="bilinear").movedim(1, 3),
+        *({"n": 2, "c": c} for c in (1, 3, 7, 11, 16, 50)),
+    )

@@ -62,7 +62,7 @@ def accumulations(kernels):
         (linear, [("b", "m", 384), (384, 384)], [], ["dot", "dot", "packed"]),
         (op.nn.conv2d, [("n", 32, 64, 1)], [(96, 32, 5, 1)], ["panels"]),
         (op.nn.conv1d, [("n", 96, "t"), (96, 96, 3)], [], ["panels"]),
-        (op.nn.conv1d_transpose, [("n", 32, "t")], [(32, 32, 3)], ["panels"]),
+        (op.nn.conv1d_transpose, [("n", 96, "t")], [(96, 96, 3)], ["panels"]),
     ],
 )
 def test_a_contraction_has_its_variants_in_vectors_and_in_parallel(

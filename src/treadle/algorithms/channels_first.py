@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 
+from treadle.algorithms.planar_transposed import planar_sizes, tiles_for
 from treadle.dtype import FLOAT32
 from treadle.kernels.definition import known
-from treadle.kernels.window import MOST_TAPS, MOST_TERMS
+from treadle.kernels.window import LONGEST_WINDOW, MOST_TAPS, MOST_TERMS
 from treadle.passes.peephole import dtype_of, extents, name_of, same_extents
 from treadle.relax.expr import Binding, Call, DataflowVar, Expr, Function, Id, Var
 from treadle.relax.op.definition import operator_of
-from treadle.relax.op.nn.convolution import Conv, Convolving
+from treadle.relax.op.nn.convolution import Conv, Convolving, ConvTranspose
 from treadle.relax.usage import parts, uses
 from treadle.te.topi import shapes
+from treadle.te.topi.nn.window import SPATIAL
+from treadle.te.topi.shapes import Shape
 
 _MANY_PIXELS = 256
-_LONGEST_WINDOW = 16
-"""Along a line, where each tap is unrolled for each filter of a tile."""
-_TRANSPOSE_COST, _DIRECT_COST = 2, 1.15
-"""Of moving one element, and of an FMA in a window's tile, in the time of a GEMM's FMA."""
+# In the time of one FMA of a GEMM.
+_DIRECT_COST = 1.15  # an FMA along a line of pixels
+_TRANSPOSE_COST = 2  # one element
+_COL2IM_COST = 8  # storing a vector of contributions, and adding it to its pixel
 _LIKELY_FILL = 0.7
-"""The share of its vectors' lanes that an image's line of unknown length is taken to fill."""
+"""The share of the lanes that a line of unknown length fills, for each step of its stride."""
 
 
 def final_images(func: Function) -> set[Id]:
@@ -54,29 +57,50 @@ def mixes_an_input(conv: Conv, call: Call) -> bool:
     return is_large and (known(outputs) or math.inf) <= 2 * (known(inputs) or 0)
 
 
-def is_faster_in_place(conv: Conv, call: Call, lanes: int) -> bool:
-    """Whether vectors of pixels cost less than vectors of channels and two transposes."""
+def is_faster_in_place(conv: Convolving, call: Call, lanes: int) -> bool:
+    """Whether vectors of pixels cost less than vectors of channels and two transposes.
+
+    Each cost is that of one group, at one pixel of the smaller image.
+    """
+    if isinstance(conv, ConvTranspose):
+        return _beats_col2im(conv, call, lanes)
+    assert isinstance(conv, Conv)
+    return _beats_gemm(conv, call, lanes)
+
+
+def _beats_gemm(conv: Conv, call: Call, lanes: int) -> bool:
     sizes = shapes.constants(extents(call.args[1]))
-    if not sizes or not all(sizes) or not conv.kernel_layout.startswith("OI"):
+    if not sizes or not all(sizes) or conv.kernel_layout != f"OI{SPATIAL[conv.rank]}":
         return False
     if {dtype_of(x) for x in (call, *call.args)} != {FLOAT32}:
         return False
-    filters, terms = sizes[0] // conv.groups, math.prod(sizes[1:])
-    if terms > MOST_TERMS or max(sizes[1:]) > MOST_TAPS or sizes[-1] > _LONGEST_WINDOW:
+    filters, terms, stride = sizes[0] // conv.groups, math.prod(sizes[1:]), conv.strides[-1]
+    if terms > MOST_TERMS or max(sizes[1:]) > MOST_TAPS or sizes[-1] > LONGEST_WINDOW:
         return False
-    shuffles = conv.strides[-1] - 1
-    first = terms * (filters + shuffles) * _DIRECT_COST / (lanes * _fill(conv, call, lanes))
-    moved = filters + sizes[1] * math.prod(conv.strides)
-    return first < terms * math.ceil(filters / lanes) + moved * _TRANSPOSE_COST
-
-
-def _fill(conv: Conv, call: Call, lanes: int) -> float:
-    """The share of the lanes that hold pixels. A pointwise convolution has one long line."""
     pixels = extents(call)[2:]
-    is_one_line = conv.rank == 1 or _is_pointwise(conv, call)
-    if length := known(math.prod(pixels[1:], start=pixels[0]) if is_one_line else pixels[-1]):
-        return length / (math.ceil(length / lanes) * lanes)
-    return 1 if is_one_line else _LIKELY_FILL ** conv.strides[-1]
+    if _is_pointwise(conv, call):  # whose lines follow each other, in the image as in the result
+        pixels = [math.prod(pixels[1:], start=pixels[0])]
+    direct = terms * (filters + stride - 1) * _DIRECT_COST / _filled(pixels, lanes, stride)
+    moved = filters + sizes[1] * math.prod(conv.strides)
+    return direct < terms * math.ceil(filters / lanes) + moved * _TRANSPOSE_COST
+
+
+def _beats_col2im(conv: ConvTranspose, call: Call, lanes: int) -> bool:
+    if (sizes := planar_sizes(conv, call)) is None:
+        return False
+    depth, filters, taps = sizes[0] // conv.groups, sizes[1], math.prod(sizes[2:])
+    steps = depth * taps * (filters + tiles_for(conv, filters))
+    direct = steps * _DIRECT_COST / _filled(extents(call.args[0])[2:], lanes, 1)
+    product = depth * math.ceil(filters * taps / lanes)
+    col2im = taps * math.ceil(filters / lanes) * _COL2IM_COST
+    return direct < product + col2im + (depth + filters * math.prod(conv.strides)) * _TRANSPOSE_COST
+
+
+def _filled(pixels: Shape, lanes: int, stride: int) -> float:
+    """How many lanes of a vector along the last axis hold pixels, on average."""
+    if length := known(pixels[-1]):
+        return length / math.ceil(length / lanes)
+    return lanes * (1 if len(pixels) == 1 else _LIKELY_FILL**stride)
 
 
 def _is_pointwise(conv: Conv, call: Call) -> bool:

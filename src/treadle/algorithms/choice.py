@@ -12,6 +12,7 @@ from treadle.algorithms.attention import VECTORS, TiledAttention
 from treadle.algorithms.grouped import grouped_conv
 from treadle.algorithms.layouts import operator_names
 from treadle.algorithms.panels import pack_panels, packed_conv, packed_matmul, panel_width
+from treadle.algorithms.planar_transposed import as_planar_tiles
 from treadle.algorithms.prologues import absorb_prologues
 from treadle.algorithms.quantized.choice import quantized_layer
 from treadle.algorithms.quantized.integer import with_wanted_sign
@@ -105,6 +106,9 @@ class _Chooser:
     def convolution(self, graph: Graph, call: Call) -> Expr | None:
         conv, (data, weight) = operator_of(call), call.args
         assert isinstance(conv, Convolving)
+        lanes = self.cpu.lanes(FLOAT32)
+        if isinstance(conv, ConvTranspose) and (tiled := as_planar_tiles(conv, call, lanes)):
+            return tiled
         wanted = f"{SPATIAL[conv.rank]}IO"
         if {conv["data_layout"], conv["out_layout"]} != {f"N{SPATIAL[conv.rank]}C"}:
             return None
@@ -113,7 +117,7 @@ class _Chooser:
         axes = [conv["kernel_layout"].index(name) for name in wanted]
         plain, columns = conv.replace(kernel_layout=wanted), known(extents(weight)[axes[-1]])
         if isinstance(plain, ConvTranspose):
-            return as_col2im(call, plain, axes, self.cpu.lanes(FLOAT32))
+            return as_col2im(call, plain, axes, lanes)
         assert isinstance(conv, Conv)
         assert isinstance(plain, Conv)
         if conv.groups > 1 or not columns:

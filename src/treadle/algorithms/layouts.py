@@ -89,11 +89,11 @@ def _convolution(cpu: Cpu | None, final: set[Id], graph: Graph, call: Call) -> E
         is_multiplied = not same_extents(extents(call)[1:2], extents(call.args[0])[1:2])
         if is_multiplied or not _is_stored(graph, call.args[0], stored):
             return None  # with a multiplier, a vector of channels would have to be gathered
-    if isinstance(conv, Conv) and not _is_stored(graph, data := call.args[0], stored):
+    if not _is_stored(graph, data := call.args[0], stored):
         is_final = isinstance(data, Var) and data.vid in final
         if cpu and is_final and is_faster_in_place(conv, call, cpu.lanes(FLOAT32)):
             return None
-        if mixes_an_input(conv, call):
+        if isinstance(conv, Conv) and mixes_an_input(conv, call):
             return None
     plan = following(call, 0, stored)
     return _moved(graph, call, plan) if plan else None

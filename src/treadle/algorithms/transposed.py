@@ -34,7 +34,7 @@ from treadle.tir.op import ceildiv, maximum, minimum
 
 _SEGMENT_BYTES = 16 << 10
 """Of a line of the result, which is summed in the first-level cache."""
-_MOST_TERMS = 384
+MOST_TERMS = 384
 """The parts are added plainly, so no more than the numeric contract allows may meet."""
 
 
@@ -72,7 +72,7 @@ class Col2Im(Operator):
             sums = code.scratch("sums", FLOAT32, room * pitch)
             with code.vectors(count * pitch, self.lanes) as k:
                 sums[k] = tir.const(0, FLOAT32)
-            with self._lines_landing(code, line[1:], parts.shape[1:-2]) as (tap, source):
+            with lines_landing(code, conv, self.taps, line[1:], parts.shape[1:-2]) as (tap, source):
                 self._add(code, sums, first, count, parts, [line[0], *source], tap, weight)
             left = code.named("left", maximum(first * stride - before, 0))
             width = minimum((first + count) * stride - before, length) - left
@@ -80,22 +80,6 @@ class Col2Im(Operator):
             with code.vectors(width * channels, self.lanes) as k:
                 result[*line, left + k // channels, k % channels] = sums[skipped + k]
         return code.tensors()[0]
-
-    @contextmanager
-    def _lines_landing(
-        self, code: Procedure, line: Index, given: Shape
-    ) -> Iterator[tuple[PrimExpr, Index]]:
-        """Over the lines of the input that reach one of the result, each with its first tap."""
-        conv, tap, source = self.plain, tir.index(0), []
-        with ExitStack() as scopes:
-            for axis, (position, extent) in enumerate(zip(line, given, strict=True)):
-                own, stride = scopes.enter_context(code.loop(self.taps[axis])), conv.strides[axis]
-                start = position + conv.padding[axis] - own * conv.dilation[axis]
-                lands = tir.op.all(start % stride == 0, start >= 0, start < extent * stride)
-                scopes.enter_context(code.if_scope(lands))
-                source.append(start // stride)
-                tap = (tap + own) * self.taps[axis + 1]
-            yield tap, source
 
     def _add(
         self,
@@ -132,6 +116,29 @@ class Col2Im(Operator):
 
 
 define(Col2Im)
+
+
+@contextmanager
+def lines_landing(
+    code: Procedure, conv: ConvTranspose, taps: Sequence[int], line: Index, given: Shape
+) -> Iterator[tuple[PrimExpr, Index]]:
+    """Over the lines of the input that reach one of the result, each with its first tap."""
+    tap, source = tir.index(0), []
+    with ExitStack() as scopes:
+        for axis, (position, extent) in enumerate(zip(line, given, strict=True)):
+            own, stride = scopes.enter_context(code.loop(taps[axis])), conv.strides[axis]
+            start = position + conv.padding[axis] - own * conv.dilation[axis]
+            lands = tir.op.all(start % stride == 0, start >= 0, start < extent * stride)
+            scopes.enter_context(code.if_scope(lands))
+            source.append(start // stride)
+            tap = (tap + own) * taps[axis + 1]
+        yield tap, source
+
+
+def taps_landing(conv: ConvTranspose, taps: Sequence[int]) -> int:
+    """The most that reach one result."""
+    steps = (s // math.gcd(s, gap) for s, gap in zip(conv.strides, conv.dilation, strict=True))
+    return math.prod(math.ceil(n / step) for n, step in zip(taps, steps, strict=True))
 
 
 def _exactly(code: Procedure, count: int, lanes: int) -> Iterator[PrimExpr]:
@@ -184,8 +191,7 @@ def as_col2im(call: Call, plain: ConvTranspose, axes: list[int], lanes: int) -> 
         return None  # the plain lowering checks the channels
     weight = op.permute_dims(call.args[1], axes)
     *taps, inputs, outputs = sizes
-    steps = (s // math.gcd(s, gap) for s, gap in zip(plain.strides, plain.dilation, strict=True))
-    if math.prod(math.ceil(n / step) for n, step in zip(taps, steps, strict=True)) > _MOST_TERMS:
+    if taps_landing(plain, taps) > MOST_TERMS:
         return None
     col2im, depth = Col2Im(plain, taps, lanes), inputs // groups
     if depth == outputs == 1:

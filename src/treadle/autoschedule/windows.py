@@ -47,12 +47,12 @@ def _channels_last(window: Window, cpu: Cpu) -> list[int]:
 
 
 def _planar(window: Window, cpu: Cpu) -> list[int]:
-    """A narrower tile, for the end of a line, is worth having if it loads fewer vectors, or shorter."""
+    """A narrower tile, for the end of a line, is worth having if it loads less."""
     lanes = min(map(cpu.lanes, [FLOAT32, window.dtype]))
     if (length := known(window.run.count)) is not None:
         return [lanes, lanes, *filter(None, [length % lanes])]
     cells = {width: len(covering(window, width, lanes)) for width in range(1, lanes + 1)}
     shares = (math.ceil(cells[lanes] / parts) for parts in (1, 2, 4))
     widest = {max((x for x in cells if cells[x] <= most), default=lanes) for most in shares}
-    short = {x for x in cells if window.line.span(x) <= lanes // 2}
-    return [lanes, *sorted(widest | {max(short, default=lanes)}, reverse=True)]
+    half = max((x for x in cells if window.line.span(x) <= lanes // 2), default=lanes)
+    return [lanes, *sorted({*widest, half}, reverse=True)]

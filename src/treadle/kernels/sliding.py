@@ -21,9 +21,9 @@ TILES = "treadle.window"
 """A block's annotation: the lanes of a vector, then the pixels of each tile, the largest first."""
 FILTERS = "treadle.window_filters"
 """A block's annotation: the most filters in a tile, where they share an image."""
-_LEAST_STEPS = 8
+LEAST_STEPS = 8
 """What a result costs, however few its taps."""
-_FILTERS_IN_A_STEP = 4
+FILTERS_IN_A_STEP = 4
 """So many filters that share their pixels cost what one that loads its own does."""
 _LEAST_CHANNELS, _UNCUT_CHANNELS = 32, 128
 """A task takes all of few channels, so that it reads runs which the processor can foresee."""
@@ -31,14 +31,14 @@ _LEAST_CHANNELS, _UNCUT_CHANNELS = 32, 128
 
 def sliding(window: Window, lanes: int, tiles: Sequence[int], filters: int = 1) -> Stmt:
     code, stage = Procedure("window"), window.stage
-    steps, pixel = max(window.taps, _LEAST_STEPS), window.line.pixel
+    steps, pixel = max(window.taps, LEAST_STEPS), window.line.pixel
     if window.is_planar:
         extents = extents_of(stage, window.run)
         if shared := window.filters:  # along their axis, a box counts tiles of even heights
             count = math.ceil(shared.group / filters)
             filters = math.ceil(shared.group / count)
             extents[shared.axis] = extents[shared.axis] // shared.group * count
-            steps *= math.ceil(filters / _FILTERS_IN_A_STEP)
+            steps *= math.ceil(filters / FILTERS_IN_A_STEP)
         with boxes(code, extents, steps, {pixel: tiles[0]}) as box:
             _planar(box, window, lanes, tiles, filters)
     else:  # a band of rows, few channels deep, finds in the first cache the rows that it shares

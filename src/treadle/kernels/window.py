@@ -22,6 +22,8 @@ from treadle.tir import BufferLoad, PrimExpr, Var, builtin, op
 
 MOST_TAPS = 64
 """Along one axis, or of the channels in a group. Those of a line are unrolled."""
+LONGEST_WINDOW = 16
+"""Along a line, of those that are worth unrolling for each filter of a tile."""
 MOST_TERMS, DEPTHWISE_TERMS = 256, 96
 """The numeric contract takes a longer sum in blocks. Filters that share an image have none."""
 _Literal = tir.IntImm | tir.FloatImm
