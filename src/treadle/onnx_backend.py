@@ -70,12 +70,12 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """Of the options, `dims` and `cache` are those of `treadle.compile`."""
+        """Of the options, `dims`, `quantize` and `cache` are those of `treadle.compile`."""
         if not cls.supports_device(device):
             raise UnsupportedError(
                 f"the device must be 'CPU', or 'CUDA' with a GPU, not {device!r}"
             )
-        options = {name: kwargs[name] for name in ("dims", "cache") if name in kwargs}
+        options = {name: kwargs[name] for name in ("dims", "quantize", "cache") if name in kwargs}
         kind, _, number = device.partition(":")
         provider = (
             f"{kind}ExecutionProvider",

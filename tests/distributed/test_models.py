@@ -13,6 +13,7 @@ import treadle
 from treadle.cli import main
 from treadle.driver.sharding import account_of
 from treadle.driver.sources import import_source
+from treadle.inspection.quantization import relative_error
 
 
 def account(source, mesh, shard):
@@ -110,3 +111,12 @@ def test_the_report_needs_no_ranks(exported, capsys):
 def test_bad_options_are_refused_before_any_rank_is_needed(exported, mesh, shard, message):
     with pytest.raises(treadle.Error, match=message):
         treadle.compile(exported, mesh=mesh, shard=shard)
+
+
+def test_each_rank_quantises_its_own_part(on_threads):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(64, 160), torch.nn.ReLU(), torch.nn.Linear(160, 64)
+    network, x = torch.nn.Sequential(*layers), torch.randn(5, 64)
+    mod = import_source(torch.export.export(network, (x,)), {}, "int8")
+    for result in on_threads(mod, [x.numpy()], 2, "auto"):
+        assert 0.001 < relative_error(result, network(x).detach()) < 0.02

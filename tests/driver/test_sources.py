@@ -3,6 +3,7 @@
 import numpy as np
 import onnx.parser
 import pytest
+import torch
 
 import treadle
 from treadle.driver import sources
@@ -109,3 +110,16 @@ def test_compile_and_load_each_turn_away_the_others_file(files):
         treadle.compile("model.treadle")
     with pytest.raises(treadle.Error, match="is not a model that Treadle saved"):
         treadle.load("model.onnx")
+
+
+def test_a_module_is_exported_for_its_examples():
+    module, (x, y) = torch.nn.Bilinear(4, 4, 2), torch.randn(2, 3, 4)
+    for examples in (x, x), {"input1": x.numpy(), "input2": y}:
+        got = treadle.compile(module, examples)(x, y)
+        np.testing.assert_allclose(got, module(x, y).detach(), atol=1e-5)
+    with pytest.raises(TypeError, match="needs example inputs"):
+        treadle.compile(module)
+    with pytest.raises(TypeError, match="example inputs are for a torch"):
+        treadle.compile("model.onnx", "cuda")
+    with pytest.raises(treadle.Error, match="cannot trace this Bilinear"):
+        treadle.compile(module, x)

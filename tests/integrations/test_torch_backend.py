@@ -10,7 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 from tvm.relax.frontend.torch.dynamo import dynamo_capture_subgraphs, relax_dynamo
 
+import treadle
 import tvm
+from treadle.inspection.quantization import relative_error
 from treadle.integrations.torch_backend import backend
 
 
@@ -87,3 +89,45 @@ def test_each_subgraph_is_captured():
     assert sorted(var.name_hint for var in mod.functions) == ["subgraph_0", "subgraph_1"]
     machine = tvm.relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())
     assert_close(torch.from_dlpack(machine["subgraph_1"](x)), x * 2)
+
+
+def quantized(network, **options):
+    return torch.compile(network, backend=backend, options={"quantize": "int8", **options})
+
+
+def assert_is_quantized(compiled, network):
+    x = torch.randn(3, 128)
+    assert 0.001 < relative_error(compiled(x), network(x)) < 0.015
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_quantised_weights_are_never_stale(mode):
+    with mode():
+        network = nn.Linear(128, 130)
+        assert_is_quantized(compiled := quantized(network), network)
+        network.weight.data[0, 1] = 2
+        assert_is_quantized(compiled, network)
+        network.weight = nn.Parameter(-network.weight)
+        assert_is_quantized(compiled, network)
+
+
+@torch.no_grad()
+def test_each_instance_is_quantised_once_until_it_changes(monkeypatch):
+    builds = []
+
+    def counted(*args, **options):
+        builds.append(options)
+        return treadle.compile(*args, **options)
+
+    monkeypatch.setattr("treadle.integrations.torch_backend.compile", counted)
+    networks = [nn.Sequential(nn.Linear(128, 32)) for _ in range(2)]
+    for network in networks * 2:
+        assert_is_quantized(quantized(network, freeze=True), network)
+    assert len(builds) == 2
+    network[0].weight.neg_()
+    assert_is_quantized(quantized(network, freeze=True), network)
+
+
+def test_an_unknown_format_is_named():
+    with pytest.raises(RuntimeError, match="not 'int3'"):
+        quantized(lambda x: x.T, quantize="int3")(torch.ones(2, 2))

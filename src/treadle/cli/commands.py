@@ -14,13 +14,14 @@ import typer
 import treadle
 from treadle.cli import check, profile, stage, tune
 from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims, save_arrays
-from treadle.cli.opening import locate, open_model, require_source
+from treadle.cli.opening import locate, open_model
 from treadle.cli.options import (
     Cache,
     Dims,
     Inputs,
     Json,
     Mesh,
+    Quantize,
     Seconds,
     Shard,
     Source,
@@ -65,6 +66,7 @@ def run(
     tolerance: Tolerance = None,
     mesh: Mesh = None,
     shard: Shard = None,
+    quantize: Quantize = None,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
@@ -74,7 +76,7 @@ def run(
     dims, path = parse_dims(dim or []), locate(source)
     sharding = parse_sharding(mesh, shard)
     with on_ranks(context, path, sharding["mesh"]) as reports, sparing(path, inputs or [], output):
-        model = open_model(path, dims, target, threads, cache, **sharding)
+        model = open_model(path, dims, target, threads, cache, quantize, **sharding)
         feed = make_feed(model.inputs, inputs or [], dims)
         with blaming_guesses(feed, inputs or []):
             results = model.run(deepcopy(feed) if compare else feed)  # which it may write to
@@ -87,7 +89,7 @@ def run(
         "outputs": [described(name, array) | value_range(array) for name, array in results.items()],
     }
     if compare:
-        comparison = check.open_check(require_source(path), dims, target, feed, tolerance)
+        comparison = check.open_check(path, dims, target, feed, tolerance, quantize, cache)
         report["check"] = check.verdict(comparison, gaps := comparison.differences(results))
     show(report, as_json)
     if compare and not report["check"]["passed"]:
@@ -98,6 +100,7 @@ def run(
     "compile",
     epilog=examples(
         "compile model.onnx -o model.treadle",
+        "compile model.onnx --quantize int8 -o model.treadle",
         "compile model.onnx --dim batch_size=1 -o model.so",
         "compile model.onnx --target 'llvm -mtriple=aarch64-linux-gnu' -o model.so",
     ),
@@ -112,6 +115,7 @@ def compile_model(
     ] = None,
     mesh: Mesh = None,
     shard: Shard = None,
+    quantize: Quantize = None,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
@@ -123,7 +127,7 @@ def compile_model(
     with on_ranks(context, path, sharding["mesh"]) as reports:
         header = output.with_suffix(".h") if output and output.suffix == ".so" else None
         with sparing(path, [], output, header):
-            model = open_model(path, dims, target, threads, cache, **sharding)
+            model = open_model(path, dims, target, threads, cache, quantize, **sharding)
         summary: dict[str, Any] = {"seconds": time.perf_counter() - start}
         if output and header:
             summary |= {"saved": str(output), "header": str(treadle.export_library(model, output))}
@@ -151,6 +155,7 @@ def bench(
     dim: Dims = None,
     inputs: Inputs = None,
     seconds: Seconds = 2.0,
+    quantize: Quantize = None,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
@@ -158,7 +163,7 @@ def bench(
 ) -> None:
     """Measure how long a model takes to run."""
     dims = parse_dims(dim or [])
-    model = open_model(locate(source), dims, target, threads, cache)
+    model = open_model(locate(source), dims, target, threads, cache, quantize)
     feed = make_feed(model.inputs, inputs or [], dims)
     with blaming_guesses(feed, inputs or []):
         model.run(feed)  # the first run pages in the weights and starts the threads

@@ -34,24 +34,31 @@ def open_model(
     target: str,
     threads: int | None,
     cache: bool,
+    quantize: str | None,
     **sharding: Any,
 ) -> treadle.Model:
     """Load a saved model, or compile any other. A saved model's sizes stay as they were saved."""
     set_threads(threads)
     if not (is_artifact(path) or saved_mesh(path) or path.suffix == ".treadle"):
         with progress_bar():
-            return treadle.compile(path, target=target, dims=dims, cache=cache, **sharding)
+            return treadle.compile(
+                path, target=target, dims=dims, quantize=quantize, cache=cache, **sharding
+            )
     if sharding.get("shard") or (sharding.get("mesh") and not saved_mesh(path)):
         raise BadValueError(f"{path} is already compiled: shard the model that it came from")
+    if quantize is not None:
+        raise BadValueError(f"{path} is already compiled: quantise the model that it came from")
     model = open_saved(path)  # not loaded yet: it may be for another machine
     require_sizes(model, dims)
     return model
 
 
-def open_kernels(path: Path, dims: Mapping[str, int], target: str, threads: int | None) -> Kernels:
+def open_kernels(
+    path: Path, dims: Mapping[str, int], target: str, threads: int | None, quantize: str | None
+) -> Kernels:
     """Take a model as far as its kernels, for a command that looks inside it."""
     set_threads(threads)
-    return _kernels(require_source(path), target, dims)  # type: ignore[no-any-return]
+    return _kernels(require_source(path), target, dims, quantize)  # type: ignore[no-any-return]
 
 
 def set_threads(threads: int | None) -> None:

@@ -36,14 +36,19 @@ Shard = Annotated[
 Target = Annotated[
     str, typer.Option(help="What to compile for: cpu, cuda, opencl, or as in 'llvm -mcpu=znver3'.")
 ]
+Quantize = Annotated[
+    str | None,
+    typer.Option(metavar="int8|int4", help="Quantise the weights, which costs some precision."),
+]
 Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="How many threads run the model.")
 ]
 Tolerance = Annotated[
     float | None,
     typer.Option(
-        help="The most that an output may differ, over its largest magnitude.",
-        show_default="1e-4 for float32",
+        help="The most that an output may differ, over its largest magnitude. With --quantize, "
+        "both are root mean squares.",
+        show_default="1e-4 for float32, 0.05 for int8, 0.5 for int4",
     ),
 ]
 Seconds = Annotated[float, typer.Option(min=0, help="How long to measure for.")]

@@ -14,6 +14,7 @@ from treadle.cli.options import (
     Dims,
     Inputs,
     Json,
+    Quantize,
     Seconds,
     Sizes,
     Source,
@@ -63,6 +64,7 @@ def profile(
     every: Annotated[
         bool, typer.Option("--all", help=f"List every kernel, not only the {_TOP_ROWS} hottest.")
     ] = False,
+    quantize: Quantize = None,
     target: Target = "cpu",
     threads: Threads = None,
     as_json: Json = False,
@@ -70,7 +72,7 @@ def profile(
     """Time each kernel, against what this machine can do."""
     dims, sizes = parse_dims(dim or []), parse_dims(size or [], "--size")
     with sparing(path := locate(source), inputs or [], trace), progress_bar():
-        kernels = open_kernels(path, dims, target, threads)
+        kernels = open_kernels(path, dims, target, threads, quantize)
         kernels.probed  # noqa: B018 - compiled now, while the bar shows
     report, typical = measure(kernels, sizes, inputs or [], seconds)
     if trace:

@@ -14,6 +14,7 @@ from treadle.cli.options import (
     Inputs,
     Json,
     Mesh,
+    Quantize,
     Seconds,
     Shard,
     Sizes,
@@ -71,6 +72,7 @@ def show(
     seconds: Seconds = 2.0,
     mesh: Mesh = None,
     shard: Shard = None,
+    quantize: Quantize = None,
     target: Target = "cpu",
     threads: Threads = None,
     as_json: Json = False,
@@ -82,6 +84,8 @@ def show(
         raise typer.BadParameter("--size and --input are for the profile of --html")
     if (mesh or shard) and stage != "sharding":
         raise typer.BadParameter("--mesh and --shard are for --stage sharding")
+    if quantize is not None and stage == "sharding":
+        raise typer.BadParameter("--stage sharding comes before each rank quantises its part")
     stages: Stages = _stages(target)
     if listing:
         report.show({"stages": [{"name": name} for name in stages.names]}, as_json)
@@ -91,7 +95,7 @@ def show(
     if html:
         sizes = parse_dims(size or [], "--size")
         with sparing(path, inputs or [], html), progress_bar():
-            page: Page = _page(path, target, dims)
+            page: Page = _page(path, target, dims, quantize)
             notes, rows = _profile(page, sizes, inputs or [], seconds)
             text = page.html(path.name, notes, rows)
         report.save_text(html, text)
@@ -103,7 +107,7 @@ def show(
         report.show(account, as_json)
         return
     with progress_bar():
-        texts = stages.show(path, dims, stage, kernel)
+        texts = stages.show(path, dims, stage, kernel, quantize)
     if as_json:
         report.show({"stage": stage, "texts": texts}, as_json)
         return

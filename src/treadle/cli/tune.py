@@ -10,7 +10,17 @@ import typer
 
 from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims
 from treadle.cli.opening import locate, open_kernels, progress_bar, require_sizes
-from treadle.cli.options import Dims, Inputs, Json, Sizes, Source, Target, Threads, examples
+from treadle.cli.options import (
+    Dims,
+    Inputs,
+    Json,
+    Quantize,
+    Sizes,
+    Source,
+    Target,
+    Threads,
+    examples,
+)
 from treadle.cli.report import Record, described, show, show_table
 from treadle.errors import BadValueError
 from treadle.ir.late import late
@@ -38,6 +48,7 @@ def tune(
     dim: Dims = None,
     size: Sizes = None,
     inputs: Inputs = None,
+    quantize: Quantize = None,
     target: Target = "cpu",
     threads: Threads = None,
     as_json: Json = False,
@@ -47,7 +58,7 @@ def tune(
         raise BadValueError(f"the budget is a positive number of seconds, not {budget}")
     dims, sizes = parse_dims(dim or []), parse_dims(size or [], "--size")
     with progress_bar():
-        kernels = open_kernels(locate(source), dims, target, threads)
+        kernels = open_kernels(locate(source), dims, target, threads, quantize)
         model = kernels.probed.model
         require_sizes(model, sizes)
         feed = make_feed(model.inputs, inputs or [], sizes)

@@ -24,6 +24,7 @@ class Kernels:
         source: Any,
         target: Any = "cpu",
         dims: Mapping[str, int] | None = None,
+        quantize: str | None = None,
         watch: Callable[[IRModule], None] = lambda mod: None,
     ) -> None:
         """`watch` sees the module as imported, and after each graph pass."""
@@ -35,7 +36,7 @@ class Kernels:
             )
         self.cpu = Cpu.of(self.target)
         report("Importing", 0, 1)
-        imported = import_source(source, dims or {})
+        imported = import_source(source, dims or {}, quantize)
         watch(imported)
         self.mod = optimised(imported, self.target, legalize_passes(self.target), watch)
         """Calls of fused kernels, which no rule has scheduled yet."""

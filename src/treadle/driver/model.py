@@ -12,10 +12,9 @@ from treadle.driver.cache import cached
 from treadle.driver.garbage import rare_collections
 from treadle.driver.progress import report
 from treadle.driver.sharding import Sharding
-from treadle.driver.sources import import_source
+from treadle.driver.sources import exported, import_source
 from treadle.errors import BadTypeError
 from treadle.ir.module import IRModule
-from treadle.passes.quantize_weights import require_format, with_quantization
 from treadle.runtime.distributed.collectives import require_workers
 from treadle.runtime.distributed.mpi import world
 from treadle.runtime.executable import Executable
@@ -26,6 +25,7 @@ from treadle.target import Cpu, Gpu, Target
 @rare_collections()
 def compile(
     source: Any,
+    example_inputs: Any = None,
     *,
     target: Any = "cpu",
     dims: Mapping[str, int] | None = None,
@@ -38,7 +38,8 @@ def compile(
 
     `source` is the path of an ONNX, `.pt2` or TVMScript file, `hf://owner/repo/file`, an
     `onnx.ModelProto`, a `torch.export.ExportedProgram` or an `IRModule`. `dims` pins named sizes;
-    the others stay symbolic, and the one compilation serves every value of them.
+    the others stay symbolic, and the one compilation serves every value of them. A
+    `torch.nn.Module` is exported for the shapes of its `example_inputs`.
 
     `quantize` is "int8" or "int4", which trade some precision for speed and size.
 
@@ -49,9 +50,8 @@ def compile(
         raise BadTypeError(f"`dims` is a dict from a size's name to its value, not {dims!r}")
     chosen = Target(target)
     Cpu.of(chosen), Gpu.of(chosen)  # a wrong target is refused before the model is read
-    require_format(quantize)
     report("Importing", 0, 1)
-    mod = with_quantization(import_source(source, dims or {}), quantize)
+    mod = import_source(exported(source, example_inputs), dims or {}, quantize)
     if (sharding := Sharding.of(mod, mesh, shard)) is not None:
         return _compile_part(sharding, target, cache)
     return Model(_executable(mod, partial(build, mod, target), chosen, cache))

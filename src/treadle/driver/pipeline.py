@@ -56,7 +56,7 @@ def _graph_passes(target: Target) -> list[Pass]:
     if gpu := Gpu.of(target):  # which is better filled by whole products than by split ones
         choices = [algorithms.ChannelsLast(), QuantizeWeights(), _choose_for_gpu(gpu)]
     elif "gpu" in target.keys:
-        choices = []
+        choices = [QuantizeWeights()]
     else:
         cpu = Cpu.of(target)
         layouts, choose = algorithms.ChannelsLast(cpu), algorithms.ChooseAlgorithms(cpu)

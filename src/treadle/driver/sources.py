@@ -17,6 +17,7 @@ from treadle.ir.expr import BaseFunc
 from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.passes import BindSymbolicVars
+from treadle.passes.quantize_weights import require_format, with_quantization
 from treadle.relax.expr import Function
 from treadle.relax.sizes import used_sizes
 from treadle.runtime import artifact
@@ -30,6 +31,7 @@ _external_files = late("treadle.frontend.onnx.files:external_files")
 _from_onnx = late("treadle.frontend.onnx:from_onnx")
 _read_program = late("treadle.frontend.torch:read_program")
 _from_program = late("treadle.frontend.torch:from_exported_program")
+_export = late("treadle.frontend.torch.modules:export")
 _download = late("huggingface_hub:hf_hub_download")
 _parse_address = late("huggingface_hub:parse_hf_uri")
 
@@ -73,8 +75,26 @@ def files_of(path: Path) -> list[Path]:
     return [path, *(path.parent / name for name in (_external_files(path) if is_onnx else ()))]
 
 
-def import_source(source: Any, dims: Mapping[str, int]) -> IRModule:
+def import_source(source: Any, dims: Mapping[str, int], quantize: str | None = None) -> IRModule:
     """A module whose function `main` is the model, with the named sizes in `dims` pinned."""
+    require_format(quantize)  # before the model is read
+    return with_quantization(_imported(source, dims), quantize)
+
+
+def exported(source: Any, example_inputs: Any) -> Any:
+    """A PyTorch module as a program for inputs like these. Any other source is left as it is."""
+    is_module = "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
+    if is_module and example_inputs is None:
+        raise BadTypeError("a module needs example inputs, or to go through torch.export.export")
+    if not is_module and example_inputs is not None:
+        raise BadTypeError(
+            f"example inputs are for a torch.nn.Module, not a {type(source).__name__}; "
+            "the other arguments go by name, as in target=..."
+        )
+    return _export(source, example_inputs) if is_module else source
+
+
+def _imported(source: Any, dims: Mapping[str, int]) -> IRModule:
     if isinstance(source, str | os.PathLike):
         path = local_path(source)
         if artifact.is_artifact(path):
@@ -96,7 +116,7 @@ def import_source(source: Any, dims: Mapping[str, int]) -> IRModule:
         return _from_program(source, dims=dims)  # type: ignore[no-any-return]
     raise BadTypeError(
         f"cannot compile a {type(source).__name__}: give a path, an {_HUB} address, an "
-        "onnx.ModelProto, what torch.export.export makes of a PyTorch model, or an IRModule"
+        "onnx.ModelProto, a torch.nn.Module, what torch.export.export makes of one, or an IRModule"
     )
 
 

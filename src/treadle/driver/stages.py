@@ -47,13 +47,18 @@ class Stages:
         self.names = [*self._passes, *self._steps, *code]
 
     def show(
-        self, source: Any, dims: Mapping[str, int], stage: str, only: str | None = None
+        self,
+        source: Any,
+        dims: Mapping[str, int],
+        stage: str,
+        only: str | None = None,
+        quantize: str | None = None,
     ) -> dict[str, str]:
         """The text of each function, or of `only` one. A whole module has the name ""."""
         if stage not in self.names:
             raise BadKeyError(f"there is no stage {stage!r}; there are {', '.join(self.names)}")
         passes = self._passes.get(stage, self._passes["scheduled"])
-        mod = optimised(import_source(source, dims), self._target, passes)
+        mod = optimised(import_source(source, dims, quantize), self._target, passes)
         if stage in self._passes and stage != "trace":
             if only is None:
                 return {"": mod.script()}

@@ -7,6 +7,7 @@ build does and need no help from any pass.
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -20,7 +21,7 @@ import numpy as np
 from treadle.driver.build import build, optimised
 from treadle.driver.pipeline import by_name, finalize_passes, legalize_passes
 from treadle.driver.sources import import_source
-from treadle.errors import BadValueError, Error
+from treadle.errors import Error
 from treadle.inspection.reference import Node, Reference
 from treadle.ir.late import late
 from treadle.ir.module import IRModule
@@ -53,14 +54,25 @@ class WrongPass:
     difference: float
 
 
-class Check:
+class Comparison(ABC):
+    """Judges a model's outputs by those of a reference, which has the `title`."""
+
+    title: str
+    tolerance: float
+
+    @abstractmethod
+    def differences(self, results: Mapping[str, Any]) -> dict[str, float]: ...
+
+    def is_wrong(self, gap: float) -> bool:
+        return not gap <= self.tolerance
+
+
+class Check(Comparison):
     """Of one model's file on one set of inputs. A script's reference is its unoptimised build."""
 
     def __init__(
         self, path: Path, dims: Mapping[str, int], target: Any, feed: Feed, tolerance: float | None
     ) -> None:
-        if tolerance is not None and not tolerance >= 0:
-            raise BadValueError(f"the tolerance is a number that is not negative, not {tolerance}")
         self._path, self._dims, self._target = path, dims, Target(target)
         self._feed = feed
         """Each run gets a copy, since a model may write to its inputs."""
@@ -85,9 +97,6 @@ class Check:
         if len(results) != len(self._expected):
             raise Error(f"{self.title} gives {len(self._expected)} outputs, not {len(results)}")
         return dict(zip(results, _differences(results.values(), self._expected), strict=True))
-
-    def is_wrong(self, gap: float) -> bool:
-        return not gap <= self.tolerance
 
     def first_node(self) -> WrongNode | None:
         """The first node whose result differs, of those that the outputs depend on.

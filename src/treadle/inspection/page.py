@@ -38,9 +38,11 @@ Row = Mapping[str, Any]
 
 
 class Page:
-    def __init__(self, source: Any, target: Any, dims: Mapping[str, int]) -> None:
+    def __init__(
+        self, source: Any, target: Any, dims: Mapping[str, int], quantize: str | None
+    ) -> None:
         modules: list[IRModule] = []
-        self.kernels = kernels = Kernels(source, target, dims, modules.append)
+        self.kernels = kernels = Kernels(source, target, dims, quantize, modules.append)
         stages = "imported", *by_name(legalize_passes(kernels.target)), "scheduled"
         self._history = dict(zip(stages, [*modules, kernels.scheduled], strict=True))
         self._anchors = {name: f"kernel{i}" for i, name in enumerate(kernels_of(kernels.mod))}

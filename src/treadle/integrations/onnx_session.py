@@ -51,7 +51,7 @@ class InferenceSession:
 
     It runs on the first of `providers` that is the CPU, or CUDA with a GPU at hand. Of the
     providers' options only CUDA's `device_id` is read. The weights and sizes that `sess_options`
-    sets are obeyed. `dims` is as in `treadle.compile`.
+    sets are obeyed. `dims`, `quantize` and `cache` are as in `treadle.compile`.
     """
 
     def __init__(
@@ -62,11 +62,14 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         dims: Mapping[str, int] | None = None,
+        quantize: str | None = None,
         cache: bool = True,
     ) -> None:
         self._device = _chosen(providers or [_CPU], provider_options or [])
         graph = (proto := _model(path_or_bytes, sess_options)).graph
-        self._model = compile(proto, target=self._device.type, dims=dims, cache=cache)
+        self._model = compile(
+            proto, target=self._device.type, dims=dims, quantize=quantize, cache=cache
+        )
         tensors = {spec.name for spec in self._model.outputs}
         for info in graph.output:
             if info.name not in tensors or info.type.HasField("optional_type"):

@@ -2,6 +2,7 @@
 
 PyTorch hands over graphs whose weights are inputs, and may change a weight between two calls. So
 weights are read on every call, unless `options={"freeze": True}` lets them be packed as constants.
+`quantize` needs them as constants too, and compiles again when one changes.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from treadle.driver.model import compile
@@ -29,12 +32,16 @@ from treadle.frontend.torch.survey import decompositions, refuse_unsupported
 from treadle.frontend.torch.tensors import as_array, as_tensor
 from treadle.frontend.torch.traced import from_fx
 from treadle.frontend.torch.walk import Graph
+from treadle.integrations.checksum import checksum
 from treadle.ir.module import IRModule
 from treadle.ir.transform import Pass
+from treadle.passes.quantize_weights import require_format
 from treadle.runtime.model import ENTRY, Model
 
-_DEFAULTS: dict[str, Any] = {"freeze": False, "target": None, "cache": True}
+_DEFAULTS: dict[str, Any] = {"freeze": False, "quantize": None, "target": None, "cache": True}
 """With no target, a graph runs where its tensors are."""
+_Build = Callable[[Sequence[Any], Sequence[int]], "_Variant"]
+_Choice = Callable[[Sequence[Any]], "_Variant"]
 
 
 def backend(
@@ -43,6 +50,7 @@ def backend(
     """Gradients, if they are asked for, are PyTorch's own. It computes the graph again for them."""
     if unknown := (options or {}).keys() - _DEFAULTS.keys():
         raise BadKeyError(f"there is no option {min(unknown)!r}; there are {list(_DEFAULTS)}")
+    require_format((options or {}).get("quantize"))
     return _traced(module, examples, _DEFAULTS | dict(options or {}))
 
 
@@ -94,7 +102,7 @@ class _Compiled:
     _boxed_call = True
 
     def __init__(self, module: fx.GraphModule, freeze: bool, **options: Any) -> None:
-        self._options, self._lock = options, threading.Lock()
+        self._lock = threading.Lock()
         self._results = module.graph.output_node().args[0]
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._views, self._computed = _split(module.graph)
@@ -103,16 +111,26 @@ class _Compiled:
             for node in self._views
             if node.op == "get_attr"
         }
-        self._graph = Graph(_with_outputs(module, self._computed))
-        refuse_unsupported(self._graph)
-        weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
-        self._freezable = list(weights) if freeze else []
-        self._variant: _Variant | None = None
+        refuse_unsupported(graph := Graph(_with_outputs(module, self._computed)))
+        build = partial(_Variant, graph, **options)
+        traced = torch._guards.TracingContext.get().fw_metadata
+        weights = [
+            n
+            for n in traced.static_input_indices
+            if not symbolic_axes(self._placeholders[n].meta["val"])
+        ]
+        if options["quantize"] is None:
+            self._variant_for: _Choice = _Frozen(build, weights if freeze else [])
+        else:
+            steady = [n for n in weights if not traced.input_info[n].mutates_data]
+            self._variant_for = _Quantized(build, steady, is_trusted=freeze)
 
     def __call__(self, args: list[Any]) -> Any:
         values = dict(zip(self._placeholders, args, strict=True)) | self._attributes
         if self._computed:
-            for node, result in zip(self._computed, self._variant_for(args)(args), strict=True):
+            with self._lock:
+                variant = self._variant_for(args)
+            for node, result in zip(self._computed, variant(args), strict=True):
                 values[node] = _as_traced(result, node.meta["val"])
         for node in self._views:
             if node.op == "call_function":
@@ -120,16 +138,64 @@ class _Compiled:
                 values[node] = node.target(*given, **named)
         return fx.node.map_arg(self._results, values.__getitem__)
 
-    def _variant_for(self, args: Sequence[Any]) -> _Variant:
-        """A frozen weight that is seen to change is an ordinary input from then on."""
-        with self._lock:
-            if self._variant is None:
-                frozen = [n for n in self._freezable if not args[n].is_inference()]
-            else:
-                frozen = self._variant.unchanged(args)
-            if self._variant is None or len(frozen) < len(self._variant.frozen):
-                self._variant = _Variant(self._graph, args, frozen, **self._options)
-            return self._variant
+
+class _Frozen:
+    """A frozen weight that is seen to change is an ordinary input from then on."""
+
+    def __init__(self, build: _Build, weights: Sequence[int]) -> None:
+        self._build, self._weights = build, weights
+        self._stamps: dict[int, _Stamp] = {}
+        self._variant: _Variant | None = None
+
+    def __call__(self, args: Sequence[Any]) -> _Variant:
+        if self._variant is None:
+            stamps = {n: _Stamp.of(args[n]) for n in self._weights if not args[n].is_inference()}
+        else:
+            stamps = {n: old for n, old in self._stamps.items() if old == _Stamp.of(args[n])}
+        if self._variant is None or len(stamps) < len(self._stamps):
+            self._variant, self._stamps = self._build(args, list(stamps)), stamps
+        return self._variant
+
+
+class _Quantized:
+    """Instances of a class share a graph, so each set of weights has a variant while it lives.
+
+    PyTorch reports no write through `.data` or NumPy, so every call reads the weights for a
+    checksum, unless the user `is_trusted` to make none. It reports none to an inference tensor.
+    """
+
+    def __init__(self, build: _Build, weights: Sequence[int], is_trusted: bool) -> None:
+        self._build, self._weights, self._is_trusted = build, weights, is_trusted
+        self._variants: dict[tuple[int, ...], tuple[list[_Stamp], _Variant]] = {}
+
+    def __call__(self, args: Sequence[Any]) -> _Variant:
+        weights = (args[n] for n in self._weights)
+        stamps = [_Stamp.of(x, x.is_inference() or not self._is_trusted) for x in weights]
+        key = tuple(stamp.address for stamp in stamps)
+        if key not in self._variants or self._variants[key][0] != stamps:
+            self._variants = {
+                other: entry
+                for other, entry in self._variants.items()
+                if other != key and not any(stamp.storage.expired() for stamp in entry[0])
+            }
+            self._variants[key] = stamps, self._build(args, self._weights)
+        return self._variants[key][1]
+
+
+class _Stamp(NamedTuple):
+    """It differs once a weight has changed."""
+
+    storage: StorageWeakRef
+    """This tells the weight from a later one at the same address."""
+    address: int
+    version: int
+    checksum: bytes
+
+    @classmethod
+    def of(cls, weight: torch.Tensor, reads: bool = False) -> _Stamp:
+        version = -1 if weight.is_inference() else weight._version
+        contents = checksum(as_array(weight)) if reads else b""
+        return cls(StorageWeakRef(weight.untyped_storage()), weight.data_ptr(), version, contents)
 
 
 class _Variant:
@@ -146,10 +212,7 @@ class _Variant:
     ) -> None:
         target = _target(target, graph)
         nodes = graph.module.graph.find_nodes(op="placeholder")
-        fixed = [n for n in frozen if not symbolic_axes(nodes[n].meta["val"])]
-        # Holding a tensor's storage keeps its address from being given to another.
-        self.frozen = {n: (_stamp(args[n]), args[n].untyped_storage()) for n in fixed}
-        tensors = [n for n, x in enumerate(args) if isinstance(x, torch.Tensor) and n not in fixed]
+        tensors = [n for n, x in enumerate(args) if isinstance(x, torch.Tensor) and n not in frozen]
         extents = {e for n in tensors for e in symbolic_axes(nodes[n].meta["val"]).values()}
         self._fed = tensors + [
             n
@@ -161,13 +224,13 @@ class _Variant:
         ]
         signature = Signature([nodes[n] for n in self._fed], {}, {})
         count = len(graph.module.graph.output_node().args[0])
-        weights, outputs = {nodes[n]: args[n] for n in fixed}, dict.fromkeys(range(count), "output")
+        weights, outputs = (
+            {nodes[n]: args[n] for n in frozen},
+            dict.fromkeys(range(count), "output"),
+        )
         mod = as_module(graph, signature, weights, outputs)
         mod = mod if pipeline is None else pipeline(mod)
         self._model: Model = compile(mod, target=target, **options)
-
-    def unchanged(self, args: Sequence[Any]) -> list[int]:
-        return [n for n, (stamp, _) in self.frozen.items() if _stamp(args[n]) == stamp]
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         results = self._model(*(_as_input(args[n]) for n in self._fed))
@@ -186,10 +249,6 @@ def _as_input(value: Any) -> Any:
     if not torch.is_tensor(value):
         return np.array(value)
     return value if value.is_cuda else as_array(value)
-
-
-def _stamp(weight: torch.Tensor) -> tuple[int, int]:
-    return weight.data_ptr(), -1 if weight.is_inference() else weight._version
 
 
 def _split(graph: fx.Graph) -> tuple[list[fx.Node], list[fx.Node]]:

@@ -8,6 +8,7 @@ That leaves the product as it was, and spreads an outlier evenly over its block.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any
@@ -22,7 +23,9 @@ from treadle.ir.module import IRModule
 from treadle.ir.node import node
 from treadle.ir.span import origin
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
-from treadle.passes.peephole import Graph, dtype_of, extents, peephole_pass, same_extents
+from treadle.passes.constant_arguments import with_constant_arguments_bound
+from treadle.passes.dense_layers import DenseLayer
+from treadle.passes.peephole import Graph, Rule, dtype_of, extents, peephole_pass, same_extents
 from treadle.relax import op
 from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Constant, Expr
@@ -69,16 +72,21 @@ def require_format(name: object) -> None:
         raise BadValueError(f'`quantize` is "int8", "int4" or None, not {name!r}')
 
 
-def QuantizeWeights() -> Pass:
-    """It takes products, channels-last convolutions and tables of embeddings."""
+def QuantizeWeights(wrap: Callable[[Rule], Rule] = lambda rule: rule) -> Pass:
+    """It takes products, channels-last convolutions and tables of embeddings.
+
+    `wrap` gets each rule that quantises a layer, and gives the rule to apply.
+    """
 
     def run(mod: IRModule, ctx: PassContext) -> IRModule:
         if (name := mod.get_attr(QUANTIZE)) is None:
             return mod
-        quantizer = _Quantizer(FORMATS[str(name)])
+        require_format(name)
+        quantizer = _Quantizer(FORMATS[name])
         layers = ["matmul", "nn.conv1d", "nn.conv2d", "nn.conv3d"]
-        rules = [(layer, quantizer.layer) for layer in layers], [("take", quantizer.lookup)]
-        return peephole_pass("QuantizeWeights", *rules).run(mod, ctx)
+        rules = [(layer, wrap(quantizer.layer)) for layer in layers]
+        rules += [("take", wrap(quantizer.lookup)), ("matmul", _restated), ("einsum", _restated)]
+        return peephole_pass("QuantizeWeights", rules).run(with_constant_arguments_bound(mod), ctx)
 
     return ModulePass(run, PassInfo(0, "QuantizeWeights"))
 
@@ -223,6 +231,16 @@ class _Quantizer:
         steps = const(steps.data.array[:, : shape[1]]) if shape[1] % form.block else steps
         rows = (operator(x, indices) for x in (steps, scales))
         return dequantize_blocks(*rows, zero, -1, dtype_of(call), form.block)
+
+
+def _restated(graph: Graph, call: Call) -> Expr | None:
+    """A product that `_Quantizer.layer` does not know, as one that it does."""
+    weight = call.args[-1]
+    if isinstance(weight, Constant) and len(weight.data.shape) == 2:
+        return None
+    if (layer := DenseLayer.of(graph, call)) is None or not _is_large_float(matrix := layer.matrix):
+        return None
+    return layer.as_matmul(matrix) if min(matrix.data.shape) >= _SMALLEST else None
 
 
 def _is_large_float(weight: Constant) -> bool:

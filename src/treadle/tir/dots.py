@@ -28,6 +28,10 @@ class Dot(Enum):
     def __init__(self, name: str) -> None:
         self.op = lanewise(f"dot_{name}")
 
+    @property
+    def terms(self) -> int:
+        return 2 if self in (Dot.S16_S16, Dot.S16_S8) else 4
+
     def __call__(self, total: PrimExpr, a: PrimExpr, b: PrimExpr) -> PrimExpr:
         return Call(total.dtype, self.op, [total, a, b])
 

@@ -94,7 +94,7 @@ class Profile:
         """The least time that a kernel's arithmetic could take, and that of its data."""
         weights, rest = kernel.weight_traffic, kernel.traffic - kernel.weight_traffic
         return {
-            "compute": kernel.operations / machine.peak,
+            "compute": kernel.work.effort * len(kernel.calls) / machine.peak,
             "memory": weights / machine.bandwidth(self.weight_traffic)
             + rest / machine.bandwidth(rest // len(kernel.calls)),
         }

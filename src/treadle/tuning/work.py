@@ -16,6 +16,7 @@ from treadle.arith.facts import reads_state
 from treadle.errors import BadValueError
 from treadle.ir.traversal import find, postorder, walk
 from treadle.tir import PrimExpr, PrimFunc, Stmt
+from treadle.tir.dots import Dot
 from treadle.tuning.probes import Sizes
 
 _ARITHMETIC = tir.Add, tir.Sub, tir.Mul, tir.Div, tir.Min, tir.Max
@@ -34,18 +35,20 @@ class Operand:
 @dataclass(frozen=True)
 class Work:
     operations: int
-    """Of floating point. A function such as `exp` counts as one."""
+    """Of floats, and in the dot products of words. A function such as `exp` counts as one."""
+    effort: int
+    """As `operations`, with a word's dot product counted as the one FMA that it takes at best."""
     traffic: list[int]
     """The bytes of each parameter that the kernel must read or write."""
     operands: list[Operand]
 
     @classmethod
     def of(cls, kernel: PrimFunc, sizes: Sizes) -> Work:
-        operations, accesses = 0.0, defaultdict[tir.Var, float](float)
+        operations, effort, accesses = 0.0, 0.0, defaultdict[tir.Var, float](float)
         for stmt, times in _executions(kernel.body, sizes):
             if isinstance(stmt, tir.BufferStore | tir.LetStmt):
-                values = walk(stmt.value, enter=lambda part: not isinstance(part, tir.BufferLoad))
-                operations += times * sum(map(_operations, values))
+                done, spent = _arithmetic(stmt.value)
+                operations, effort = operations + times * done, effort + times * spent
                 for part in walk(stmt if isinstance(stmt, tir.BufferStore) else stmt.value):
                     if isinstance(part, tir.BufferLoad | tir.BufferStore):
                         accesses[part.buffer.data] += times * _lanes(part)
@@ -59,7 +62,7 @@ class Work:
 
         buffers, written = list(map(kernel.buffer_map.get, kernel.params)), written_pointers(kernel)
         operands = [_operand(x, sizes, x.data in written) for x in buffers if x is not None]
-        return cls(round(operations), list(map(traffic, buffers)), operands)
+        return cls(round(operations), round(effort), list(map(traffic, buffers)), operands)
 
 
 def _operand(buffer: tir.Buffer, sizes: Sizes, is_written: bool) -> Operand:
@@ -118,6 +121,18 @@ def _count(extent: PrimExpr, sizes: Sizes) -> int:
 
 def _lanes(access: tir.BufferLoad | tir.BufferStore) -> int:
     return access.indices[-1].dtype.lanes if access.indices else 1
+
+
+def _arithmetic(value: PrimExpr) -> tuple[int, int]:
+    """Its operations and its effort. A dot product is scaled once a block, which is left out."""
+    parts = list(walk(value, enter=lambda part: not isinstance(part, tir.BufferLoad)))
+    if dots := [
+        (dot, x.dtype.lanes) for x in parts if isinstance(x, tir.Call) and (dot := Dot.of(x))
+    ]:
+        return sum(2 * dot.terms * lanes for dot, lanes in dots), sum(
+            2 * lanes for _, lanes in dots
+        )
+    return (count := sum(map(_operations, parts))), count
 
 
 def _operations(part: object) -> int:

@@ -195,3 +195,20 @@ def test_a_seeded_draw_goes_on_from_call_to_call(parse, export):
     first, second = library(x)[0], library(x)[0]
     assert not np.array_equal(first, second)
     np.testing.assert_array_equal([first, second], [model(x), model(x)])
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantised_weights(parse, export, quantize):
+    source = parse("(float[n, 64] x) => (float[n, 96] y) { y = MatMul(x, weight) }")
+    source.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "weight"))
+    model = treadle.compile(source, quantize=quantize)
+    np.testing.assert_array_equal(export(model)(TABLE)[0], model(TABLE))
+
+
+def test_bytes_are_viewed_as_words(parse, export):
+    source = parse("(uint8[n, 64] x) => (int32[n, 96] y) { y = MatMulInteger(x, weight) }")
+    weight, x = RANDOM.integers(-128, 128, (64, 96), "int8"), RANDOM.integers(0, 256, 321, "uint8")
+    source.graph.initializer.append(onnx.numpy_helper.from_array(weight, "weight"))
+    library = export(source)
+    for rows in x[:320].reshape(5, 64), x[1:].reshape(5, 64), x[:320].reshape(64, 5).T:
+        np.testing.assert_array_equal(library(rows)[0], rows.astype("int64") @ weight)

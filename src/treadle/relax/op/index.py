@@ -40,6 +40,7 @@ class Take(Operator):
     """The entries at `indices` along an axis. A negative index counts from the end.
 
     An index outside the axis is an error at run time, unless `mode` is "wrap", "clip" or "nan".
+    In the mode "strict", so is a negative index.
     """
 
     axis: int | None = None

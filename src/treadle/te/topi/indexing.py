@@ -20,7 +20,7 @@ from treadle.tir.builtin import checked_index
 _BEYOND = 2**62
 """No axis is this long, so such a bound means "to the end", and is kept out of arithmetic."""
 
-TAKE_MODES = ("fast", "wrap", "clip", "nan")
+TAKE_MODES = ("fast", "wrap", "clip", "nan", "strict")
 
 
 class Slice:
@@ -181,7 +181,10 @@ def take(
     batch_dims: int = 0,
     mode: str = "fast",
 ) -> Tensor:
-    """NumPy's `take`. In the mode "fast", an index outside `[-n, n)` is an error at run time."""
+    """NumPy's `take`. In the mode "fast", an index outside `[-n, n)` is an error at run time.
+
+    In the mode "strict", so is a negative one.
+    """
     if batch_dims != 0 or mode not in TAKE_MODES:
         raise UnsupportedError(f"take has the modes {TAKE_MODES}, and no batch axes")
     if mode == "nan" and not a.dtype.is_float:
@@ -198,7 +201,8 @@ def take(
             position = position % op.maximum(extent, 1)
         elif mode == "clip":
             position = op.maximum(op.minimum(position, extent - 1), 0)
-        value = data(*i[:at], checked_index(position, extent, given.dtype.is_signed), *i[after:])
+        counts_back = given.dtype.is_signed and mode != "strict"
+        value = data(*i[:at], checked_index(position, extent, counts_back), *i[after:])
         if mode == "nan":
             inside = op.all(position >= 0, position < extent)
             return op.if_then_else(inside, value, tir.const(nan, a.dtype))

@@ -30,15 +30,7 @@ _COMBINATIONS = {"sum": "add", "prod": "mul", "multiply": "mul", "amax": "max", 
 @converts("embedding")
 def embedding(b: Builder, table: Value, indices: Value, padding_index: int) -> Value:
     """The index of the padding concerns only gradients. A negative index is an error."""
-
-    def embedding(rows: te.Tensor, picked: te.Tensor) -> te.Tensor:
-        def element(i: Index) -> PrimExpr:
-            row = checked_index(picked(*i[:-1]).astype(INT64), rows.shape[0], wrap=False)
-            return rows(row, i[-1])
-
-        return te.tabulate([*picked.shape, rows.shape[1]], element, "embedding")
-
-    return b.kernel(embedding, table, indices)
+    return b.call(op.take, table, indices, 0, "strict")
 
 
 @converts("index_select")
