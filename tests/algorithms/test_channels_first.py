@@ -182,3 +182,16 @@ def test_a_transposed_convolution_in_groups_with_no_stride_is_a_convolution(case
     layer.matches(
         lambda x, w: functional.conv_transpose2d(x, w, None, 1, 1, 0, groups), {"n": 2, "w": 21}
     )
+
+
+def test_a_bias_on_three_axes_that_are_differences_keeps_its_rule(case):
+    """The fixture fails the test if a rule is refused."""
+    layer = case(
+        lambda x, w, b: op.nn.conv3d_transpose(x, w, 2, 1) + b,
+        ("n", 2, "d", "h", "w"),
+        weights=[(2, 3, 3, 3, 3), (3, 1, 1, 1)],
+    )
+    layer.matches(
+        lambda x, w, b: functional.conv_transpose3d(x, w, None, 2, 1) + b,
+        {"n": 2, "d": 3, "h": 4, "w": 19},
+    )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from treadle import tir
+from treadle.arith import Facts
 from treadle.autoschedule.choices import choose
 from treadle.autoschedule.stages import Stage, extent_of, fused, share_out
 from treadle.dtype import FLOAT32
@@ -13,6 +15,9 @@ from treadle.kernels.definition import joined
 from treadle.kernels.transpose import SQUARE, Transpose
 from treadle.lowering.elementary import FLOAT32_FORMULAS
 from treadle.target import Cpu
+
+_MOST_DIFFERENCES = 2
+"""Of extents like `n - 2` in one fused loop. With more, no proof shows that it can be parallel."""
 
 
 def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
@@ -28,7 +33,7 @@ def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
     order = [loops[var] for var in stage.spatial]
     stage.arrange(order)
     values = [stage.store.buffer[stage.store.indices], stage.store.value]
-    count = len(joined(stage, stage.spatial, values)[-1].variables)
+    count = _provable(joined(stage, stage.spatial, values)[-1].extents)
     outer, run = order[:-count], fused(sch, order[-count:])
     lanes, extent = cpu.lanes(widest), extent_of(sch, run) or math.inf
     if extent < lanes:
@@ -42,3 +47,9 @@ def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
         sch.vectorize(run)
         outer.append(vectors)
     share_out(sch, outer, stage.work, guess=64)  # the loop over vectors is best left unfused
+
+
+def _provable(extents: Sequence[tir.PrimExpr]) -> int:
+    """How many of the last axes of a run can be fused."""
+    doubtful = [k for k, extent in enumerate(extents) if not Facts().prove(extent >= 0)]
+    return len(extents) - 1 - max(doubtful[:-_MOST_DIFFERENCES], default=-1)
