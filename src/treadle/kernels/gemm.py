@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import pairwise
 
 from treadle import tir
 from treadle.arith import Facts
@@ -170,9 +171,14 @@ class _Driver:
                 with self.code.if_scope(height == rows):
                     yield rows, tir.index(rows)
             return
-        for rows in range(most, 0, -2):
-            with self.code.if_scope(op.all(height >= rows - 1, height <= rows)):
-                yield rows, height
+        # Weights in blocks take so little memory that a wasted row would slow a lone one.
+        sizes = {
+            *range(most, 0, -2),
+            *[1] * (len(find(tir.BufferLoad, *self.product.term.parts)) > 2),
+        }
+        for below, rows in pairwise([0, *sorted(sizes)]):
+            with self.code.if_scope(op.all(height > below, height <= rows)):
+                yield rows, height if rows > below + 1 else tir.index(rows)
 
     @contextmanager
     def _blocks(self, task: Task, sums: BufferVar) -> Iterator[PrimExpr]:
