@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -49,6 +49,8 @@ class Executable:
     """One for each kind of GPU that it uses."""
     has_intrinsics: bool = False
     """Whether a kernel names instructions itself, which may then be of any of the features."""
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    """What a language model needs beside its code, such as its tokenizer."""
 
     @property
     def needed_features(self) -> list[str]:

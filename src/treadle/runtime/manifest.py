@@ -44,6 +44,8 @@ def written(executable: Executable, place: Callable[[Any], list[int]]) -> bytes:
     }
     if executable.has_intrinsics:
         manifest["has_intrinsics"] = True
+    if executable.attachments:
+        manifest["attachments"] = {name: place(x) for name, x in executable.attachments.items()}
     if executable.device_code:
         manifest["device_code"] = [
             {
@@ -76,6 +78,9 @@ def read(text: bytes, data: memoryview) -> Executable:
         [np.frombuffer(piece(place), np.uint8) for place in _get(record, "constants")],
         device_code=[_device_code(code, piece) for code in _optional(record, "device_code", [])],
         has_intrinsics=_optional(record, "has_intrinsics", False),
+        attachments={
+            name: bytes(piece(at)) for name, at in _optional(record, "attachments", {}).items()
+        },
     )
     kinds = {"cpu", *(code.kind for code in executable.device_code)}
     _require(all(s.device.partition(":")[0] in kinds for s in executable.stretches), "'device'")
