@@ -13,13 +13,16 @@ if TYPE_CHECKING:
     from treadle.backend.library import export_library
     from treadle.driver.model import compile
     from treadle.integrations.onnx_session import InferenceSession
-    from treadle.runtime.model import Model, load
+    from treadle.language import LanguageModel
+    from treadle.loading import load
+    from treadle.runtime.model import Model
     from treadle.runtime.threads import set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [
     "Error",
     "InferenceSession",
+    "LanguageModel",
     "Model",
     "compile",
     "export_library",
@@ -32,8 +35,9 @@ _HOMES = {
     "compile": "treadle.driver.model",
     "export_library": "treadle.backend.library",
     "InferenceSession": "treadle.integrations.onnx_session",
+    "LanguageModel": "treadle.language",
     "Model": "treadle.runtime.model",
-    "load": "treadle.runtime.model",
+    "load": "treadle.loading",
     "set_num_threads": "treadle.runtime.threads",
 }
 

@@ -11,8 +11,8 @@ from tvm.script import relax as R
 import treadle
 import tvm
 from treadle.cli import main
-from treadle.driver import cache
 from treadle.driver.progress import reporting
+from treadle.runtime import store
 from tvm import relax
 
 
@@ -43,7 +43,7 @@ def test_the_key_covers_all_that_matters(folder, monkeypatch):
     assert compiles(target="llvm -mcpu=generic")
     with tvm.transform.PassContext(disabled_pass=["FuseOps"]):
         assert compiles()
-    monkeypatch.setattr(cache, "_compiler", lambda: "another Treadle")
+    monkeypatch.setattr(store, "_compiler", lambda: "another Treadle")
     assert compiles()
     assert len(list(folder.iterdir())) == 7
 
@@ -71,7 +71,7 @@ def test_writers_at_once_leave_one_whole_entry(folder):
 def test_what_was_used_longest_ago_goes_first(folder, monkeypatch):
     compiles(1)
     compiles(2)
-    monkeypatch.setattr(cache, "CAPACITY", 2.5 * next(folder.iterdir()).stat().st_size)
+    monkeypatch.setattr(store, "CAPACITY", 2.5 * next(folder.iterdir()).stat().st_size)
     (folder / "notes.txt").touch()
     for path in folder.iterdir():
         os.utime(path, (0, 0))

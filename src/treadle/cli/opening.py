@@ -14,7 +14,7 @@ from treadle.errors import BadKeyError, BadValueError
 from treadle.ir.late import late
 from treadle.runtime.artifact import is_artifact
 from treadle.runtime.distributed.shards import saved_mesh
-from treadle.runtime.model import open_saved
+from treadle.runtime.model import model_of, read_saved
 
 if TYPE_CHECKING:
     from treadle.driver.kernels import Kernels
@@ -48,7 +48,7 @@ def open_model(
         raise BadValueError(f"{path} is already compiled: shard the model that it came from")
     if quantize is not None:
         raise BadValueError(f"{path} is already compiled: quantise the model that it came from")
-    model = open_saved(path)  # not loaded yet: it may be for another machine
+    model = model_of(*read_saved(path, False))  # not loaded yet: it may be for another machine
     require_sizes(model, dims)
     return model
 

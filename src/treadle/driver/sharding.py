@@ -25,10 +25,10 @@ from treadle.ir.traversal import find
 from treadle.relax.distributed import DeviceMesh, Placement
 from treadle.relax.expr import Function
 from treadle.relax.op.distributed import AnnotateSharding
+from treadle.runtime.distributed.partition import mesh_shape
 from treadle.runtime.model import ENTRY
 from treadle.target import Target
 
-MAX_RANKS = 1 << 16
 _AUTO = "treadle.shard_automatically"
 """The attribute of a module that holds the mesh for which its split is still to be found."""
 
@@ -112,9 +112,5 @@ def _own_mesh(mod: IRModule) -> DeviceMesh | None:
 
 
 def _mesh(shape: Any) -> DeviceMesh:
-    extents = list(shape) if isinstance(shape, list | tuple) else [shape]
-    if not extents or not all(hasattr(n, "__index__") and n > 0 for n in extents):
-        raise BadValueError(f"a mesh is a shape of positive extents, such as (2, 2), not {shape!r}")
-    if prod(extents := list(map(int, extents))) > MAX_RANKS:
-        raise BadValueError(f"a mesh has at most {MAX_RANKS} ranks, not {prod(extents)}")
+    extents = mesh_shape(shape)
     return DeviceMesh(extents, range(prod(extents)))

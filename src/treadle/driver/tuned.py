@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from treadle.driver import cache
 from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
+from treadle.runtime import store
 from treadle.target import Cpu
 from treadle.tuning.database import Database
 from treadle.tuning.replay import apply_database
 
 
 def directory() -> Path:
-    return Path(os.environ.get("TREADLE_TUNING_DIR") or cache.directory() / "tuning").expanduser()
+    return Path(os.environ.get("TREADLE_TUNING_DIR") or store.directory() / "tuning").expanduser()
 
 
 def database() -> Database:

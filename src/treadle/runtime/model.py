@@ -15,6 +15,10 @@ from treadle.runtime.executable import Executable
 from treadle.runtime.program import ValueSpec
 
 ENTRY = "main"
+DECODER = "decoder.json"
+"""The attachment that makes an executable a language model."""
+TOKENIZER, GENERATION = "tokenizer.json", "generation.json"
+"""A language model's other attachments."""
 
 
 class Model:
@@ -25,6 +29,10 @@ class Model:
     """
 
     def __init__(self, executable: Executable) -> None:
+        if DECODER in executable.attachments:
+            raise BadValueError(
+                "this is a language model: run it with `treadle generate`, or as a LanguageModel"
+            )
         if ENTRY not in executable.functions:
             raise BadValueError(
                 f"a model needs a function {ENTRY!r}, but has only {sorted(executable.functions)}"
@@ -113,19 +121,15 @@ class ShardedModel(Model):
         return ShardedModel, (self._executable, self.mesh)
 
 
-def open_saved(path: str | os.PathLike[str], is_mapped: bool = False) -> Model:
-    """A saved model, whose code is not yet loaded. That of a sharded one is this rank's part."""
+def read_saved(
+    path: str | os.PathLike[str], is_mapped: bool
+) -> tuple[Executable, list[int] | None]:
+    """With its mesh, if it is sharded. It is then this rank's part."""
     if (mesh := shards.saved_mesh(path)) is None:
-        return Model(artifact.read(path, is_mapped))
-    return ShardedModel(shards.read(path, mesh, is_mapped), mesh)
+        return artifact.read(path, is_mapped), None
+    return shards.read(path, mesh, is_mapped), mesh
 
 
-def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Model:
-    """Open a saved model. The file holds native code: trust it as you would a shared library.
-
-    With `mmap` the weights stay in the file's pages, which processes share. Nothing may then write
-    into that file while the model lives.
-    """
-    model = open_saved(path, mmap)
-    model._function  # noqa: B018 - so that a processor that cannot run it is reported now
-    return model
+def model_of(executable: Executable, mesh: Sequence[int] | None) -> Model:
+    """Its code is not yet loaded."""
+    return Model(executable) if mesh is None else ShardedModel(executable, mesh)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from treadle.dtype import DataType
 from treadle.errors import BadValueError, UnsupportedError
@@ -67,6 +67,11 @@ class Cpu:
         # A core that starts one FMA of its widest vectors in a cycle starts two of narrower ones.
         is_narrowed = "fma" in features and _vector_bytes(features) < _vector_bytes(row.features)
         return cls(triple, name, features, l1, l2, 2 if is_narrowed else row.fma_units)
+
+    @property
+    def identity(self) -> list[object]:
+        """It has the same text in every process."""
+        return [sorted(x) if isinstance(x, frozenset) else x for x in astuple(self)]
 
     @property
     def is_x86(self) -> bool:

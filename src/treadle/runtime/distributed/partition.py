@@ -12,8 +12,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, TypeAlias
 
+from treadle.errors import BadValueError
+
+MAX_RANKS = 1 << 16
 Box: TypeAlias = list[tuple[Any, Any]]
 """The start and the length on each axis."""
+
+
+def mesh_shape(shape: Any) -> list[int]:
+    """From what a user gives as `mesh`."""
+    extents = list(shape) if isinstance(shape, list | tuple) else [shape]
+    if not extents or not all(hasattr(n, "__index__") and n > 0 for n in extents):
+        raise BadValueError(f"a mesh is a shape of positive extents, such as (2, 2), not {shape!r}")
+    if (ranks := math.prod(extents := list(map(int, extents)))) > MAX_RANKS:
+        raise BadValueError(f"a mesh has at most {MAX_RANKS} ranks, not {ranks}")
+    return extents
 
 
 @dataclass(frozen=True)
