@@ -87,7 +87,7 @@ def measure(
 def apache_tvm_once(path: str, feed: Feed, args: argparse.Namespace) -> tuple[np.ndarray, float]:
     """It is too slow to take turns."""
     with Process() as process:
-        process(engines.use_apache_tvm, args.tvm)
+        process(engines.use_environment, args.tvm)
         shapes = {name: list(array.shape) for name, array in feed.items()}
         process.hold(engines.apache_tvm, path, args.threads, shapes)
         return process.run(feed)

@@ -31,7 +31,7 @@ def ours(workload: Workload) -> float:
 def theirs(workload: Workload, environment: str) -> float:
     shapes = {name: list(array.shape) for name, array in workload.inputs().items()}
     with Process() as process:
-        process(engines.use_apache_tvm, environment)
+        process(engines.use_environment, environment)
         return process.hold(engines.apache_tvm, str(workload.path()), THREADS, shapes)
 
 

@@ -50,8 +50,8 @@ def pytorch(workload: Workload, threads: int) -> Run:
     return torch.inference_mode()(lambda feed: network(*map(torch.tensor, feed.values())).numpy())
 
 
-def use_apache_tvm(environment: str) -> None:
-    """Let `import tvm` in this process find the one that a virtual environment holds."""
+def use_environment(environment: str) -> None:
+    """Let this process import first what a virtual environment holds, such as Apache TVM."""
     sys.path.insert(0, sysconfig.get_path("purelib", vars={"base": environment}))
 
 

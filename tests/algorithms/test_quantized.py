@@ -253,3 +253,26 @@ def test_the_processor_s_own_instruction_is_used(processor, quantize, instructio
     mod = module(op.matmul, [(96, 512)], [np.ones((512, 96), "float32")])
     texts = Stages(f"llvm -mtriple={processor}").show(with_quantization(mod, quantize), {}, "asm")
     assert len(re.findall(instruction, "".join(texts.values()))) >= 12
+
+
+@pytest.mark.parametrize(("quantize", "bits", "limit"), [(None, 32, 1e-6), ("int4", 8.5, 0.01)])
+@pytest.mark.parametrize("width", [128, 72])
+def test_tied_embeddings_are_stored_once(target, quantize, bits, limit, width):
+    table = np.random.default_rng(0).standard_normal((960, width), "float32")
+
+    def body(ids):
+        rows = op.take(const(table), ids, 0)
+        return op.concat([rows, op.matmul(rows, const(table.T))], -1)
+
+    mod = module(body, [("n",)], [], "int64")
+    model = treadle.compile(mod, target=target, quantize=quantize, cache=False)
+    stored = sum(weight.nbytes for weight in model._executable.constants)
+    assert stored <= 960 * (width + -width % 32) * bits / 8 + 64 * 64 * 4
+    ids = np.array([959, 0, -2, 17])
+    got = model(ids)
+    assert error(got[:, :width], table[ids]) < limit
+    assert error(got[:, width:], table[ids] @ table.T) < limit
+    kernels = Stages(target).show(with_quantization(mod, quantize), {}, "scheduled")[""]
+    assert not re.search(r"(table|unpacked)\w* = T.alloc_buffer", kernels)
+    with pytest.raises(treadle.Error, match="960"):
+        model(np.array([960]))

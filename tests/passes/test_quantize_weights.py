@@ -26,7 +26,8 @@ def floats_left(source, target="cpu"):
     """How many elements the largest constant of floats has, once it is quantised."""
     mod = Kernels(source, target, quantize="int8").mod
     tensors = [constant.data for constant in find(Constant, *mod.functions.values())]
-    return max((x.array.size for x in tensors if x.dtype.is_float), default=0)
+    floats = (x.array for x in tensors if x.dtype.is_float)
+    return max((x.size for x in floats if (abs(x) != 1).any()), default=0)  # not Hadamard's matrix
 
 
 def linear(x, w):

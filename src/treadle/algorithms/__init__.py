@@ -2,5 +2,6 @@
 
 from treadle.algorithms.choice import ChooseAlgorithms
 from treadle.algorithms.layouts import ChannelsLast
+from treadle.algorithms.tables import ShareTables
 
-__all__ = ["ChannelsLast", "ChooseAlgorithms"]
+__all__ = ["ChannelsLast", "ChooseAlgorithms", "ShareTables"]

@@ -11,14 +11,12 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-import numpy as np
-
 from treadle import te, tir
 from treadle.dtype import FLOAT32
 from treadle.ir.node import node
 from treadle.kernels.microkernels import RegisterTile, Shape
+from treadle.kernels.paged_attention import FIRST_PEAK, decay
 from treadle.kernels.prefetch import prefetch
-from treadle.lowering.elementary import DECAY
 from treadle.lowering.summation import carry
 from treadle.relax.op.definition import Operator, define
 from treadle.relax.op.inference import tensor
@@ -36,8 +34,6 @@ _KEYS = 64
 _MANY_KEYS = 512
 """Over more keys than this, the sums are compensated: each block is carried into a total."""
 _ZERO = tir.const(0, FLOAT32)
-FIRST_PEAK = tir.const(float(np.finfo("float32").min), FLOAT32)
-"""It is finite, so that a block of masked keys has weights of zero and not NaN."""
 
 
 @node("relax.treadle.tiled_attention")
@@ -183,11 +179,11 @@ class _Task:
         """Turn the scores into weights, and find how much of the earlier ones a new peak keeps."""
         total = self._scratch("block_total", self.width)
         with self._across() as lane:
-            self.kept[queries + lane] = _decay(self.peak[queries + lane] - top[lane])
+            self.kept[queries + lane] = decay(self.peak[queries + lane] - top[lane])
             self.peak[queries + lane] = top[lane]
             total[lane] = self.total[queries + lane] * self.kept[queries + lane]
         with self.code.loop(size) as key, self._across() as lane:
-            self.scores[key, queries + lane] = _decay(self.scores[key, queries + lane] - top[lane])
+            self.scores[key, queries + lane] = decay(self.scores[key, queries + lane] - top[lane])
             total[lane] += self.scores[key, queries + lane]
         with self._if_long(), self._across() as lane:
             self.carried_total[queries + lane] *= self.kept[queries + lane]
@@ -285,10 +281,6 @@ class _Task:
     def _each_feature(self) -> Iterator[PrimExpr]:
         with self.code.steps(self.features, self.width) as features, self._across() as lane:
             yield features + lane
-
-
-def _decay(exponent: PrimExpr) -> PrimExpr:
-    return tir.builtin.call_intrin(FLOAT32, DECAY, exponent)
 
 
 define(TiledAttention)

@@ -60,7 +60,7 @@ def _graph_passes(target: Target) -> list[Pass]:
     else:
         cpu = Cpu.of(target)
         layouts, choose = algorithms.ChannelsLast(cpu), algorithms.ChooseAlgorithms(cpu)
-        choices = [SplitProducts(), layouts, QuantizeWeights(), choose]
+        choices = [SplitProducts(), layouts, QuantizeWeights(), choose, algorithms.ShareTables()]
     return [
         *simplifying_passes(),
         *choices,

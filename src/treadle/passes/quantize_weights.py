@@ -8,7 +8,7 @@ That leaves the product as it was, and spreads an outlier evenly over its block.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any
@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import te, tir
 from treadle.dtype import FLOAT32, DataType
 from treadle.errors import BadValueError
 from treadle.ir.module import IRModule
@@ -26,14 +25,16 @@ from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.passes.constant_arguments import with_constant_arguments_bound
 from treadle.passes.dense_layers import DenseLayer
 from treadle.passes.peephole import Graph, Rule, dtype_of, extents, peephole_pass, same_extents
+from treadle.passes.rules.identities import reshaped
+from treadle.passes.tied_weights import table_of, tied_tables
 from treadle.relax import op
+from treadle.relax.block_builder import BlockBuilder
 from treadle.relax.conversion import const
-from treadle.relax.expr import Call, Constant, Expr
+from treadle.relax.expr import Call, Constant, Expr, Function
 from treadle.relax.op.definition import Operator, define, operator_of
 from treadle.relax.op.nn.convolution import Conv
 from treadle.relax.op.qdq import dequantize_blocks
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
-from treadle.te.topi.shapes import Index
 
 QUANTIZE = "treadle.quantize"
 """A module's attribute: the name of a format."""
@@ -59,6 +60,8 @@ FORMATS = {
     "int8": Format(64, -127, 127, (-127,)),
     "int4": Format(32, -8, 7, (-8, -7.4, -8.7)),
 }
+_TABLES = FORMATS["int8"]
+"""No sum averages an embedding's errors away. A product that is tied to one shares its bytes."""
 
 
 def with_quantization(mod: IRModule, name: str | None) -> IRModule:
@@ -82,11 +85,14 @@ def QuantizeWeights(wrap: Callable[[Rule], Rule] = lambda rule: rule) -> Pass:
         if (name := mod.get_attr(QUANTIZE)) is None:
             return mod
         require_format(name)
-        quantizer = _Quantizer(FORMATS[name])
+        mod = with_constant_arguments_bound(mod)
+        graphs = (func for func in mod.functions.values() if isinstance(func, Function))
+        tied = {weight: table for func in graphs for weight, table in tied_tables(func).items()}
+        quantizer = _Quantizer(FORMATS[name], tied)
         layers = ["matmul", "nn.conv1d", "nn.conv2d", "nn.conv3d"]
         rules = [(layer, wrap(quantizer.layer)) for layer in layers]
         rules += [("take", wrap(quantizer.lookup)), ("matmul", _restated), ("einsum", _restated)]
-        return peephole_pass("QuantizeWeights", rules).run(with_constant_arguments_bound(mod), ctx)
+        return peephole_pass("QuantizeWeights", rules).run(mod, ctx)
 
     return ModulePass(run, PassInfo(0, "QuantizeWeights"))
 
@@ -100,15 +106,10 @@ class Hadamard(Operator):
     def infer(self, data: TensorStructInfo) -> StructInfo:
         return data
 
-    def lower(self, data: te.Tensor) -> te.Tensor:
-        k = te.reduce_axis((0, tir.index(self.size)), "k")
-
-        def element(i: Index) -> tir.PrimExpr:
-            value = data(*i[:-1], i[-1] // self.size * self.size + k.var)
-            is_odd = tir.math.popcount(i[-1] & k.var) % 2 == 1
-            return te.sum(tir.Select(is_odd, -value, value), k)  # type: ignore[no-any-return]
-
-        return te.tabulate(data.shape, element, "hadamard")
+    def expand(self, builder: BlockBuilder, data: Expr) -> Expr:
+        shape = extents(data)
+        blocks = reshaped(data, [*shape[:-1], shape[-1] // self.size, self.size])
+        return reshaped(op.matmul(blocks, const(_inverse_hadamard(self.size) * self.size)), shape)
 
 
 hadamard = define(Hadamard)
@@ -120,8 +121,8 @@ def _inverse_hadamard(size: int) -> _Array:
     return reduce(np.kron, halves)
 
 
-def quantized(weights: _Array, form: Format, block: int, rotates: bool) -> tuple[_Array, _Array]:
-    """The steps and the scales, for blocks of the last axis. Zeros fill the last block."""
+def quantized(weights: _Array, form: Format, block: int) -> tuple[_Array, _Array]:
+    """The steps and the scales, for rotated blocks of the last axis. Zeros fill the last."""
     *outer, depth = weights.shape
     rows, blocks = weights.reshape(-1, depth), -(-depth // block)
     steps = np.empty((len(rows), blocks * block), np.int8)
@@ -130,8 +131,7 @@ def quantized(weights: _Array, form: Format, block: int, rotates: bool) -> tuple
         part = slice(first, first + count)
         real: _Array = np.zeros(steps[part].shape, np.float32)
         real[:, :depth] = rows[part]
-        real = real.reshape(-1, block).T  # NumPy reduces fastest across its rows
-        real = _inverse_hadamard(block) @ real if rotates else np.ascontiguousarray(real)
+        real = _inverse_hadamard(block) @ real.reshape(-1, block).T  # NumPy reduces columns fastest
         scale = _best_scale(real, form)
         steps[part] = _steps(real, scale, form).T.reshape(-1, blocks * block)
         scales[part] = scale.reshape(-1, blocks)
@@ -160,23 +160,24 @@ def _best_scale(real: _Array, form: Format) -> _Array:
 
 
 class _Quantizer:
-    def __init__(self, form: Format) -> None:
-        self._form = form
-        self._done: dict[tuple[Constant, int, bool], list[Constant]] = {}
+    def __init__(self, form: Format, tied: Mapping[Constant, Constant]) -> None:
+        self._form, self._tied = form, tied
+        self._done: dict[tuple[Constant, int, Format], list[Constant]] = {}
 
     def _quantized(
-        self, call: Call, weight: Constant, axis: int, form: Format, block: int, rotates: bool
-    ) -> list[Constant]:
-        """The steps, scales and zero point, with the axis last. A shared weight is done once."""
-        if (key := (weight, axis, rotates)) not in self._done:
+        self, call: Call, weight: Constant, axis: int, form: Format
+    ) -> tuple[list[Constant], int]:
+        """The steps, scales and zero point, with the axis last, and the size of their blocks."""
+        block = form.block if weight.data.shape[axis] % form.block == 0 else _SMALLEST
+        if (key := (weight, axis, form)) not in self._done:
             if not np.isfinite(array := weight.data.array).all():
                 where = origin(call.span) or call.op
                 raise BadValueError(
                     f"cannot quantise {where}: its weight holds a NaN or an infinity"
                 )
-            parts = quantized(np.moveaxis(array, axis, -1), form, block, rotates)
+            parts = quantized(np.moveaxis(array, axis, -1), form, block)
             self._done[key] = [*map(const, parts), const(np.int8(0))]
-        return self._done[key]
+        return self._done[key], block
 
     def layer(self, graph: Graph, call: Call) -> Expr | None:
         operator, (data, weight) = operator_of(call), call.args
@@ -200,8 +201,10 @@ class _Quantizer:
             return None
         if not dtype_of(data).is_float or dtype_of(call).bits > 32 or not dtype_of(call).is_float:
             return None
-        block = self._form.block if depth % self._form.block == 0 else _SMALLEST
-        parts = self._quantized(call, weight, axis, self._form, block, rotates=True)
+        own = (
+            (self._tied[weight], 1, _TABLES) if weight in self._tied else (weight, axis, self._form)
+        )
+        parts, block = self._quantized(call, *own)
         real = dequantize_blocks(*parts, len(shape) - 1, FLOAT32, block, allows_rounding=True)
         order = list(range(len(shape) - 1))
         order.insert(axis, len(shape) - 1)
@@ -214,23 +217,15 @@ class _Quantizer:
         return result if dtype_of(call) is FLOAT32 else op.astype(result, dtype_of(call))
 
     def lookup(self, graph: Graph, call: Call) -> Expr | None:
-        """A table keeps 8 bits in either format, since no sum averages its errors away."""
-        operator, (table, indices) = operator_of(call), call.args
-        if not isinstance(table, Constant) or not _is_large_float(table) or operator is None:
+        take, table = operator_of(call), table_of(call)
+        if not (take and table and _is_large_float(table) and min(table.data.shape) >= _SMALLEST):
             return None
-        shape = table.data.shape
-        if (
-            len(shape) != 2
-            or operator["axis"] not in (0, -2)
-            or min(shape) < _SMALLEST
-            or operator["mode"] == "nan"
-        ):
-            return None
-        form = FORMATS["int8"]
-        steps, scales, zero = self._quantized(call, table, 1, form, form.block, rotates=False)
-        steps = const(steps.data.array[:, : shape[1]]) if shape[1] % form.block else steps
-        rows = (operator(x, indices) for x in (steps, scales))
-        return dequantize_blocks(*rows, zero, -1, dtype_of(call), form.block)
+        (steps, scales, zero), block = self._quantized(call, table, 1, _TABLES)
+        rows = (take(x, call.args[1]) for x in (steps, scales))
+        real: Expr = hadamard(dequantize_blocks(*rows, zero, -1, FLOAT32, block), block)
+        if (width := table.data.shape[1]) % block:
+            real = op.strided_slice(real, [len(extents(call)) - 1], [0], [width])
+        return real if dtype_of(call) is FLOAT32 else op.astype(real, dtype_of(call))
 
 
 def _restated(graph: Graph, call: Call) -> Expr | None:

@@ -10,11 +10,11 @@ import math
 from collections.abc import Sequence
 
 from treadle import te, tir
-from treadle.algorithms.attention import FIRST_PEAK
 from treadle.autoschedule.gpu.writing import Launch
 from treadle.dtype import FLOAT32
 from treadle.ir.node import node
 from treadle.kernels.definition import known
+from treadle.kernels.paged_attention import FIRST_PEAK
 from treadle.lowering.summation import carry
 from treadle.passes.rules.attention import GuardedAttention
 from treadle.relax.op.definition import Operator, define
