@@ -141,9 +141,7 @@ def _attribute(
         }
         for layer in layers[:most]
     ]
-    return [
-        f"the layer that costs most is {first['name']!r}" for first in report["layers"][:1] if total
-    ]
+    return [f"the layer that costs most is {report['layers'][0]['name']!r}"] if total else []
 
 
 def _locate(comparison: "Check", report: dict[str, Any]) -> list[str]:

@@ -76,11 +76,12 @@ class QuantizationCheck(Comparison):
         model = switches.compiled(import_source(*self._source), self._target)
 
         def run(states: np.ndarray) -> Any:
-            feed = {
-                spec.name: x
-                for spec, x in zip(model.inputs, [*self._feed.values(), states], strict=True)
-            }
-            return model.run(deepcopy(feed))[output]
+            results = model(*deepcopy(self._feed).values(), states)
+            return (
+                results[list(self._expected).index(output)]
+                if isinstance(results, tuple)
+                else results
+            )
 
         count, found = len(switches.layers), []
         plain = run(np.zeros(count, bool))
@@ -106,10 +107,10 @@ def relative_error(actual: Any, expected: Any) -> float:
     finite = np.isfinite(actual) & np.isfinite(expected)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return math.inf
-    gap, size = (
-        float(np.linalg.norm(x)) for x in (actual[finite] - expected[finite], expected[finite])
-    )
-    return gap / size if size else gap and math.inf
+    gap, size = np.linalg.norm(actual[finite] - expected[finite]), np.linalg.norm(expected[finite])
+    if not size:
+        return math.inf if gap else 0.0
+    return float(gap / size)
 
 
 def _names(span: Span | None) -> list[str]:
@@ -142,6 +143,7 @@ class _Switches:
         return either
 
     def _with_parameters(self, mod: IRModule) -> IRModule:
+        """Each function gets the switches from its caller."""
         own: set[Var] = set()
 
         def extended(func: Function) -> Function:
@@ -152,8 +154,7 @@ class _Switches:
             return Change(extended(func), lambda var, args: Call(var, [*args, self._states]))
 
         mod = signature_pass("PassSwitches", change)(mod)
-        main = extended(mod[ENTRY]).without_attr("input_names").without_attr("num_input")
-        mod[ENTRY] = main
+        mod[ENTRY] = extended(mod[ENTRY]).without_attr("input_names").without_attr("num_input")
         for var, func in mod.functions_items():
             if isinstance(func, Function) and self._states in uses(func):
                 if not own.intersection(func.params):

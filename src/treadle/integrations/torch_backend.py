@@ -116,11 +116,11 @@ class _Compiled:
         traced = torch._guards.TracingContext.get().fw_metadata
         weights = [
             n
-            for n in traced.static_input_indices
+            for n in (traced.static_input_indices if freeze or options["quantize"] else ())
             if not symbolic_axes(self._placeholders[n].meta["val"])
         ]
         if options["quantize"] is None:
-            self._variant_for: _Choice = _Frozen(build, weights if freeze else [])
+            self._variant_for: _Choice = _Frozen(build, weights)
         else:
             steady = [n for n in weights if not traced.input_info[n].mutates_data]
             self._variant_for = _Quantized(build, steady, is_trusted=freeze)
@@ -161,7 +161,7 @@ class _Quantized:
     """Instances of a class share a graph, so each set of weights has a variant while it lives.
 
     PyTorch reports no write through `.data` or NumPy, so every call reads the weights for a
-    checksum, unless the user `is_trusted` to make none. It reports none to an inference tensor.
+    checksum, unless the user `is_trusted` to make none. An inference tensor is always read.
     """
 
     def __init__(self, build: _Build, weights: Sequence[int], is_trusted: bool) -> None:

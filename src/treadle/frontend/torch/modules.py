@@ -32,6 +32,6 @@ def export(module: torch.nn.Module, examples: Any) -> ExportedProgram:
 
 def _separate(example: np.ndarray | torch.Tensor) -> torch.Tensor:
     """A copy. One tensor that is given twice would be traced as one input."""
-    return (
-        as_tensor(example.copy()) if isinstance(example, np.ndarray) else example.detach().clone()
-    )
+    if isinstance(example, np.ndarray):
+        return as_tensor(example.copy())
+    return example.detach().clone()
