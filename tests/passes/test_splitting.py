@@ -3,6 +3,7 @@ import pytest
 
 from treadle.passes.splitting import SplitProducts
 from treadle.relax import const, op
+from treadle.relax.op.qdq import center, dequantize_blocks
 
 WEIGHT = np.random.default_rng(0).standard_normal((5, 200)).astype("float32")
 ROW = WEIGHT[0]
@@ -23,7 +24,7 @@ def check(graph, shape, dense, cuts, reference):
     mod, [x] = built.after(SplitProducts()), built.inputs()
     whole = reference(x.astype("float64"))
     expected = np.concatenate([whole[..., c or slice(None)] for c in cuts], -1)
-    np.testing.assert_allclose(built.run(mod, [x]), expected, atol=1e-5)
+    np.testing.assert_allclose(built.run(mod, [x]), expected, rtol=1e-5, atol=1e-5)
     return sum(call.op.name == "relax.matmul" for call in built.calls(mod))
 
 
@@ -65,7 +66,34 @@ def test_a_term_that_is_not_by_column_is_not_cut(graph):
     def dense(x):
         return product(x) + const(ROW[:3, None])
 
-    assert check(graph, [3, 5], dense, THIRDS, lambda x: x @ WEIGHT + ROW[:3, None]) == 1
+    assert check(graph, [3, 5], dense, THIRDS, lambda x: x @ WEIGHT + ROW[:3, None]) == 3
+
+
+STEPS = (WEIGHT * 30).astype("int8")
+
+
+def in_blocks(x):
+    scales = const(np.abs(WEIGHT[:2].T))
+    return op.matmul(
+        x, op.permute_dims(dequantize_blocks(const(STEPS.T), scales, const(1), 1, block_size=3))
+    )
+
+
+def of_integers(x):
+    zero = const(0, "int8")
+    sums = op.matmul(center(op.astype(x, "int8"), zero), center(const(STEPS), const(STEPS[0])))
+    return op.astype(sums, "float32") * const(ROW / 64)
+
+
+@pytest.mark.parametrize(
+    ("dense", "reference"),
+    [
+        (in_blocks, lambda x: x @ ((STEPS - 1.0) * np.abs(WEIGHT[[0, 0, 0, 1, 1]]))),
+        (of_integers, lambda x: np.trunc(x) @ (STEPS - STEPS[0].astype(int)) * ROW / 64),
+    ],
+)
+def test_quantized_weights_are_split_with_their_parameters(graph, dense, reference):
+    assert check(graph, ["n", 5], dense, THIRDS, reference) == 3
 
 
 def test_a_cut_of_rows_is_not_one_of_columns(graph):

@@ -19,8 +19,10 @@ from treadle.ir.module import IRModule
 from treadle.relax.distributed import DeviceMesh, Placement, PlacementSpec
 from treadle.relax.expr import Constant, Expr, Function, Var
 from treadle.relax.functor import Mutator
+from treadle.relax.op.definition import operator_of
 from treadle.relax.op.distributed import annotate_sharding
 from treadle.relax.op.factors import Factor, common_divisor
+from treadle.relax.op.qdq import QuantizationRange
 from treadle.relax.op.spreading import has_enough
 from treadle.relax.struct_info import TensorStructInfo
 
@@ -107,7 +109,8 @@ class _Region:
                 if self.factors[step] is not factor:
                     return False
                 continue
-            if step in self.taken or (factor.reduction and self.weights.isdisjoint(step.operands)):
+            is_statistic = factor.reduction and self.weights.isdisjoint(step.operands)
+            if step in self.taken or (is_statistic and not _finds_a_range(step)):
                 return False
             self.factors[step], self.count = factor, common_divisor(self.count, factor.size)
             for tensor, axis in step.axes(factor):
@@ -122,7 +125,12 @@ class _Region:
                     if (used := _factor_on(user, tensor, axis)) is None:
                         return False
                     waiting.append((user, used))
-        return any(factor.reduction for factor in self.factors.values())
+        return any(x.reduction and not _finds_a_range(step) for step, x in self.factors.items())
+
+
+def _finds_a_range(step: Step) -> bool:
+    """Dynamic quantisation needs all of a tensor, but ranks agree on its range in two floats."""
+    return isinstance(operator_of(step.binding.value), QuantizationRange)
 
 
 def _factor_on(step: Step, tensor: Tensor, axis: int) -> Factor | None:

@@ -34,7 +34,7 @@ from treadle.relax.expr import (
 )
 from treadle.relax.functor import Mutator
 from treadle.relax.op.definition import OpPatternKind, operator_of
-from treadle.relax.op.qdq import Widening
+from treadle.relax.op.qdq import QuantizationRange, Widening
 from treadle.relax.sizes import leaves, used_sizes
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.relax.usage import UseDef, parts, uses
@@ -156,7 +156,7 @@ class _Finder(Mutator):
             and operator.is_pure
             and not _widens_weights(value)
             and self.builder.current_block_is_dataflow()
-            and uses_own_lowering(value)
+            and (uses_own_lowering(value) or isinstance(operator, QuantizationRange))
             and not used_sizes(*(arg.struct_info for arg in value.args))
         )
 

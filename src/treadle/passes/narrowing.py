@@ -93,7 +93,7 @@ class _Cut:
 
 def _operand_cuts(call: Call, cut: _Cut) -> Sequence[_Cut | None] | None:
     """How to cut the tensors that a call takes, which come first, so that it gives this cut."""
-    operator, result = operator_of(call), extents(call)
+    operator = operator_of(call)
     tensors = [x for x in call.args if isinstance(x.struct_info, TensorStructInfo)]
     if operator is None or (operator.is_view and dtype_of(call) != dtype_of(tensors[0])):
         return None
@@ -101,14 +101,20 @@ def _operand_cuts(call: Call, cut: _Cut) -> Sequence[_Cut | None] | None:
         return None
     if not operator.is_view and any(isinstance(x.struct_info, ShapeStructInfo) for x in call.args):
         return None
+    axes = operand_axes(call, cut.axis)
+    return [None if n is None else replace(cut, axis=n) for n in axes] if axes else None
+
+
+def operand_axes(call: Call, axis: int) -> list[int | None] | None:
+    """The axis of each tensor among the operands, if any, that this axis of the result follows."""
+    tensors = [x for x in call.args if isinstance(x.struct_info, TensorStructInfo)]
     factors = operator_factors(call, call.struct_info)
-    axes = next((x.operands for x in factors if list(x.results) == [cut.axis]), [])
+    axes = next((list(x.operands) for x in factors if list(x.results) == [axis]), [])
     if not axes or len(axes) != len(tensors):
         return None
-    followed = [extents(x)[axis] for x, axis in zip(tensors, axes, strict=True) if axis is not None]
-    if not same_extents(followed, [result[cut.axis]] * len(followed)):
-        return None  # a position of one is several of the other
-    return [None if axis is None else replace(cut, axis=axis) for axis in axes]
+    followed = [extents(x)[own] for x, own in zip(tensors, axes, strict=True) if own is not None]
+    is_even = same_extents(followed, [extents(call)[axis]] * len(followed))
+    return axes if is_even else None  # else a position of one is several of the other
 
 
 def _cuts(func: Function) -> dict[Var, _Cut]:

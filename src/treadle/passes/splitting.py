@@ -5,9 +5,11 @@ Each part then has weights of its own and is written where it is wanted, so noth
 
 from __future__ import annotations
 
+from treadle import tir
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import mutable_values
+from treadle.passes.narrowing import operand_axes
 from treadle.passes.peephole import extents, is_open_to_rules, name_of, sole_number
 from treadle.relax.conversion import const
 from treadle.relax.dead_bindings import remove_all_unused
@@ -17,6 +19,12 @@ from treadle.relax.usage import UseDef
 
 _FEWEST_COLUMNS = 64
 """A narrower part would spend more on its tails and on reading its rows than a copy costs."""
+_STEPS = (
+    *("matmul", "add", "multiply", "astype", "permute_dims"),
+    *("quantize", "dequantize", "treadle.dequantize_blocks", "treadle.center"),
+)
+"""What a dense layer is made of, with its bias and any quantisation."""
+_MAX_DEPTH = 8
 
 
 def SplitProducts() -> Pass:
@@ -32,29 +40,35 @@ def SplitProducts() -> Pass:
 
 def _parts(flow: UseDef, whole: Var) -> dict[Var, slice]:
     """The columns that each user takes, if computing those apart takes no more work."""
-    if not (count := _columns(flow, whole)):
+    call, users = _step(flow, whole), flow.users[whole]
+    if not (call and (shape := extents(call)) and isinstance(shape[-1], tir.IntImm)):
         return {}
-    users = flow.users[whole]
+    count = shape[-1].value
     parts = {user: cut for user in users if (cut := _cut(flow.values[user], count))}
     widths = [cut.stop - cut.start for cut in parts.values()]
-    return parts if len(parts) == len(users) and sum(widths) <= count else {}
+    is_only_cut = parts and len(parts) == len(users) and sum(widths) <= count
+    return parts if is_only_cut and _has_constant_columns(flow, call, len(shape) - 1) else {}
 
 
-def _columns(flow: UseDef, var: Expr) -> int | None:
-    """How many a product with constant weights has, to which constants may have been added."""
-    call = flow.values.get(var) if isinstance(var, DataflowVar) else None
-    if not (isinstance(call, Call) and name_of(call) in ("matmul", "add")):
-        return None
-    if not is_open_to_rules(call):
-        return None
-    if name_of(call) == "matmul":
-        shape = weight.data.shape if isinstance(weight := call.args[1], Constant) else ()
-        return shape[1] if len(shape) == 2 else None
-    source, bias = sorted(call.args, key=lambda operand: isinstance(operand, Constant))
-    if not (isinstance(bias, Constant) and isinstance(source, Var) and flow.sole_user(source)):
-        return None
-    count = _columns(flow, source) if name_of(flow.values.get(source, source)) == "matmul" else None
-    return count if tuple(bias.data.shape[-1:]) == (count,) else None
+def _step(flow: UseDef, value: Expr) -> Call | None:
+    call = flow.values.get(value) if isinstance(value, DataflowVar) else None
+    is_step = isinstance(call, Call) and name_of(call) in _STEPS and is_open_to_rules(call)
+    return call if is_step and isinstance(call, Call) else None
+
+
+def _has_constant_columns(flow: UseDef, call: Call, axis: int, depth: int = _MAX_DEPTH) -> bool:
+    """Whether all that varies along an axis comes from constants, and serves nothing else."""
+
+    def is_constant(operand: Expr, own: int | None) -> bool:
+        if own is None or isinstance(operand, Constant):
+            return True
+        step = (
+            _step(flow, operand) if isinstance(operand, Var) and flow.sole_user(operand) else None
+        )
+        return step is not None and _has_constant_columns(flow, step, own, depth - 1)
+
+    axes = operand_axes(call, axis) if depth else None
+    return axes is not None and all(map(is_constant, call.args, axes))
 
 
 def _cut(call: Expr, count: int) -> slice | None:
@@ -76,15 +90,17 @@ class _Splitter(Mutator):
 
     def visit_binding(self, binding: Binding) -> None:
         if (cut := self._parts.get(binding.var)) and isinstance(call := binding.value, Call):
-            self.rebind(binding, self.builder.normalize(self._part(call.args[0], cut)))
+            part = self._part(call.args[0], len(extents(call)) - 1, cut)
+            self.rebind(binding, self.builder.normalize(part))
         else:
             super().visit_binding(binding)
 
-    def _part(self, whole: Expr, cut: slice) -> Expr:
+    def _part(self, whole: Expr, axis: int | None, cut: slice) -> Expr:
+        if axis is None:
+            return self.visit_expr(whole)
         if isinstance(whole, Constant):
-            return const(whole.data.array[..., cut])
-        assert isinstance(whole, Var)
-        call = self._flow.values[whole]
-        assert isinstance(call, Call)
-        rows = list(map(self.visit_expr, call.args[:1])) if name_of(call) == "matmul" else []
-        return call.replace(args=[*rows, *(self._part(x, cut) for x in call.args[len(rows) :])])
+            return const(whole.data.array[(*[slice(None)] * axis, cut)])
+        call = _step(self._flow, whole)
+        assert call is not None
+        pairs = zip(call.args, operand_axes(call, axis) or (), strict=True)
+        return call.replace(args=[self._part(operand, own, cut) for operand, own in pairs])

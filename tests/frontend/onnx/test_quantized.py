@@ -287,6 +287,13 @@ def test_only_the_lowest_accuracy_lets_activations_be_rounded(single_node, level
     assert weights.attrs["allows_rounding"] == (level == 4)
 
 
+def test_on_a_gpu(single_node, session, gpu):
+    inputs = [ROWS, steps(40, 6, dtype="int8"), scales(6)]
+    model, feed = single_node("DynamicQuantizeMatMul", inputs, domain=MICROSOFT)
+    result = treadle.compile(model, target=gpu, cache=False)(*feed.values())
+    np.testing.assert_allclose(result, session(model).run(None, feed)[0], atol=1e-5)
+
+
 def test_dynamic_parameters_at_the_edges(single_node):
     model, _ = single_node("DynamicQuantizeLinear", [floats(2, 2)], "symbolic", outputs=3)
     compiled = treadle.compile(model, cache=False)
@@ -296,7 +303,7 @@ def test_dynamic_parameters_at_the_edges(single_node):
     assert compiled(x)[1] == (x.max() - x.min()) / np.float32(255)
     for place in (0, 0), (33, 500), (69, 1000):
         spoilt = x.copy()
-        spoilt[place] = np.nan
+        spoilt[place] = np.copysign(np.nan, place[0] - 1)
         assert np.isnan(compiled(spoilt)[1])
 
 

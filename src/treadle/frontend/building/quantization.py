@@ -16,14 +16,11 @@ from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.values import Value
 from treadle.relax import op
 from treadle.relax.op import qdq
-from treadle.te.topi.elementwise import precise
 from treadle.te.topi.nn.quantization import saturated
-from treadle.te.topi.shapes import ONE, Index, is_constant, replaced, shown, size, without
+from treadle.te.topi.shapes import ONE, Index, is_constant, replaced, shown, size
 from treadle.tir import PrimExpr
-from treadle.tir.builtin import reinterpret
 
 UINT8 = DataType("uint8")
-_UINT32, _UINT64 = DataType("uint32"), DataType("uint64")
 
 
 def finite(scale: Value) -> Value:
@@ -145,38 +142,14 @@ Chooser = Callable[[PrimExpr, PrimExpr], Sequence[PrimExpr]]
 def choose_parameters(b: Builder, data: Value, axes: Sequence[int], choose: Chooser) -> list[Value]:
     """The scales and zero points that follow from the least and greatest elements over some axes.
 
-    `choose` sees that range in float32, widened to hold 0. Both ends are NaN if any element is.
+    `choose` sees that range in float32, widened to hold 0. If an element is NaN, so is an end.
     """
 
-    def quantization_parameters(pairs: te.Tensor) -> Sequence[te.Tensor]:
+    def quantization_parameters(reach: te.Tensor) -> Sequence[te.Tensor]:
         def chosen(i: Index) -> Sequence[PrimExpr]:
-            halves = pairs(*i), pairs(*i) >> 32
-            low, high = (reinterpret(FLOAT32, half.astype(_UINT32)) for half in halves)
-            return choose(tir.op.minimum(low, 0), tir.op.maximum(high, 0))
+            return choose(-reach(*i, 0), reach(*i, 1))
 
-        scale = te.tabulate(pairs.shape, lambda i: chosen(i)[0], "scale")
-        return scale, te.tabulate(pairs.shape, lambda i: chosen(i)[1], "zero_point")
+        scale = te.tabulate(reach.shape[:-1], lambda i: chosen(i)[0], "scale")
+        return scale, te.tabulate(reach.shape[:-1], lambda i: chosen(i)[1], "zero_point")
 
-    return b.kernels(quantization_parameters, b.kernel(_min_max, data, list(axes)))
-
-
-def _min_max(data: te.Tensor, axes: Sequence[int]) -> te.Tensor:
-    """Both in one 64-bit word, since reductions share a pass only if they have one result."""
-    shape = without(data.shape, axes)
-
-    def extreme(reducer: Callable[..., PrimExpr], name: str) -> te.Tensor:
-        def element(i: Index) -> PrimExpr:
-            over, kept = {n: te.reduce_axis((0, data.shape[n]), "k") for n in axes}, iter(i)
-            at = [over[n].var if n in over else next(kept) for n in range(data.ndim)]
-            value = precise(data(*at)).astype(FLOAT32)
-            return reducer(value, list(over.values())) if over else value
-
-        return te.tabulate(shape, element, name)
-
-    extremes = extreme(te.min, "least"), extreme(te.max, "greatest")
-
-    def pair(i: Index) -> PrimExpr:
-        low, high = (reinterpret(_UINT32, x(*i)).astype(_UINT64) for x in extremes)
-        return low | high << 32
-
-    return te.tabulate(shape, pair, "min_max")
+    return b.kernels(quantization_parameters, b.call(qdq.quantization_range, data, list(axes)))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from treadle.passes.narrowing import operand_axes
 from treadle.passes.peephole import (
     VIEW,
     Graph,
@@ -18,7 +19,6 @@ from treadle.passes.peephole import (
     dtype_of,
     extents,
     name_of,
-    same_extents,
     scalar,
 )
 from treadle.passes.rules.identities import reshaped
@@ -26,7 +26,6 @@ from treadle.relax import op
 from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Constant, Expr, Tuple
 from treadle.relax.op.definition import Operator, operator_of
-from treadle.relax.op.factors import operator_factors
 from treadle.relax.op.qdq import Dequantize, DequantizeBlocks
 from treadle.te.topi import shapes
 
@@ -104,11 +103,8 @@ def _moved(call: Call, source: _Quantized) -> _Quantized | None:
 
 def _axis_after(call: Call, axis: int) -> int | None:
     """The axis of the result that has the positions of this axis of the first operand."""
-    for factor in operator_factors(call, call.struct_info):
-        if factor.operands[0] == axis and (kept := factor.results[0]) is not None:
-            is_whole = same_extents([extents(call)[kept]], [extents(call.args[0])[axis]])
-            return kept if is_whole else None
-    return None
+    followed = (operand_axes(call, own) or [None] for own in range(len(extents(call))))
+    return next((own for own, axes in enumerate(followed) if axes[0] == axis), None)
 
 
 def _on_integers(call: Call, source: _Quantized) -> Call | None:

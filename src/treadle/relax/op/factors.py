@@ -126,6 +126,14 @@ def all_but(rank: int, axes: shapes.Axes) -> list[Label]:
     return [None if axis in mixed else axis for axis in range(rank)]
 
 
+def reducing(rank: int, axes: shapes.Axes, keepdims: bool) -> Labels:
+    """The rule for an operand whose `axes` are combined away."""
+    reduced = shapes.normalize_axes(axes, rank)
+    kept = range(rank) if keepdims else shapes.without(range(rank), reduced)
+    labels: list[Label] = [str(n) if n in reduced else kept.index(n) for n in range(rank)]
+    return [labels]
+
+
 def broadcasting(operator: Operator, result: Shape, *operands: Any) -> Labels:
     """The rule for operands whose last axes line up with the result's."""
     return [aligned(x, range(len(result))) for x in operands if isinstance(x, Sequence)]

@@ -7,14 +7,17 @@ knows the plain operator knows the quantised one.
 
 from __future__ import annotations
 
-from treadle import te
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from treadle import te, tir
 from treadle.dtype import FLOAT32, INT32, DataType
 from treadle.errors import BadTypeError, BadValueError
 from treadle.ir.node import node
 from treadle.relax.expr import Expr
 from treadle.relax.op.arrangement import Arrangement, Rearranged, elementwise
 from treadle.relax.op.definition import Operator, OpPatternKind, define
-from treadle.relax.op.factors import Label, Labels, Leading, aligned, broadcasting
+from treadle.relax.op.factors import Label, Labels, Leading, aligned, broadcasting, reducing
 from treadle.relax.op.inference import broadcast, extents, require_float, tensor
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
 from treadle.te import topi
@@ -22,6 +25,9 @@ from treadle.te.topi import shapes
 from treadle.te.topi.elementwise import broadcast as broadcast_formula
 from treadle.te.topi.nn import quantization
 from treadle.te.topi.shapes import Shape
+
+if TYPE_CHECKING:
+    from treadle.relax.block_builder import BlockBuilder
 
 
 def _require_quantized(dtype: DataType, name: str) -> None:
@@ -154,7 +160,40 @@ class Center(Widening):
         return broadcast_formula(quantization.centered, "centered", data, zero_point)  # type: ignore[no-any-return]
 
 
+@node("relax.treadle.quantization_range")
+class QuantizationRange(Operator):
+    """How far the data reach below 0 and above it over some axes, in float32, on a last axis of 2.
+
+    Neither is negative, so the ranges of parts combine by their maximum. A NaN spoils one of them.
+    """
+
+    axis: Sequence[int]
+
+    fusion = OpPatternKind.COMM_REDUCE
+    combiner = "max"
+
+    def infer(self, data: TensorStructInfo) -> StructInfo:
+        require_float(data, "data")
+        if (shape := extents(data)) is None:
+            raise BadValueError(f"the extents of `data` must be known, but it has {data}")
+        kept = shapes.without(shape, shapes.normalize_axes(self.axis, len(shape)))
+        return tensor([*kept, tir.index(2)], FLOAT32, data)
+
+    def expand(self, builder: BlockBuilder, data: Expr) -> Expr:
+        axes = shapes.normalize_axes(self.axis, getattr(data.struct_info, "ndim", 0))
+        words = builder.emit_te(quantization.packed_range, data, axes)
+        return builder.call_te(quantization.unpacked_range, words)
+
+    def rearranged(self, stored: Arrangement, data: Expr) -> Rearranged | None:
+        is_whole = len(self.axis) == stored.rank and not stored.blocks
+        return Rearranged(self, [stored], Arrangement.permuted([0])) if is_whole else None
+
+    def factors(self, result: Shape, data: Shape) -> Labels:
+        return reducing(len(data), self.axis, keepdims=False)
+
+
 quantize = define(Quantize)
 dequantize = define(Dequantize)
 dequantize_blocks = define(DequantizeBlocks)
 center = define(Center)
+quantization_range = define(QuantizationRange)

@@ -11,7 +11,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Expr
 from treadle.relax.op.arrangement import Arrangement, Rearranged
 from treadle.relax.op.definition import Operator, OpPatternKind, define
-from treadle.relax.op.factors import Label, Labels, all_but
+from treadle.relax.op.factors import Labels, all_but, reducing
 from treadle.relax.op.inference import along, extents, require_axes, tensor
 from treadle.relax.op.term import Partials, Term, call
 from treadle.relax.struct_info import UNKNOWN_NDIM, StructInfo, TensorStructInfo, TupleStructInfo
@@ -31,13 +31,6 @@ def _reduced(x: TensorStructInfo, axes: Sequence[int] | None, keepdims: bool) ->
     if axes is None:
         return tensor([shapes.ONE] * x.ndim, x.dtype, x)
     return tensor(x.ndim - (0 if keepdims else len(axes)), x.dtype, x)
-
-
-def _reducing(rank: int, axes: shapes.Axes, keepdims: bool) -> Labels:
-    reduced = shapes.normalize_axes(axes, rank)
-    kept = range(rank) if keepdims else shapes.without(range(rank), reduced)
-    labels: list[Label] = [str(n) if n in reduced else kept.index(n) for n in range(rank)]
-    return [labels]
 
 
 @node()
@@ -66,7 +59,7 @@ class Reduction(Operator):
         return Rearranged(self.replace(axis=moved), [stored], result)
 
     def factors(self, result: shapes.Shape, x: shapes.Shape) -> Labels:
-        return _reducing(len(x), self.axis, self.keepdims)
+        return reducing(len(x), self.axis, self.keepdims)
 
     def kept(self, result: Term) -> Term:
         """What has the shape of the result, in one that broadcasts against the operand."""
@@ -239,7 +232,7 @@ class Search(Operator):
         return type(self).function(x, self.axis, self.keepdims)
 
     def factors(self, result: shapes.Shape, x: shapes.Shape) -> Labels:
-        return _reducing(len(x), self.axis, self.keepdims)
+        return reducing(len(x), self.axis, self.keepdims)
 
 
 @node("relax.argmax")

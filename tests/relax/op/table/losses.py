@@ -119,6 +119,13 @@ case(
     batched=1,
 )
 case(
+    "quantization-range",
+    bound(qdq.quantization_range, [1, -1]),
+    lambda x: np.stack([(sign * x).max((1, 2), initial=0) for sign in (-1, 1)], -1),
+    floats(3, 2, 19) + np.float32([0, 9, -9])[:, None, None],
+    batched=1,
+)
+case(
     "dequantize-blocks",
     bound(qdq.dequantize_blocks, -1, block_size=2),
     lambda x, scale, zero: (x - zero.repeat(2, -1)[:, :5]) * scale.repeat(2, -1)[:, :5],

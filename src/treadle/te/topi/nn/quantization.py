@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from treadle import tir
 from treadle.dtype import FLOAT32, INT32, INT64, DataType
 from treadle.errors import BadValueError
+from treadle.te import reduction
 from treadle.te.operation import tabulate
 from treadle.te.tensor import Tensor
 from treadle.te.topi import shapes
@@ -16,6 +17,8 @@ from treadle.tir import PrimExpr, builtin, op
 
 ROUNDER = 1.5 * 2**23
 """Its neighbours are whole numbers, so a sum with it has the nearest integer in its low bits."""
+_UINT32, _UINT64 = DataType("uint32"), DataType("uint64")
+_SIGN_BIT = 1 << 31
 
 
 def parameter_checks(data: Shape, axis: int, name: str, shape: Shape) -> Checks:
@@ -123,3 +126,39 @@ def dequantize_blocks(
     if zero_point.ndim:
         checks += block_checks(data.shape, axis, block_size, "zero_point", zero_point.shape)
     return tabulate(data.shape, element, "dequantized", checks)
+
+
+def packed_range(data: Tensor, axes: Sequence[int]) -> Tensor:
+    """How far the data reach below 0 and above it, as two float32 in each 64-bit word.
+
+    Reductions share a pass only if they have one result, hence the word. They compare bits, which
+    takes one instruction and keeps NaN: as signed integers the positive floats come last, and as
+    unsigned ones the negative floats do.
+    """
+    shape = shapes.without(data.shape, axes)
+
+    def greatest(kind: DataType, name: str) -> Tensor:
+        def element(i: Index) -> PrimExpr:
+            over, kept = {n: reduction.reduce_axis((0, data.shape[n]), "k") for n in axes}, iter(i)
+            at = [over[n].var if n in over else next(kept) for n in range(data.ndim)]
+            bits = builtin.reinterpret(kind, data(*at).astype(FLOAT32))
+            return reduction.max(bits, list(over.values())) if over else bits
+
+        return tabulate(shape, element, name)
+
+    negative, positive = greatest(_UINT32, "negative"), greatest(INT32, "positive")
+
+    def pair(i: Index) -> PrimExpr:
+        sign = tir.const(_SIGN_BIT, _UINT32)
+        below, above = op.maximum(negative(*i), sign) - sign, op.maximum(positive(*i), 0)
+        return below.astype(_UINT64) | above.astype(_UINT64) << 32
+
+    return tabulate(shape, pair, "packed_range")
+
+
+def unpacked_range(words: Tensor) -> Tensor:
+    def element(i: Index) -> PrimExpr:
+        half = words(*i[:-1]) >> (i[-1] * 32).astype(_UINT64)
+        return builtin.reinterpret(FLOAT32, half.astype(_UINT32))
+
+    return tabulate([*words.shape, tir.index(2)], element, "range")
