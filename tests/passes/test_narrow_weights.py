@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from treadle.driver.pipeline import simplifying_passes
 from treadle.passes import FoldConstant
 from treadle.passes.narrow_weights import KeepWeightsNarrow
 from treadle.relax import const, op
@@ -85,3 +86,9 @@ def test_so_does_a_filter_but_not_a_mask(graph):
 def test_an_integer_product_is_centered(graph, body):
     case, x = graph(body, ("n", 8), dtype="int8"), RANDOM.integers(-128, 128, (3, 8), "int8")
     assert narrowed(case, [x]) == ["center", "center", "matmul"]
+
+
+def test_a_part_of_a_quantized_weight_is_a_constant_again(graph):
+    weight = op.dequantize(steps(3, 8, 6), scale(6), const(0, "int8"))
+    case = graph(lambda x: op.matmul(x, op.take(weight, const(1), 0)), ("n", 8))
+    assert case.steps(case.after(*simplifying_passes())) == PLAIN

@@ -12,6 +12,7 @@ from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.ir.names import NameSupply
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequential
+from treadle.passes.fold_constant import FoldQuantizedWeights
 from treadle.passes.legalize_ops import ApplyUserLowerings
 from treadle.passes.narrow_weights import KeepWeightsNarrow
 from treadle.passes.narrowing import NarrowToUses
@@ -48,6 +49,7 @@ def simplifying_passes() -> list[Pass]:
         passes.FoldConstant(),
         passes.RecognizeComposites(),
         NarrowToUses(),
+        FoldQuantizedWeights(),
     ]
 
 

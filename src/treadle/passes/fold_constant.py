@@ -37,7 +37,7 @@ from treadle.relax.op.definition import OpPatternKind, operator_of
 from treadle.relax.op.qdq import QuantizationRange, Widening
 from treadle.relax.sizes import leaves, used_sizes
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
-from treadle.relax.usage import UseDef, parts, uses
+from treadle.relax.usage import UseDef, bindings, parts, uses
 from treadle.runtime import host
 from treadle.runtime.tensor import Tensor
 from treadle.te.topi.shapes import constants
@@ -58,21 +58,34 @@ _MOST_THREADS = 4
 
 def FoldConstant() -> Pass:
     """Fold the `call_tir`s, and in dataflow blocks the operators, whose operands are constant."""
+    return FunctionPass(Function, _fold, PassInfo(0, "FoldConstant"))
+
+
+def FoldQuantizedWeights() -> Pass:
+    """Fold again where there are quantised operands, whose integers a rule may have cut or moved.
+
+    Only a constant is packed for a quantised kernel.
+    """
 
     def fold(func: Function, mod: IRModule, ctx: PassContext) -> Function:
-        while True:
-            finder = _Finder(mod, mutable_values(func))
-            func = finder.visit_function(func)
-            if not finder.deferred:
-                return func
-            try:
-                func = _materialised(func, finder, mod)
-            except UnsupportedError:
-                return func  # a kernel that is written for another device, say
-            if not finder.awaits_shape:
-                return func
+        is_quantized = any(isinstance(operator_of(x.value), Widening) for x in bindings(func))
+        return _fold(func, mod, ctx) if is_quantized else func
 
-    return FunctionPass(Function, fold, PassInfo(0, "FoldConstant"))
+    return FunctionPass(Function, fold, PassInfo(0, "FoldQuantizedWeights"))
+
+
+def _fold(func: Function, mod: IRModule, ctx: PassContext) -> Function:
+    while True:
+        finder = _Finder(mod, mutable_values(func))
+        func = finder.visit_function(func)
+        if not finder.deferred:
+            return func
+        try:
+            func = _materialised(func, finder, mod)
+        except UnsupportedError:
+            return func  # a kernel that is written for another device, say
+        if not finder.awaits_shape:
+            return func
 
 
 class _Finder(Mutator):

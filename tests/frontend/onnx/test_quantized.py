@@ -287,10 +287,10 @@ def test_only_the_lowest_accuracy_lets_activations_be_rounded(single_node, level
     assert weights.attrs["allows_rounding"] == (level == 4)
 
 
-def test_on_a_gpu(single_node, session, gpu):
+def test_on_opencl(single_node, session, opencl):
     inputs = [ROWS, steps(40, 6, dtype="int8"), scales(6)]
     model, feed = single_node("DynamicQuantizeMatMul", inputs, domain=MICROSOFT)
-    result = treadle.compile(model, target=gpu, cache=False)(*feed.values())
+    result = treadle.compile(model, target="opencl", cache=False)(*feed.values())
     np.testing.assert_allclose(result, session(model).run(None, feed)[0], atol=1e-5)
 
 
