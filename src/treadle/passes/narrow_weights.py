@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from treadle import tir
 from treadle.dtype import FLOAT32, INT32, DataType
 from treadle.ir.transform import Pass
 from treadle.passes.peephole import (
@@ -146,25 +145,26 @@ def _scaled(steps: _Steps, scale: Expr, shape: shapes.Shape, dtype: DataType) ->
     def spread(parameter: Expr, table: shapes.Shape) -> Expr:
         return reshaped(op.broadcast_to(parameter, ShapeExpr(counts)), table)
 
-    def least(parameter: Expr, table: shapes.Shape) -> Expr:
-        return (
-            spread(parameter, table) if _varying(parameter, len(whole)) else reshaped(parameter, [])
-        )
+    def compact(parameter: Expr, table: shapes.Shape) -> Expr:
+        is_single = not _varying(parameter, len(whole))
+        return reshaped(parameter, []) if is_single else spread(parameter, table)
 
     integers = reshaped(steps.integers, shape)
     if not varying or (len(varying) == 1 and same_extents(whole, shape)):
-        vectors = (least(x, [shapes.size(counts)]) for x in (scale, zero))
+        vectors = (compact(x, [shapes.size(counts)]) for x in (scale, zero))
         return op.dequantize(integers, *vectors, min(varying, default=0), dtype)
-    if len(shared) != 1 or not isinstance(block := whole[axis := shared[0]], tir.IntImm):
+    if len(shared) != 1 or not (sizes := shapes.constants(whole)) or 0 in sizes:
         return None
+    [axis] = shared
+    block = sizes[axis]
     table = counts
     if not same_extents(whole, shape):  # then the view must join the blocks to their axis
         joined = [*whole[: axis - 1], whole[axis - 1] * block, *whole[axis + 1 :]]
         if not axis or not same_extents(joined, shape):
             return None
         table, axis = shapes.without(counts, [axis]), axis - 1
-    parameters = spread(scale, table), least(zero, table)
-    return dequantize_blocks(integers, *parameters, axis, dtype, block.value)
+    parameters = spread(scale, table), compact(zero, table)
+    return dequantize_blocks(integers, *parameters, axis, dtype, block)
 
 
 def _varying(tensor: Expr, rank: int) -> list[int]:

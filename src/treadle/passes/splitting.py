@@ -52,8 +52,9 @@ def _parts(flow: UseDef, whole: Var) -> dict[Var, slice]:
 
 def _step(flow: UseDef, value: Expr) -> Call | None:
     call = flow.values.get(value) if isinstance(value, DataflowVar) else None
-    is_step = isinstance(call, Call) and name_of(call) in _STEPS and is_open_to_rules(call)
-    return call if is_step and isinstance(call, Call) else None
+    if isinstance(call, Call) and name_of(call) in _STEPS and is_open_to_rules(call):
+        return call
+    return None
 
 
 def _has_constant_columns(flow: UseDef, call: Call, axis: int, depth: int = _MAX_DEPTH) -> bool:
@@ -62,9 +63,8 @@ def _has_constant_columns(flow: UseDef, call: Call, axis: int, depth: int = _MAX
     def is_constant(operand: Expr, own: int | None) -> bool:
         if own is None or isinstance(operand, Constant):
             return True
-        step = (
-            _step(flow, operand) if isinstance(operand, Var) and flow.sole_user(operand) else None
-        )
+        is_sole = isinstance(operand, Var) and flow.sole_user(operand)
+        step = _step(flow, operand) if is_sole else None
         return step is not None and _has_constant_columns(flow, step, own, depth - 1)
 
     axes = operand_axes(call, axis) if depth else None

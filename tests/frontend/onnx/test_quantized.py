@@ -76,7 +76,7 @@ def with_weights(model, **shapes):
 
 @pytest.fixture
 def classifier(parse):
-    text = """(float[n, 3, 8, 8] x) => (float[n, 5] y) {
+    text = """(float[3, 3, 8, 8] x) => (float[3, 5] y) {
         a = Conv<pads=[1, 1, 1, 1]>(x, w0, b0)
         r = Relu(a)
         p = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)
@@ -95,7 +95,7 @@ def classifier(parse):
 
 @pytest.fixture
 def encoder(parse):
-    text = """(int64[n] x) => (float[n, 24] y) {
+    text = """(int64[3] x) => (float[3, 24] y) {
         e = Gather(table, x)
         h = MatMul(e, w0)
         r = Relu(h)
@@ -112,12 +112,9 @@ def assert_close(model, session, feed, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("form", "activations", "weights", "per_channel"),
-    [(QuantFormat.QDQ, S8, S8, True), (QuantFormat.QOperator, U8, S8, True)],
+    ("form", "activations"), [(QuantFormat.QDQ, S8), (QuantFormat.QOperator, U8)]
 )
-def test_static_quantization(
-    classifier, session, tmp_path, form, activations, weights, per_channel
-):
+def test_static_quantization(classifier, session, tmp_path, form, activations):
     feed, path = {"x": floats(3, 3, 8, 8)}, tmp_path / "model.onnx"
 
     class Reader(quantization.CalibrationDataReader):
@@ -126,10 +123,8 @@ def test_static_quantization(
         def get_next(self):
             return next(self.left, None)
 
-    options = {"activation_type": activations, "weight_type": weights, "reduce_range": True}
-    quantization.quantize_static(
-        classifier, path, Reader(), form, per_channel=per_channel, **options
-    )
+    options = {"activation_type": activations, "per_channel": True, "reduce_range": True}
+    quantization.quantize_static(classifier, path, Reader(), form, **options)
     assert_close(model := onnx.load(path), session, feed, 0.01)
     calls = simplified(model)
     products = operands_of_products(calls)

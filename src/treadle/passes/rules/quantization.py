@@ -19,6 +19,7 @@ from treadle.passes.peephole import (
     dtype_of,
     extents,
     name_of,
+    same_extents,
     scalar,
 )
 from treadle.passes.rules.identities import reshaped
@@ -187,6 +188,9 @@ def _take_with_scales(graph: Graph, call: Call) -> Expr | None:
     source, axis = _quantized(graph, table), (take["axis"] or 0) % len(extents(table))
     if source is None or source.axis != axis or take["mode"] == "nan":
         return None
+    listed = (x for x in (source.scale, source.zero) if not _is_single(x))
+    if not all(same_extents(extents(x), [extents(table)[axis]]) for x in listed):
+        return None  # it may yet have one element
     flat = graph.bound(reshaped(indices, [shapes.size(extents(indices))]))
     scale, zero = (
         x if _is_single(x) else take.replace(axis=0)(x, flat) for x in (source.scale, source.zero)

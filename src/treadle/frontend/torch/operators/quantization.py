@@ -59,10 +59,8 @@ def limits_of(dtype: torch.dtype, first: int | None, last: int | None) -> list[i
     """torchao's limits default to those of the type, which may have any number of bits."""
     if dtype.is_floating_point:
         raise UnsupportedError(f"the element type {dtype} is not supported")
-    defaults = DataType(str(dtype).removeprefix("torch.")).limits
-    return [
-        own if given is None else given for given, own in zip((first, last), defaults, strict=True)
-    ]
+    least, greatest = DataType(str(dtype).removeprefix("torch.")).limits
+    return [least if first is None else first, greatest if last is None else last]
 
 
 def affine_blocks(b: Builder, x: Value, block_size: Sequence[Size]) -> _Blocks:
@@ -147,10 +145,9 @@ def _dequantize(
     if len(varying) < 2 and all(blocks[axis] == 1 for axis in varying):
         scale, zero = (reshaped(b, x, [size(x.shape)]) for x in (scale, zero))
         return quantization.dequantize(b, steps, scale, zero, max(varying, default=0), dtype)
-    lengths = [
-        block or getattr(n, "value", 1) for block, n in zip(blocks, steps.shape, strict=True)
-    ]
-    length, axis = max((length or 1, axis) for axis, length in enumerate(lengths))
+    # One axis keeps its blocks, that with the longest. The tables are repeated along the others.
+    pairs = enumerate(zip(blocks, steps.shape, strict=True))
+    length, axis = max((block or getattr(n, "value", 1) or 1, axis) for axis, (block, n) in pairs)
     shape = replaced(steps.shape, axis, b.simplify(steps.shape[axis] // length))
     tables = (_table(b, x, steps, blocks, axis) for x in (scale, zero))
     scale, zero = (b.expand(x, shape) if x.rank else x for x in tables)
@@ -161,11 +158,11 @@ def _dequantize(
 def quantize_per_tensor(
     b: Builder, x: Value, scale: Operand, zero: Operand, *limits: _Limit, dtype: DataType
 ) -> Value:
-    inverse = b.single(_inverse(b, b.cast(_finite(b, scale), FLOAT64)), "the scale")
+    inverse = b.single(_inverse(b, b.cast(_as_scale(b, scale), FLOAT64)), "the scale")
     return _quantize(b, b.precise(x), inverse, as_tensor(b, zero), [None] * x.rank, limits, dtype)
 
 
-def _finite(b: Builder, scale: Operand) -> Value:
+def _as_scale(b: Builder, scale: Operand) -> Value:
     return finite(scale if isinstance(scale, Value) else as_tensor(b, scale, FLOAT64))
 
 
@@ -173,7 +170,7 @@ def _finite(b: Builder, scale: Operand) -> Value:
 def dequantize_per_tensor(
     b: Builder, x: Value, scale: Operand, zero: Operand, *_: Any, out_dtype: Any, dtype: DataType
 ) -> Value:
-    return _dequantize(b, x, _finite(b, scale), as_tensor(b, zero), [None] * x.rank, dtype)
+    return _dequantize(b, x, _as_scale(b, scale), as_tensor(b, zero), [None] * x.rank, dtype)
 
 
 @decomposed("quantize_per_channel")
@@ -261,7 +258,7 @@ def _fake(b: Builder, x: Value, scale: Value, zero: Value, blocks: _Blocks, *lim
 
 @converts("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine.tensor_qparams")
 def fake_per_tensor(b: Builder, x: Value, scale: Operand, zero: Operand, *limits: int) -> Value:
-    return _fake(b, x, _finite(b, scale), as_tensor(b, zero), [None] * x.rank, *limits)
+    return _fake(b, x, _as_scale(b, scale), as_tensor(b, zero), [None] * x.rank, *limits)
 
 
 @converts("fake_quantize_per_channel_affine quantized_decomposed::fake_quant_per_channel")

@@ -67,12 +67,12 @@ def packed_matmul(
         zero = unpacked(b, zero_points, bits, blocks)
     elif zero_points:
         zero = _shaped(b, zero_points, "zero_points", N, blocks)
-    if g_idx and (order := _block_order(g_idx := _shaped(b, g_idx, "g_idx", K), block_size)):
-        x, steps = (
-            gather(b, b.conform(v, [*v.shape[:-1], *wide([K])]), order, -1) for v in (x, steps)
-        )
-    elif g_idx:
-        scales, zero = (gather(b, v, g_idx, 1) if v.rank else v for v in (scales, zero))
+    groups = g_idx and _shaped(b, g_idx, "g_idx", K)
+    if groups and (order := _block_order(groups, block_size)):
+        x = b.conform(x, [*x.shape[:-1], steps.shape[1]])
+        x, steps = (gather(b, v, order, -1) for v in (x, steps))
+    elif groups:
+        scales, zero = (gather(b, v, groups, 1) if v.rank else v for v in (scales, zero))
         block_size = 1
     rounds = accuracy_level == _INT8_ACCURACY
     weights = dequantize(b, steps, scales, zero, 1, x.dtype, block_size, rounds)

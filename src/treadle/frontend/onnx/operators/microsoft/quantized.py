@@ -269,11 +269,8 @@ def quantized_embedding(
     if not all(all(triple) for n, triple in enumerate(triples) if n != 2 or segment_ids):
         raise BadValueError("each table needs its scale and its zero point")
     words, places, segments, gamma, beta = (x[0] and dequantize(b, *x) for x in triples)
-    tables = words, places, segments
-    results = embed_layer_norm(
-        b, input_ids, segment_ids, *tables, gamma, beta, inputs[5], None, epsilon
-    )
-    return results[:2]
+    floats = words, places, segments, gamma, beta
+    return embed_layer_norm(b, input_ids, segment_ids, *floats, inputs[5], None, epsilon)[:2]
 
 
 @converts("DynamicQuantizeLSTM", domain=MICROSOFT)
@@ -306,9 +303,8 @@ def quantized_lstm(
     [features] = fixed(steps.shape[2:], "the input's width")
     own = quantization.dequantize(b, steps, scale, zero, 2, block_size=features)
     # The kernel of the steps reads panels of floats, so these are widened once and for all.
-    floats = b.map(
-        "widen", lambda q, s, z: centered(q, z) * s, *by_unit(recurrent, *inputs[7:]), dtype=x.dtype
-    )
+    parts = by_unit(recurrent, *inputs[7:])
+    floats = b.map("widen", lambda q, s, z: centered(q, z) * s, *parts, dtype=x.dtype)
     results: list[Value] = _standard("LSTM", 14)(
         b,
         x,
