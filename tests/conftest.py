@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+import treadle
 from treadle.errors import UnsupportedError
 from treadle.runtime.device import Device
 
@@ -53,3 +55,13 @@ def python():
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny language model: its `folder`, transformers' `model` and `tokenizer`, and our `lm`."""
+    import tiny_checkpoint
+
+    model, tokenizer = tiny_checkpoint.save(folder := tmp_path_factory.mktemp("checkpoint"))
+    lm = treadle.LanguageModel(folder)
+    return SimpleNamespace(folder=folder, model=model, tokenizer=tokenizer, lm=lm)

@@ -119,6 +119,10 @@ class Sequence:
 
     __copy__ = fork
 
+    def _become(self, fork: Sequence) -> None:
+        """Take the place of a fork, which is not to be used again."""
+        self._tokens, self._pages = fork._tokens, fork._pages
+
     def truncate(self, length: int) -> None:
         """Keep only the first `length` tokens."""
         if not isinstance(length, int | np.integer) or not 0 <= length <= len(self):

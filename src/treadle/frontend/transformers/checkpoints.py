@@ -48,4 +48,4 @@ def attachments_of(model: Any, tokenizer: Any) -> dict[str, bytes]:
         found[TOKENIZER] = backend.to_str().encode()
         settings["chat_template"] = tokenizer.chat_template
         settings["special_tokens"] = tokenizer.special_tokens_map
-    return found | {GENERATION: json.dumps(settings).encode()}
+    return found | {GENERATION: json.dumps(settings, default=str).encode()}
