@@ -11,8 +11,8 @@ from tvm.script import relax as R
 import treadle
 import tvm
 from treadle.cli import main
-from treadle.driver.progress import reporting
 from treadle.runtime import store
+from treadle.runtime.progress import reporting
 from tvm import relax
 
 

@@ -90,7 +90,7 @@ def _progress_bar() -> Iterator[None]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-    from treadle.driver.progress import reporting
+    from treadle.runtime.progress import reporting
 
     columns = "{task.description:<16}", BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:

@@ -13,13 +13,13 @@ from treadle.distributed.predicates import require_lowered
 from treadle.driver.admission import check_limits
 from treadle.driver.garbage import rare_collections
 from treadle.driver.pipeline import build_passes
-from treadle.driver.progress import report
 from treadle.errors import BadTypeError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.module import IRModule
 from treadle.ir.transform import Pass, PassContext, Sequential
 from treadle.relax.expr import Function
 from treadle.runtime.executable import Executable
+from treadle.runtime.progress import report
 from treadle.target import Cpu, Gpu, Target
 
 _BINDINGS_FOR_WORKERS = 100

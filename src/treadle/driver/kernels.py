@@ -8,10 +8,10 @@ from typing import Any
 
 from treadle.driver.build import optimised
 from treadle.driver.pipeline import finalize_passes, legalize_passes
-from treadle.driver.progress import report
 from treadle.driver.sources import import_source
 from treadle.errors import UnsupportedError
 from treadle.ir.module import IRModule
+from treadle.runtime.progress import report
 from treadle.target import Cpu, Target
 from treadle.target.gpu import Gpu
 from treadle.tir import PrimFunc

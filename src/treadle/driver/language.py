@@ -13,7 +13,6 @@ from treadle.algorithms.paged_attention import PagedAttention
 from treadle.driver.build import build
 from treadle.driver.cache import is_cacheable, pass_options
 from treadle.driver.garbage import rare_collections
-from treadle.driver.progress import report
 from treadle.driver.sharding import Sharding
 from treadle.errors import UnsupportedError
 from treadle.ir.module import IRModule
@@ -27,6 +26,7 @@ from treadle.runtime.distributed.collectives import require_workers
 from treadle.runtime.distributed.mpi import world
 from treadle.runtime.executable import Executable
 from treadle.runtime.model import DECODER, ENTRY
+from treadle.runtime.progress import report
 from treadle.target import Target
 
 

@@ -10,7 +10,6 @@ from treadle.driver import tuned
 from treadle.driver.build import build
 from treadle.driver.cache import cached
 from treadle.driver.garbage import rare_collections
-from treadle.driver.progress import report
 from treadle.driver.sharding import Sharding
 from treadle.driver.sources import exported, import_source
 from treadle.errors import BadTypeError
@@ -19,6 +18,7 @@ from treadle.runtime.distributed.collectives import require_workers
 from treadle.runtime.distributed.mpi import world
 from treadle.runtime.executable import Executable
 from treadle.runtime.model import Model, ShardedModel
+from treadle.runtime.progress import report
 from treadle.target import Cpu, Gpu, Target
 
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from treadle.driver import tuned
 from treadle.driver.kernels import Kernels
-from treadle.driver.progress import report
+from treadle.runtime.progress import report
 from treadle.tuning.confirmation import FEWEST_RUNS, Confirmation, confirm
 from treadle.tuning.database import Database
 from treadle.tuning.probes import Feed

@@ -13,7 +13,6 @@ from xml.etree.ElementTree import Element, tostring
 
 from treadle.driver.kernels import Kernels
 from treadle.driver.pipeline import by_name, legalize_passes
-from treadle.driver.progress import report
 from treadle.driver.stages import schedule_trace
 from treadle.inspection.diagram import ROW_HEIGHT, Step, drawing, steps_of
 from treadle.inspection.markup import tag
@@ -27,6 +26,7 @@ from treadle.inspection.tables import (
 )
 from treadle.ir.module import IRModule
 from treadle.relax.expr import Function
+from treadle.runtime.progress import report
 from treadle.tuning.records import kernels_of
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

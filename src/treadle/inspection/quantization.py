@@ -19,7 +19,6 @@ from treadle import tir
 from treadle.driver.build import build, optimised
 from treadle.driver.model import compile
 from treadle.driver.pipeline import legalize_passes
-from treadle.driver.progress import report
 from treadle.driver.sources import import_source
 from treadle.errors import UnsupportedError
 from treadle.inspection.check import Comparison
@@ -35,6 +34,7 @@ from treadle.relax.functor import Mutator
 from treadle.relax.struct_info import TensorStructInfo
 from treadle.relax.usage import uses
 from treadle.runtime.model import ENTRY, Model
+from treadle.runtime.progress import report
 from treadle.target import Target
 from treadle.tuning.probes import Feed
 
