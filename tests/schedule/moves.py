@@ -9,7 +9,7 @@ from treadle import tir
 from treadle.errors import ScheduleError
 from treadle.ir.traversal import find
 from treadle.schedule import TensorIntrin
-from treadle.schedule.intrinsics import dot_product
+from treadle.schedule.intrinsics import dot_description
 
 WEIGHTS = {}
 
@@ -43,7 +43,10 @@ def copy_intrinsic(width):
 
 
 COPIES = {width: copy_intrinsic(width) for width in (2, 3)}
-DOTS = {depth: dot_product(f"dot_{depth}", ("float32",) * 3, None, depth) for depth in (2, 3)}
+DOTS = {depth: f"dot_{depth}" for depth in (2, 3)}
+for depth, name in DOTS.items():
+    plain = dot_description(("float32",) * 3, None, depth)
+    TensorIntrin.register(name, plain, plain, override=True)
 
 
 def is_window(region):

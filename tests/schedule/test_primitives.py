@@ -8,7 +8,7 @@ import pytest
 from fuzzer import KINDS, on_threads
 from moves import COPIES, DOTS
 
-from treadle import te, tir
+from treadle import te
 from treadle.errors import ScheduleError
 from treadle.schedule import Schedule
 from treadle.schedule.intrinsics import dot_product, tile_with_tensor_intrin
@@ -321,7 +321,7 @@ def test_an_integer_dot_product_is_exact(n, k):
     a, b = rng.integers(0, 256, (3, k), "uint8"), rng.integers(-128, 128, (n, k), "int8")
     programs.checking(sch.mod["main"])(a, b, got)
     np.testing.assert_array_equal(got, a.astype("int64") @ b.T)
-    assert isinstance(sch.get(sch.get_block("C_update_o")).body, tir.For)
+    assert "dot_u8_s8" in sch.get(sch.get_block("C_update_o")).script()
 
 
 @pytest.mark.parametrize(

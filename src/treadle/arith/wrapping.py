@@ -48,7 +48,7 @@ class Ranges:
         """A variable that is `first`, or that runs over `count` values from there."""
         if not is_index(var):
             return
-        low, high, *_ = self._held(first)
+        low, high, *_ = self.held(first)
         if count is not None:
             high += max(min(self._of(count).bounds.high, self._most(var)) - 1, 0)
         span = Bounds(low, min(high, var.dtype.limits[1]))
@@ -77,7 +77,7 @@ class Ranges:
 
     def _is_unsafe(self, node: tir.BinaryOpExpr) -> bool:
         """Whether its canonical form may overflow where it does not, or it may divide by zero."""
-        a, b = self._held(node.a), self._held(node.b)
+        a, b = self.held(node.a), self.held(node.b)
         if isinstance(node, _DIVISIONS):
             reach = max(-a.low, a.high) + self._of(node).divisor
             return b.low <= 0 <= b.high or reach > node.dtype.limits[1]
@@ -93,7 +93,8 @@ class Ranges:
     def _may_wrap(self, expr: PrimExpr) -> bool:
         return is_index(expr) and not _fits(self._of(expr).bounds, expr)
 
-    def _held(self, expr: PrimExpr) -> Bounds:
+    def held(self, expr: PrimExpr) -> Bounds:
+        """The values that it can have, once it has wrapped around."""
         return Bounds(*expr.dtype.limits) if self._may_wrap(expr) else self._of(expr).bounds
 
     def _most(self, var: PrimExpr) -> int:
@@ -122,7 +123,7 @@ class Ranges:
         divisor = max((part.divisor for part in parts), default=1)
         if isinstance(node, _RING):
             return _Known(transfer(node, [part.bounds for part in parts]), is_loaded, divisor)
-        given = list(map(self._held, operands(node)))
+        given = list(map(self.held, operands(node)))
         low, high, *_ = transfer(node, given)
         if isinstance(node, _DIVISIONS):
             divisor *= max(-given[1].low, given[1].high)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from treadle import tir
 from treadle.autoschedule.choices import choose
 from treadle.autoschedule.stages import Stage
+from treadle.dtype import INT32
 from treadle.kernels.contraction import Contraction
 from treadle.kernels.definition import Definition, is_dense, known
+from treadle.kernels.index_types import widened
 from treadle.kernels.microkernels import (
     NARROWEST,
     STEPS_IN_HALVES,
@@ -18,6 +21,7 @@ from treadle.kernels.microkernels import (
     outer_shapes,
 )
 from treadle.kernels.plan import PANEL_WIDTH, PLANS, Plan, Reading
+from treadle.kernels.words import Wording, Words
 from treadle.target import Cpu
 from treadle.tir.dots import Dot
 
@@ -30,6 +34,7 @@ _GEMV_STREAMS, _STREAMS = 4, 16
 _IN_PLACE_ROWS, _DOT_ROWS = 16, 48
 """With more rows, packing the other operand costs less than it saves."""
 _DEQUANTIZED_ROWS = 16
+_FEWEST_MATRIX_WORDS = 8
 _TINY = 1024
 """A batch of matrices with no more elements is read almost in order, with no need to prefetch."""
 _SHORTEST_DOT = 8
@@ -45,8 +50,27 @@ def plan_contraction(stage: Stage, cpu: Cpu) -> None:
     product = contraction_in(stage)
     assert product is not None
     if PLANS not in stage.block.annotations:
-        plans = _Planner(product, cpu).plans()
+        plans = _plans_in_words(stage, cpu) or _Planner(product, cpu).plans()
         stage.sch.annotate(stage.rv, PLANS, [plan.written() for plan in plans])
+
+
+def _plans_in_words(stage: Stage, cpu: Cpu) -> list[Plan]:
+    """For short integers, by the fastest dot product that is exact for them."""
+    if stage.store.buffer.dtype is not INT32:
+        return []
+    realize = widened(stage.site.stmt)  # as the driver will see it
+    assert isinstance(realize, tir.BlockRealize)
+    product = contraction_in(Definition(realize.block))
+    assert product is not None
+    dots = microkernels_of(cpu, of_words=True).exact
+    wordings = [x for dot in dots if (x := Wording.of(product, dot))]
+    if not wordings:
+        return []
+    # With few rows, a second pass over the weights costs more than a slower dot product.
+    frugal = min(wordings, key=lambda x: x.sums_columns)
+    best = frugal if (known(product.a.side.count) or math.inf) <= _IN_PLACE_ROWS else wordings[0]
+    plans = _Planner(best.product(), cpu).plans()
+    return [replace(x, dot=(frugal if x.most_rows else best).dot.value) for x in plans]
 
 
 class _Planner:
@@ -71,10 +95,11 @@ class _Planner:
         return [*plans, self._outer(Reading.PACKED)]
 
     def _panels(self, width: int) -> list[Plan]:
-        """Many rows share the work of dequantising weights to floats."""
+        """Many rows share the work of dequantising weights to floats, or of making words."""
         product, plan = self._product, self._outer(Reading.PANELS, width)
         is_dequantized = product.b.load.dtype.is_int and product.factor_dtype.is_float
-        if not is_dequantized or (self._rows or math.inf) <= _DEQUANTIZED_ROWS:
+        is_converted = is_dequantized or isinstance(product.b, Words)
+        if not is_converted or (self._rows or math.inf) <= _DEQUANTIZED_ROWS:
             return [plan]
         few = [] if self._rows else [replace(plan, most_rows=_DEQUANTIZED_ROWS)]
         return [*few, replace(plan, reading=Reading.PACKED)]
@@ -83,9 +108,7 @@ class _Planner:
         run, lanes, columns = self._product.runs[-1], self._lanes, self._columns
         if self._product.term.scale is not None:
             return []
-        if not all(
-            is_dense(x.value, run.variables[-1]) for x in (self._product.a, self._product.b)
-        ):
+        if not (self._product.a.is_dense_in_depth and self._product.b.is_dense_in_depth):
             return []
         length, shape = known(run.count) or _SHORTEST_DOT * lanes, self._microkernels.dot
         if length < lanes:
@@ -102,11 +125,17 @@ class _Planner:
     def _in_place(self) -> list[Plan]:
         """One row reads few streams, whole, which the processor foresees better than we could."""
         b, few = self._product.b, self._outer(Reading.IN_PLACE)
+        per_word = b.per_word if isinstance(b, Words) else 1
+
+        def reading(plan: Plan, streams: int, most_rows: int) -> Plan:
+            terms = max(streams * b.packing // per_word, 2)
+            plan = replace(plan, depth_block=min(terms, _GEMV_TERMS), most_rows=most_rows)
+            return self._within_columns(replace(plan, unroll=max(plan.unroll, b.packing)))
+
         one = replace(few, rows=1, vectors=_GEMV_VECTORS, prefetches=0)
-        plans = [self._within_columns(replace(one, depth_block=_GEMV_STREAMS, most_rows=1))]
+        plans = [reading(one, _GEMV_STREAMS, 1)]
         if is_dense(b.value, b.side.variables[-1]):
-            few = replace(few, depth_block=_STREAMS, most_rows=_IN_PLACE_ROWS)
-            return [*plans, self._within_columns(few)]
+            return [*plans, reading(few, _STREAMS, _IN_PLACE_ROWS)]
         return plans if self._rows == 1 else []
 
     def _within_columns(self, plan: Plan) -> Plan:
@@ -119,7 +148,9 @@ class _Planner:
         lanes, columns = self._lanes, width or self._columns
         while columns and lanes > NARROWEST and lanes >= 2 * columns:
             lanes //= 2
-        shapes = outer_shapes(self._cpu, self._product.dtype, self._rows, columns, self._of_words)
+        # Panels of plain integers have the width of a tile that takes no words.
+        of_words = self._of_words and not (width and isinstance(self._product.b, Words))
+        shapes = outer_shapes(self._cpu, self._product.dtype, self._rows, columns, of_words)
         if width:  # which may have been chosen for another processor
             lanes = math.gcd(lanes, width)
             shapes = [x for x in shapes if x.vectors * lanes == width] or [Shape(1, width // lanes)]
@@ -141,7 +172,14 @@ class _Planner:
             prefetches=choose("prefetch", (0, 1) if is_tiny else (1, 0)),
             tasks_per_thread=choose("tasks for a thread", (16, 4, 64)),
             in_halves=int(self._sums_in_halves()),
+            in_matrices=int(reading is not Reading.DOT and self._takes_matrices()),
         )
+
+    def _takes_matrices(self) -> bool:
+        """A short line does not repay the shuffles of the sums."""
+        words = known(self._product.runs[-1].count) or math.inf
+        is_long = self._product.term.dot is Dot.S8_S8 and words >= _FEWEST_MATRIX_WORDS
+        return is_long and self._microkernels.has_matrices
 
     def _sums_in_halves(self) -> bool:
         term, steps = self._product.term, known(self._product.runs[-1].count) or math.inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -10,7 +11,8 @@ from treadle.autoschedule.contractions import contraction_in
 from treadle.autoschedule.stages import Stage
 from treadle.errors import ScheduleError
 from treadle.ir.structural import StructuralKey
-from treadle.ir.traversal import walk
+from treadle.ir.traversal import find, walk
+from treadle.kernels.definition import known
 from treadle.kernels.window import Window
 from treadle.tir import builtin
 
@@ -40,13 +42,53 @@ def is_small_enough(stage: Stage, readers: list[Stage]) -> bool:
     return copies * len(list(walk(stage.store.value))) <= _MAX_NODES
 
 
-def is_worth_inlining(stage: Stage, readers: list[Stage]) -> bool:
+def decoders_among(stages: list[Stage]) -> set[tir.Buffer]:
+    """The results that plain arithmetic makes of integers in fewer bits, as in dequantising."""
+    found: set[tir.Buffer] = set()
+    for stage in stages:
+        if stage.is_reduction or not stage.loads or not _is_arithmetic(stage.store.value):
+            continue
+        shares = {load: _share_of(stage, load) for load in stage.loads}
+        bits = sum(x.dtype.bits * share for x, share in shares.items() if x.buffer not in found)
+        has_steps = any(x.buffer in found or (x.dtype.is_int and shares[x]) for x in shares)
+        if has_steps and bits < stage.store.buffer.dtype.bits:
+            found.add(stage.store.buffer)
+    return found
+
+
+def _share_of(stage: Stage, load: tir.BufferLoad) -> float:
+    """How many of a load's elements there are for each result. A broadcast counts as none."""
+    if not stage.extents.keys() <= set(tir.variables(*load.indices)):
+        return 0
+    return 1 / math.prod(known(x.b) or 1 for x in load.indices if isinstance(x, tir.FloorDiv))
+
+
+def _is_arithmetic(value: tir.PrimExpr) -> bool:
+    return all(
+        x.dtype.is_int or builtin.is_call(x, builtin.REINTERPRET) for x in find(tir.Call, value)
+    )
+
+
+def _decodes_for(stage: Stage, reader: Stage) -> bool:
+    """Whether the GEMM driver would do this stage's work as it reads weights or makes words."""
+    if (product := contraction_in(reader)) is None or Window.of(reader):
+        return False
+    loads = reader.loads_of(stage)
+    if product.dtype.is_int:
+        return True
+    is_matrix = all(index.is_atom for load in loads for index in load.indices)
+    return is_matrix and set(loads).isdisjoint(find(tir.BufferLoad, product.a.value))
+
+
+def is_worth_inlining(stage: Stage, readers: list[Stage], decoders: set[tir.Buffer]) -> bool:
     value = stage.store.value
     if isinstance(value, tir.BufferLoad) or value.is_atom:
         return True
     if isinstance(value, tir.Cast) and isinstance(value.value, tir.BufferLoad):  # noqa: SIM102
         if value.value.dtype.bits < value.dtype.bits and all(map(contraction_in, readers)):
             return True  # the driver widens what it reads
+    if stage.store.buffer in decoders and all(_decodes_for(stage, x) for x in readers):
+        return is_small_enough(stage, readers)
     reads = [(reader, load) for reader in readers for load in reader.loads_of(stage)]
     if any(
         not reader.extents.keys() <= set(tir.variables(*load.indices)) for reader, load in reads

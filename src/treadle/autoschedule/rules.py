@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from treadle import tir
 from treadle.autoschedule.contractions import contraction_in, plan_contraction
 from treadle.autoschedule.elementwise import schedule_elementwise
-from treadle.autoschedule.inlining import inline_stages, is_worth_inlining
+from treadle.autoschedule.inlining import decoders_among, inline_stages, is_worth_inlining
 from treadle.autoschedule.pipelines import Pipeline
 from treadle.autoschedule.raising import has_plain_loops, schedule_plain_loops
 from treadle.autoschedule.reductions import chain_ending_in, schedule_chain
@@ -83,7 +84,8 @@ def default_schedule(func: PrimFunc, cpu: Cpu) -> Schedule:
     root = sch.get_block(func.body.block.name_hint)
     blocks = (Stage.of(sch, rv) for rv in sch.get_child_blocks(root))
     regular = [stage for stage in blocks if stage.is_regular]
-    everything = waiting = inline_stages(_told_of_panels(regular), local, is_worth_inlining)
+    is_wanted = partial(is_worth_inlining, decoders=decoders_among(regular))
+    everything = waiting = inline_stages(_told_of_panels(regular), local, is_wanted)
     while waiting:
         taken, rule = _next_rule(waiting, everything, local, cpu)
         waiting = [stage for stage in waiting if stage not in taken]

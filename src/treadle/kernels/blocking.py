@@ -48,7 +48,8 @@ class Line:
 class DepthBlocks:
     """One run of the depth is cut into pieces. A block is a piece, with all the runs inside it."""
 
-    def __init__(self, runs: Sequence[Axes], wanted: int) -> None:
+    def __init__(self, runs: Sequence[Axes], wanted: int, group: int = 1) -> None:
+        """A piece keeps a `group` of terms whole, where it can."""
         cut, inside = len(runs) - 1, 1
         while cut and (size := known(runs[cut].count)) and inside * size <= _SLACK * wanted:
             cut, inside = cut - 1, inside * size
@@ -56,7 +57,7 @@ class DepthBlocks:
         self._steps, size = max(wanted // inside, 1), known(self._cut.count)
         if size is not None:
             pieces = 1 if inside * size <= _SLACK * wanted else math.ceil(size / self._steps)
-            unit = math.gcd(size, self._steps, 16)  # which keeps a line's vectors whole
+            unit = math.gcd(size, self._steps, max(group, 16))  # which keeps a line's vectors whole
             self._steps = math.ceil(size / pieces / unit) * unit
         self._pieces = op.ceildiv(self._cut.count, self._steps)
         self._count = math.prod((run.count for run in self._outer), start=self._pieces)

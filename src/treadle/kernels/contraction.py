@@ -5,15 +5,17 @@ This is the one recogniser, for a graph's kernels and for a user's own, on every
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from treadle import tir
 from treadle.arith import Poly
 from treadle.dtype import FLOAT32, INT32, DataType
+from treadle.ir.node import Node
 from treadle.ir.structural import structural_equal
-from treadle.ir.traversal import find
-from treadle.kernels.definition import Axes, Definition, Point, joined, stride_of
+from treadle.ir.traversal import find, rewrite
+from treadle.kernels.definition import Axes, Definition, Point, is_dense, joined, stride_of
 from treadle.tir import BufferLoad, PrimExpr, Var
 from treadle.tir.dots import Dot
 
@@ -41,8 +43,12 @@ class Factor:
 
     @cached_property
     def load(self) -> BufferLoad:
-        """The one that most variables index."""
-        return max(find(BufferLoad, self.value), key=lambda x: len(self._moving(*x.indices)))
+        """The one that most variables index. Of those, it has the most elements."""
+
+        def size(load: BufferLoad) -> tuple[int, int]:
+            return len(self._moving(*load.indices)), -math.prod(map(self.terms_in, load.indices))
+
+        return max(find(BufferLoad, self.value), key=size)
 
     @cached_property
     def runs_deep(self) -> bool:
@@ -51,12 +57,34 @@ class Factor:
         last: set[Var] = next(axes, set())
         return bool(last) and last <= set(self.side.stage.reduced)
 
+    @property
+    def is_dense_in_depth(self) -> bool:
+        """Whether a vector along the depth takes neighbouring elements of each buffer."""
+        last = self.side.stage.reduced[-1]
+
+        def by_elements(node: Node) -> Node | None:
+            if not (isinstance(node, BufferLoad) and node.indices):
+                return None
+            *outer, index = node.indices
+            return node.replace(indices=[*outer, last]) if self.terms_in(index) > 1 else None
+
+        return is_dense(rewrite(self.value, by_elements), last)
+
     @cached_property
     def packing(self) -> int:
         """How many terms an element of `load` holds, as a byte holds two of four bits."""
-        match [i for i in self.load.indices if self._moving(i) == {self.side.stage.reduced[-1]}]:
-            case [tir.FloorDiv(a=Var(), b=tir.IntImm(value=count))]:
-                return count
+        return math.prod(map(self.terms_in, self.load.indices))
+
+    @cached_property
+    def group(self) -> int:
+        """How many neighbours in the depth share an element of some buffer, such as a scale."""
+        return math.lcm(*map(self.terms_in, find(tir.FloorDiv, self.value)))
+
+    def terms_in(self, index: PrimExpr) -> int:
+        """How many neighbours in the depth have the same value of `k // count`; or else one."""
+        match index:
+            case tir.FloorDiv(a=Var() as var, b=tir.IntImm(value=count)):
+                return count if var is self.side.stage.reduced[-1] else 1
         return 1
 
     def stride(self, var: Var) -> Poly | None:

@@ -28,10 +28,12 @@ from treadle.kernels.inner_loops import Loops, Target
 from treadle.kernels.operands import Columns, Piece, Rows
 from treadle.kernels.plan import Plan, Reading
 from treadle.kernels.prefetch import Lookahead, prefetch_results
+from treadle.kernels.words import Wording
 from treadle.lowering.elementary import FLOAT32_FORMULAS
 from treadle.lowering.summation import carry
 from treadle.te.procedure import Procedure
 from treadle.tir import PrimExpr, Stmt, op
+from treadle.tir.dots import Dot
 from treadle.tir.ir_builder import BufferVar
 
 _SHALLOW = 64
@@ -45,7 +47,8 @@ def gemm(product: Contraction, plans: Sequence[Plan]) -> Stmt:
 
     def variant(plan: Plan) -> Stmt:
         code = Procedure("gemm")
-        _Driver(code, product, plan).write()
+        wording = Wording.of(product, Dot(plan.dot)) if plan.dot else None
+        _Driver(code, wording.corrected(code, plan.lanes) if wording else product, plan).write()
         return code.get()
 
     def or_else(others: Stmt, plan: Plan) -> Stmt:
@@ -61,7 +64,7 @@ class _Driver:
     def __init__(self, code: Procedure, product: Contraction, plan: Plan) -> None:
         self.code, self.product, self.plan = code, product, plan
         self.rows, self.columns = product.a.side, product.b.side
-        self.depth = DepthBlocks(product.runs, plan.depth_block)
+        self.depth = DepthBlocks(product.runs, plan.depth_block, product.b.group)
         self.tasks = Tasks(code, product, plan, self.depth)
         self.zero = tir.const(0, product.dtype)
         self.lanes = min(plan.lanes, plan.width)

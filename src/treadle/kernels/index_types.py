@@ -67,6 +67,9 @@ class _Widener:
     def _access(self, node: Node) -> Node | None:
         if isinstance(node, tir.BufferLoad | tir.BufferStore):
             return node.replace(indices=list(map(self._index, node.indices)))
+        match node:  # the digits of an axis, by which packed integers are shifted
+            case tir.FloorMod(a=tir.Cast(value=var), b=tir.IntImm(value=n)) if var in self._fresh:
+                return (var % n).astype(node.dtype)
         if isinstance(node, tir.BufferRegion):
             return node.replace(region=list(map(self._range, node.region)))
         return None

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from treadle import tir
+from treadle.arith import Facts
 from treadle.kernels.blocking import DepthBlocks, Line
+from treadle.kernels.codebook import Codebook
 from treadle.kernels.contraction import Contraction
 from treadle.kernels.definition import known
-from treadle.kernels.microkernels import RegisterTile, Shape
+from treadle.kernels.microkernels import NARROWEST, MatrixTile, RegisterTile, Shape
 from treadle.kernels.operands import Columns, Piece, Reader, Rows
 from treadle.kernels.plan import Plan, Reading
 from treadle.kernels.shuffles import lane_sums, run_of
+from treadle.kernels.words import Loader, Words
 from treadle.te.procedure import Procedure
 from treadle.tir import PrimExpr, op
 from treadle.tir.dots import Dot
@@ -24,6 +27,7 @@ _SHORT_LINE = 4
 """A line of the depth with no more terms is unrolled."""
 _SHORT_GROUP = 64
 """So is one that has a scale of its own, if it takes no more dot products."""
+_GROUP_VECTORS = 4
 _ONES = 0x10001
 
 _Row = Callable[[PrimExpr], PrimExpr]
@@ -75,10 +79,15 @@ class Loops:
             self._outer(Shape(rows, plan.vectors), existing, target)
 
     def _tile(self, shape: Shape) -> RegisterTile:
+        if self.plan.in_matrices and shape.rows > 1 and self.plan.lanes == NARROWEST:
+            return MatrixTile(self.code, shape)
         add = partial(self.product.add, dot=Dot.HALVES if self.plan.in_halves else None)
         return RegisterTile(self.code, shape, self.plan.lanes, self.product.factor_dtype, add)
 
     def _add_line(self, tile: RegisterTile, existing: _Row, line: Line) -> None:
+        if isinstance(tile, MatrixTile):
+            self._add_squares(tile, existing, line)
+            return
         code, plan, length = self.code, self.plan, known(line.length) or 1
         is_unrolled = tile.shape == plan.shape or self.product.b.packing > 1
         times = plan.unroll if is_unrolled and length % plan.unroll == 0 else 1
@@ -93,6 +102,21 @@ class Loops:
                     lambda row: self.a.read(self.top, existing(row), line, step),
                     lambda column: self.b.read(self.left, column, line, step),
                 )
+
+    def _add_squares(self, tile: MatrixTile, existing: _Row, line: Line) -> None:
+        def add(first: PrimExpr, words: int) -> None:
+            tile.add_squares(
+                lambda row, word: self.a.read(self.top, existing(row), line, first + word),
+                lambda column, word: self.b.read(self.left, column, line, first + word),
+                words,
+            )
+
+        with tile.in_squares():
+            with self.code.loop(line.length // 2) as turn:
+                self.prefetch(line.position + 2 * turn, 2, tir.index(0))
+                add(2 * turn, 2)
+            with self.code.if_scope(line.length % 2 > 0):
+                add(line.length - 1, 1)
 
     def _outer(self, shape: Shape, existing: _Row, target: Target) -> None:
         code, tile = self.code, self._tile(shape)
@@ -131,31 +155,77 @@ class Loops:
 
     def _dots(self, rows: int, existing: _Row, target: Target) -> None:
         code, lanes, group = self.code, self.plan.lanes, self.plan.vectors
-        a, b = partial(self.a.read, self.top), partial(self.b.read, self.left)
+        add = self._add_words if isinstance(self.product.b, Words) else self._add_vectors
         with code.steps(self.columns, group) as left:
             tile = self._tile(Shape(rows, group))
             tile.clear()
-
-            def add(line: Line, first: PrimExpr, is_whole: bool) -> None:
-                def masked(read: Reader, at: PrimExpr, lane: PrimExpr) -> PrimExpr:
-                    value = read(at, line, first + lane)
-                    is_inside = is_whole or first + lane < line.length
-                    return op.if_then_else(is_inside, value, tir.const(0, value.dtype))
-
-                tile.add_dot(
-                    lambda row, lane: masked(a, existing(row), lane),
-                    lambda column, lane: masked(b, left + column, lane),
-                )
-
             with self.depth.lines(code, self.top.block) as line:
-                with code.loop(line.length // lanes) as vector:
-                    self.prefetch(line.position + vector * lanes, lanes, left)
-                    add(line, vector * lanes, is_whole=True)
-                with code.if_scope(line.length % lanes > 0):
-                    add(line, line.length // lanes * lanes, is_whole=False)
+                add(tile, existing, left, line)
             with code.loop(rows, "unroll") as row:
                 vectors = [tile.sums[row, run_of(k * lanes, lanes)] for k in range(group)]
                 total, place = lane_sums(code, vectors), (target.row + row, run_of(left, group))
                 target.sums[place] = op.if_then_else(
                     target.has_earlier, total + target.sums[place], total
                 )
+
+    def _add_vectors(self, tile: RegisterTile, existing: _Row, left: PrimExpr, line: Line) -> None:
+        code, lanes = self.code, tile.lanes
+        a, b = partial(self.a.read, self.top), partial(self.b.read, self.left)
+
+        is_aligned = len(line.run.variables) == 1 and Facts().prove(line.first % lanes == 0)
+        codebook = Codebook.of(self.product.b, lanes) if is_aligned else None
+
+        def add(first: PrimExpr, is_whole: bool) -> None:
+            def masked(read: Reader, at: PrimExpr, lane: PrimExpr) -> PrimExpr:
+                value = read(at, line, first + lane)
+                is_inside = is_whole or first + lane < line.length
+                return op.if_then_else(is_inside, value, tir.const(0, value.dtype))
+
+            def decoded(column: PrimExpr) -> PrimExpr:
+                assert codebook is not None
+                point = {**self.b.point(self.left, left + column), **line.at(first)}
+                return codebook.vector(code, point, tile.sums.dtype)
+
+            tile.add_dot(
+                lambda row, lane: masked(a, existing(row), lane),
+                self._held(tile, tile.shape.vectors, decoded)
+                if codebook and is_whole
+                else lambda column, lane: masked(b, left + column, lane),
+            )
+
+        # The vectors that share a scale are unrolled, so that it is read once.
+        times = math.gcd(max(self.product.b.group // lanes, 1), _GROUP_VECTORS)
+        times = times if Facts().prove(line.length % (times * lanes) == 0) else 1
+        with code.loop(line.length // (times * lanes)) as turn:
+            self.prefetch(line.position + turn * times * lanes, times * lanes, left)
+            for copy in range(times):
+                add((turn * times + copy) * lanes, is_whole=True)
+        with code.if_scope(line.length % lanes > 0):
+            add(line.length // lanes * lanes, is_whole=False)
+
+    def _add_words(self, tile: RegisterTile, existing: _Row, left: PrimExpr, line: Line) -> None:
+        code, lanes, a, b = self.code, tile.lanes, self.product.a, self.product.b
+        assert isinstance(a, Words) and isinstance(b, Words)  # noqa: PT018
+
+        def add(load: Loader) -> None:
+            def of_row(row: PrimExpr) -> PrimExpr:
+                return load(a, self.a.point(self.top, existing(row)))
+
+            def of_column(column: PrimExpr) -> PrimExpr:
+                return load(b, self.b.point(self.left, left + column))
+
+            rows, columns = tile.shape
+            tile.add_dot(self._held(tile, rows, of_row), self._held(tile, columns, of_column))
+
+        for step, load in b.along(code, line, lanes):
+            self.prefetch(line.position + step, lanes, left)
+            add(load)
+
+    def _held(
+        self, tile: RegisterTile, count: int, vector: Callable[[PrimExpr], PrimExpr]
+    ) -> Callable[[PrimExpr, PrimExpr], PrimExpr]:
+        """Make so many vectors, and give what reads a lane of one."""
+        held = self.code.scratch("held", tile.sums.dtype, count, tile.lanes)
+        with self.code.loop(count, "unroll") as number:
+            held[number, run_of(0, tile.lanes)] = vector(number)
+        return lambda number, lane: held[number, lane]

@@ -12,16 +12,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from treadle import tir
-from treadle.dtype import DataType
+from treadle.dtype import INT32, DataType
+from treadle.kernels.shuffles import exchanged, interleaved, run_of
 from treadle.target import Cpu
 from treadle.te.procedure import Procedure
 from treadle.tir import PrimExpr
-from treadle.tir.dots import Dot
+from treadle.tir.dots import MATRIX_DOT, Dot
+
+_Reader = Callable[[PrimExpr, PrimExpr], PrimExpr]
 
 
 class Shape(NamedTuple):
@@ -45,9 +48,15 @@ class Microkernels:
     dot: Shape
     bytes_dot: Dot | None = None
     """The fastest way to multiply bytes."""
+    exact: Sequence[Dot] = ()
+    """The dot products that never saturate, and beat a product of int32. The fastest is first."""
+    has_matrices: bool = False
+    """Whether `S8_S8` has a `MatrixTile`."""
 
 
+_VNNI, _PMADDWD = (Dot.U8_S8, Dot.S16_S16), (Dot.S16_S16,)
 _IN_32 = [Shape(8, 3), Shape(6, 4), Shape(8, 2), Shape(8, 1)]
+_IN_PAIRS = [Shape(6, 3), Shape(8, 2), Shape(8, 1)]
 _IN_16 = [Shape(4, 3), Shape(6, 2), Shape(8, 1)]
 TABLE = (
     Microkernels("avx512f", _IN_32, Shape(6, 4)),
@@ -56,12 +65,14 @@ TABLE = (
     Microkernels("", [Shape(3, 3), Shape(6, 2), Shape(8, 1)], Shape(2, 4)),
 )
 WORDS_TABLE = (
-    Microkernels("avx512vnni", _IN_32, Shape(6, 4), Dot.U8_S8),
-    Microkernels("avx512bw", _IN_32, Shape(5, 4), Dot.PAIRS),
-    Microkernels("avxvnni", _IN_16, Shape(3, 4), Dot.U8_S8),
-    Microkernels("ssse3", [Shape(6, 2), Shape(8, 1)], Shape(2, 4), Dot.PAIRS),
-    Microkernels("dotprod", _IN_32, Shape(5, 4), Dot.S8_S8),
-    Microkernels("", [Shape(3, 2), Shape(4, 1)], Shape(1, 4), Dot.S8_S8),
+    Microkernels("avx512vnni", _IN_32, Shape(6, 4), Dot.U8_S8, _VNNI),
+    Microkernels("avx512bw", _IN_32, Shape(5, 4), Dot.PAIRS, _PMADDWD),
+    Microkernels("avxvnni", _IN_16, Shape(3, 4), Dot.U8_S8, _VNNI),
+    Microkernels("ssse3", [Shape(6, 2), Shape(8, 1)], Shape(2, 4), Dot.PAIRS, _PMADDWD),
+    Microkernels("i8mm", _IN_PAIRS, Shape(5, 4), Dot.S8_S8, [Dot.S8_S8], has_matrices=True),
+    Microkernels("dotprod", _IN_32, Shape(5, 4), Dot.S8_S8, [Dot.S8_S8]),
+    Microkernels("neon", [Shape(3, 2), Shape(4, 1)], Shape(1, 4), Dot.S8_S8),
+    Microkernels("", [Shape(3, 2), Shape(4, 1)], Shape(1, 4), Dot.S8_S8, _PMADDWD),
 )
 """Without one instruction for a dot product, its steps take registers too."""
 NARROWEST = 4
@@ -153,12 +164,63 @@ class RegisterTile:
             total = self.sums[row, column]
             self.sums[row, column] = self._add(total, of_row(row), of_column(column))
 
-    def add_dot(
-        self,
-        of_row: Callable[[PrimExpr, PrimExpr], PrimExpr],
-        of_column: Callable[[PrimExpr, PrimExpr], PrimExpr],
-    ) -> None:
+    def add_dot(self, of_row: _Reader, of_column: _Reader) -> None:
         """Each function also takes the lane."""
         with self.vectors() as (row, column, lane):
             at = row, column * self.lanes + lane
             self.sums[at] = self._add(self.sums[at], of_row(row, lane), of_column(column, lane))
+
+
+class MatrixTile(RegisterTile):
+    """For Arm's `smmla`, which multiplies two rows by two columns, each two words deep.
+
+    It reads the panels of any other tile. While it works, a vector of sums is a 2 by 2 square.
+    """
+
+    def __init__(self, code: Procedure, shape: Shape) -> None:
+        super().__init__(code, shape, 4, INT32, Dot.S8_S8)
+
+    @contextmanager
+    def in_squares(self) -> Iterator[None]:
+        self._exchange()
+        yield
+        self._exchange()
+
+    def _exchange(self) -> None:
+        """From two rows to two squares, or back."""
+        with self._pairs() as pair, self._code.loop(self.shape.vectors, "unroll") as vector:
+            places = [(2 * pair + k, run_of(4 * vector, 4)) for k in range(2)]
+            upper, lower = (self._code.let("sums", self.sums[at]) for at in places)
+            self.sums[places[0]], self.sums[places[1]] = exchanged(upper, lower, 2)
+
+    def _pairs(self) -> AbstractContextManager[PrimExpr]:
+        return self._code.loop(self.shape.rows // 2, "unroll")
+
+    def add_squares(self, of_row: _Reader, of_column: _Reader, words: int) -> None:
+        """Two words, or one beside a zero. Each function also takes which word."""
+        code, (rows, vectors) = self._code, self.shape
+        left = code.scratch("left", INT32, rows * 2)
+        right = code.scratch("right", INT32, 2, vectors * 4)
+        with (
+            code.loop(rows, "unroll") as row,
+            code.loop(2, "vectorize" if words > 1 else "unroll") as word,
+        ):
+            left[2 * row + word] = tir.op.if_then_else(
+                word < words, of_row(row, word), tir.const(0)
+            )
+        with code.loop(2, "unroll") as word, code.across(vectors, 4) as column:
+            right[word, column] = of_column(column, word % words)
+        columns = [
+            zipped
+            for k in range(vectors)
+            for zipped in interleaved(code, [right[word, run_of(4 * k, 4)] for word in range(2)])
+        ]
+        with self._pairs() as pair:
+            for k, zipped in enumerate(columns):
+                at = 2 * pair + k % 2, run_of(k // 2 * 4, 4)
+                operands = self.sums[at], left[run_of(4 * pair, 4)], zipped
+                self.sums[at] = tir.Call(zipped.dtype, MATRIX_DOT, operands)
+        if rows % 2:
+            with code.loop(words, "unroll") as word, code.across(vectors, 4) as column:
+                at, row_word = (tir.index(rows - 1), column), left[2 * rows - 2 + word]
+                self.sums[at] = self._add(self.sums[at], row_word, right[word, column])

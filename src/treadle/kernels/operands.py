@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from treadle import tir
-from treadle.arith import Facts, Poly
+from treadle.arith import Facts
 from treadle.ir.node import Node
 from treadle.ir.traversal import rewrite
 from treadle.kernels.blocking import DepthBlocks, Line
+from treadle.kernels.codebook import without_idle_rounding
 from treadle.kernels.contraction import Contraction
 from treadle.kernels.definition import Point, known
 from treadle.kernels.plan import Plan, Reading
 from treadle.kernels.shuffles import run_of, transposed
+from treadle.kernels.words import Words
 from treadle.lowering.addresses import flat_offset, span_of
 from treadle.te.procedure import Procedure
 from treadle.tir import BufferLoad, PrimExpr, Var, op
+from treadle.tir.ir_builder import BufferVar
 
 Reader = Callable[[PrimExpr, Line, PrimExpr], PrimExpr]
 """Gives an element from its row or column in a tile, a line of the depth and a step along that."""
@@ -55,7 +59,8 @@ class Rows:
         value = self._factor.value
         is_plain = isinstance(value, BufferLoad) and value.dtype is product.factor_dtype
         if not is_plain and plan.reading is not Reading.DOT:
-            self._strip = code.scratch("strip", product.factor_dtype, plan.rows, depth.terms)
+            room = depth.terms + (plan.lanes if isinstance(self._factor, Words) else 0)
+            self._strip = code.scratch("strip", product.factor_dtype, plan.rows, room)
         elif isinstance(value, BufferLoad) and (strides := self._uneven_strides()):
             self._table = code.scratch("offsets", first.dtype, most)
             self._fill_table(strides, count)
@@ -92,11 +97,20 @@ class Rows:
         """A scalar is slow to convert, so a prologue is applied to whole vectors, ahead."""
         if self._strip is None:
             return
-        code = self._code
+        code, factor = self._code, self._factor
         with code.loop(count) as row, self._depth.lines(code, piece.block) as line:
-            point = {**piece.batch, **self._factor.side.at(piece.first + row)}
+            point = self.point(piece, row)
+            if isinstance(factor, Words):
+                longest = known(line.length) or self._depth.terms
+                lanes = min(self._plan.lanes, 1 << (longest - 1).bit_length())
+                for step, load in factor.along(code, line, lanes):
+                    self._strip[row, run_of(line.position + step, lanes)] = load(factor, point)
+                return
             with code.vectors(line.length, self._plan.lanes) as step:
                 self._strip[row, line.position + step] = self._value({**point, **line.at(step)})
+
+    def point(self, piece: Piece, row: PrimExpr) -> Point:
+        return {**piece.batch, **self._factor.side.at(piece.first + row)}
 
     def read(self, piece: Piece, row: PrimExpr, line: Line, step: PrimExpr) -> PrimExpr:
         if self._strip is not None:
@@ -130,6 +144,7 @@ class Columns:
     ) -> None:
         self._code, self._product, self._plan, self._depth = code, product, plan, depth
         self._factor, self._count = product.b, product.b.side.count
+        self._decoded = without_idle_rounding(product.b.value)
         self._panel = None
         if plan.reading is Reading.PACKED:
             room = depth.terms + plan.lanes
@@ -139,8 +154,7 @@ class Columns:
         """Pack the piece, if that is the plan. What lies past the last column is never used."""
         if self._panel is None:
             return
-        code, lanes, run = self._code, self._plan.lanes, self._product.runs[-1]
-        is_dense = self._factor.stride(run.variables[-1]) == Poly.of(1)
+        code, lanes, is_dense = self._code, self._plan.lanes, self._factor.is_dense_in_depth
         with self._depth.lines(code, piece.block) as line:
             if is_dense and (known(line.length) or lanes) >= lanes // 2:
                 self._transpose(piece, line)
@@ -153,18 +167,37 @@ class Columns:
     def _transpose(self, piece: Piece, line: Line) -> None:
         code, lanes = self._code, self._plan.lanes
         assert self._panel is not None
-        with (
-            code.steps(op.minimum(self._count - piece.first, self._plan.width), lanes) as left,
-            code.steps(line.length, lanes) as top,
-        ):
-            square = code.scratch("square", self._product.factor_dtype, lanes, lanes)
+        with code.steps(op.minimum(self._count - piece.first, self._plan.width), lanes) as left:
+            for top, square in self._squares(piece, line, left):
+                rows = [square[row, run_of(0, lanes)] for row in range(lanes)]
+                for term, vector in enumerate(transposed(code, rows)):
+                    self._panel[line.position + top + term, run_of(left, lanes)] = vector
+
+    def _squares(
+        self, piece: Piece, line: Line, left: PrimExpr
+    ) -> Iterator[tuple[PrimExpr, BufferVar]]:
+        """Opens loops along a line. Gives a step, and some columns' vectors from there."""
+        code, lanes, factor = self._code, self._plan.lanes, self._factor
+        new_square = partial(code.scratch, "square", self._product.factor_dtype, lanes, lanes)
+        if isinstance(factor, Words):
+            for top, load in factor.along(code, line, lanes):
+                square = new_square()
+                with code.loop(lanes, "unroll") as row:
+                    square[row, run_of(0, lanes)] = load(factor, self.point(piece, left + row))
+                yield top, square
+            return
+        with code.steps(line.length, lanes) as top:
+            square = new_square()
             with code.loop(lanes, "unroll") as row, code.loop(lanes, "vectorize") as lane:
                 column, step = op.minimum(piece.first + left + row, self._count - 1), top + lane
                 value = self._value(piece, column, line, step)
                 square[row, lane] = self._or_zero(step < line.length, value)
-            rows = [square[row, run_of(0, lanes)] for row in range(lanes)]
-            for term, vector in enumerate(transposed(code, rows)):
-                self._panel[line.position + top + term, run_of(left, lanes)] = vector
+            yield top, square
+
+    def point(self, piece: Piece, column: PrimExpr) -> Point:
+        """A column past the last is a repeat of that."""
+        at = op.minimum(piece.first + column, self._count - 1)
+        return {**piece.batch, **self._factor.side.at(at)}
 
     def read(self, piece: Piece, column: PrimExpr, line: Line, step: PrimExpr) -> PrimExpr:
         if self._panel is not None:
@@ -176,9 +209,8 @@ class Columns:
 
     def _value(self, piece: Piece, column: PrimExpr, line: Line, step: PrimExpr) -> PrimExpr:
         point: dict[Var, PrimExpr] = {**piece.batch, **line.at(step)}
-        return self._factor.at(point | self._factor.side.at(column)).astype(
-            self._product.factor_dtype
-        )
+        value = self._product.stage.at(point | self._factor.side.at(column), self._decoded)
+        return value.astype(self._product.factor_dtype)
 
     def _or_zero(self, condition: PrimExpr, value: PrimExpr) -> PrimExpr:
         return op.if_then_else(condition, value, tir.const(0, value.dtype))

@@ -48,18 +48,22 @@ class Plan:
     """Whether the last panel takes a tile of fewer vectors, if that holds its columns."""
     in_halves: int = 0
     """Whether the products that share a scale are summed in 16 bits."""
+    in_matrices: int = 0
+    """Whether a step takes two rows and two words, by a product of small matrices."""
     most_rows: int = 0
     """If it is not zero, the plan is only for so many."""
+    dot: str = ""
+    """The dot product into whose words the factors, which are short integers, are rewritten."""
 
     @property
     def shape(self) -> Shape:
         return Shape(self.rows, self.vectors)
 
     def written(self) -> dict[str, Any]:
-        return asdict(self) | {"reading": self.reading.value}
+        fields = asdict(self) | {"reading": self.reading.value}
+        return {name: value for name, value in fields.items() if value != ""}
 
     @classmethod
     def read(cls, written: Mapping[str, Any]) -> Plan:
-        numbers = {name: int(value) for name, value in written.items() if name != "reading"}
-        reading = written["reading"]
-        return cls(Reading(getattr(reading, "value", reading)), **numbers)
+        fields = {name: getattr(value, "value", value) for name, value in written.items()}
+        return cls(Reading(fields.pop("reading")), **fields)

@@ -31,7 +31,7 @@ def transposed(code: Procedure, rows: Sequence[PrimExpr]) -> list[PrimExpr]:
     vectors, bit = [code.let("row", row) for row in rows], 1
     while bit < len(vectors):
         for low in (k for k in range(len(vectors)) if not k & bit):
-            pair = _exchanged(vectors[low], vectors[low + bit], bit)
+            pair = exchanged(vectors[low], vectors[low + bit], bit)
             vectors[low], vectors[low + bit] = (code.let("row", x) for x in pair)
         bit *= 2
     return list(vectors)
@@ -58,7 +58,7 @@ def lane_sums(
     """A vector of the sum of each one's lanes. They are a power of two, and no more than lanes."""
     count, bit = len(vectors), 1
     while len(vectors) > 1:
-        pairs = (_exchanged(a, b, bit) for a, b in zip(vectors[::2], vectors[1::2], strict=True))
+        pairs = (exchanged(a, b, bit) for a, b in zip(vectors[::2], vectors[1::2], strict=True))
         vectors, bit = [code.let("sums", add(low, high)) for low, high in pairs], 2 * bit
     [total] = vectors
     while (lanes := total.dtype.lanes) > count:
@@ -72,7 +72,7 @@ def swapped(vector: PrimExpr, bit: int) -> PrimExpr:
     return _picked([vector], [lane ^ bit for lane in range(vector.dtype.lanes)])
 
 
-def _exchanged(a: PrimExpr, b: PrimExpr, bit: int) -> tuple[PrimExpr, PrimExpr]:
+def exchanged(a: PrimExpr, b: PrimExpr, bit: int) -> tuple[PrimExpr, PrimExpr]:
     """The lanes of `a` that have this bit change places with those of `b` that lack it."""
     lanes = a.dtype.lanes
     low = [lanes + k - bit if k & bit else k for k in range(lanes)]

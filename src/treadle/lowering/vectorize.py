@@ -156,6 +156,8 @@ class _Vectorizer:
         """The nodes that are not simply their operation on their operands' lanes."""
         if isinstance(node, tir.Call) and node.op is builtin.IF_THEN_ELSE:
             return self._choice(*node.args, mask)  # type: ignore[call-arg]
+        if isinstance(node, tir.BufferLoad) and mask is None:
+            return self._spread(node)
         if isinstance(node, tir.Let):
             return tir.Let(*self._let(node.var, node.value, mask), self.expr(node.body, mask))
         if (
@@ -178,6 +180,24 @@ class _Vectorizer:
             )
             return base if line[1] == 0 else self._ramp(base, self._facts.expr(line[1], node.dtype))
         return None
+
+    def _spread(self, load: tir.BufferLoad) -> PrimExpr | None:
+        """Packed integers, as in `words[k // 8]`, are loaded as a run and need no gather."""
+        *others, index = load.indices
+        if others or not load.dtype.is_int or load.predicate is not None or reads_state(index):
+            return None
+        if self._widened.keys() & tir.variables(index) != {self._var} or not is_index(index):
+            return None
+        if self._var not in set(tir.variables(*find(tir.FloorDiv, index))) or load.dtype.lanes > 1:
+            return None
+        lanes = (tir.const(lane, self._var.dtype) for lane in range(self._lanes))
+        places = [self._facts.poly(tir.substitute(index, {self._var: lane})) for lane in lanes]
+        picks = [(place - places[0]).value for place in places]
+        count = len(set(picks))
+        if count < 2 or set(picks) != set(range(count)):
+            return None
+        run = tir.Ramp(_without(index, self._var), tir.const(1, index.dtype), tir.const(count))
+        return tir.Shuffle([load.buffer[run]], list(map(tir.const, picks)))
 
     def _line(self, expr: PrimExpr) -> tuple[Poly, Poly] | None:
         """For an index that is `base + lane * stride`, give the base and the stride."""

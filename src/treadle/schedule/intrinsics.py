@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from treadle import tir
 from treadle.analysis import with_signature
 from treadle.analysis.nest import Nest
-from treadle.errors import ScheduleError
+from treadle.dtype import INT32
+from treadle.errors import ScheduleError, UnsupportedError
 from treadle.schedule import BlockRV, LoopRV, Schedule, TensorIntrin
 from treadle.schedule.edits import nested
-from treadle.tir import Buffer, BufferLoad, BufferStore, ForKind, IterVar, PrimExpr, Range, Var
+from treadle.tir import Buffer, BufferStore, ForKind, IterVar, PrimExpr, Range, Var
 from treadle.tir.buffer import decl_buffer
+from treadle.tir.dots import Dot, word_of
 
 
 def dot_product(
@@ -24,39 +26,63 @@ def dot_product(
 ) -> str:
     """Register `C[i] += A[k] * B[i, k]`, or without `rows`, `C[0] += A[k] * B[k]`, by this name.
 
-    The kernel is vector code for any CPU, from which LLVM chooses the instructions.
+    `depth` integers fill a word, so the kernel is one dot product of `tir/dots.py`.
     """
-    shapes = [depth], [depth] if rows is None else [rows, depth], [rows or 1]
-
-    def buffers() -> list[Buffer]:
-        fields = zip(shapes, dtypes, "ABC", scopes, strict=True)
-        return [decl_buffer(s, t, n, scope=scope, offset_factor=1) for s, t, n, scope in fields]
-
-    def update(operands: Sequence[Buffer], i: PrimExpr, k: PrimExpr) -> BufferStore:
-        a, b, c = operands
-        factors = BufferLoad(a, [k]), BufferLoad(b, [k] if rows is None else [i, k])
-        term = factors[0].astype(c.dtype) * factors[1].astype(c.dtype)
-        return BufferStore(c, BufferLoad(c, [i]) + term, [i])
-
-    described, i, k = buffers(), Var("i", "int32"), Var("k", "int32")
-    axes = {k: IterVar(Range(depth), "vk", IterVar.CommReduce)}
-    if rows is not None:
-        axes = {i: IterVar(Range(rows), "vi", IterVar.DataPar)} | axes
-    store = update(described, axes[i].var if rows else tir.const(0), axes[k].var)
-    block = with_signature(tir.Block(list(axes.values()), (), (), "update", store))
-    loops = [(var, axis.domain.extent) for var, axis in axes.items()]
-    desc = _function(described, nested(loops, tir.BlockRealize(list(axes), tir.op.all(), block)))
-
-    operands, i, k = buffers(), i.renamed(), k.renamed()
-    lanes = tir.For.over(i, tir.const(rows or 1), update(operands, i, k), ForKind.VECTORIZED)
-    impl = _function(operands, tir.For.over(k, tir.const(depth), lanes, ForKind.UNROLLED))
-    TensorIntrin.register(name, desc, impl, override=True)
+    desc = dot_description(dtypes, rows, depth, scopes)
+    TensorIntrin.register(name, desc, _kernel(*desc.buffer_map.values()), override=True)
     return name
 
 
-def _function(buffers: Sequence[Buffer], body: tir.Stmt) -> tir.PrimFunc:
+def dot_description(
+    dtypes: Sequence[str], rows: int | None, depth: int, scopes: Sequence[str] = ("", "", "")
+) -> tir.PrimFunc:
+    shapes = [depth], [depth] if rows is None else [rows, depth], [rows or 1]
+    fields = zip(shapes, dtypes, "ABC", scopes, strict=True)
+    a, b, c = (decl_buffer(s, t, n, scope=scope, offset_factor=1) for s, t, n, scope in fields)
+    i, k = Var("i", INT32), Var("k", INT32)
+    axes = {k: IterVar(Range(depth), "vk", IterVar.CommReduce)}
+    if rows is not None:
+        axes = {i: IterVar(Range(rows), "vi", IterVar.DataPar)} | axes
+    row, step = axes[i].var if rows else tir.const(0), axes[k].var
+    term = a[step].astype(c.dtype) * (b[row, step] if rows else b[step]).astype(c.dtype)
+    store = BufferStore(c, c[row] + term, [row])
+    block = with_signature(tir.Block(list(axes.values()), (), (), "update", store))
+    loops = [(var, axis.domain.extent) for var, axis in axes.items()]
+    return _function([a, b, c], nested(loops, tir.BlockRealize(list(axes), tir.op.all(), block)))
+
+
+def _kernel(a: Buffer, b: Buffer, c: Buffer) -> tir.PrimFunc:
+    """Its words are made of their parts, which suits any layout. LLVM sees through that."""
+    direct, swapped = Dot.taking(a.dtype, b.dtype), Dot.taking(b.dtype, a.dtype)
+    depth, dot = INT32.bits // a.dtype.bits, direct or swapped
+    if dot is None or a.shape[0] != depth:
+        raise UnsupportedError(f"there is no dot product of {a.shape[0]} {a.dtype} and {b.dtype}")
+
+    def word(buffer: Buffer, first: PrimExpr | int = 0) -> PrimExpr:
+        return word_of([buffer[first + k] for k in range(depth)])
+
+    def update(i: PrimExpr, other: PrimExpr) -> BufferStore:
+        words = (word(a), other) if direct else (other, word(a))
+        return BufferStore(c, dot(c[i].astype(INT32), *words).astype(c.dtype), [i])
+
+    if len(b.shape) == 1:
+        return _function([a, b, c], update(tir.const(0), word(b)))
+    rows, (k, i, j) = c.shape[0], (Var(name, INT32) for name in "kij")
+    terms = decl_buffer([rows * depth], b.dtype, "terms", scope="local")
+    words = decl_buffer([rows], INT32, "words", scope="local")
+    copy = BufferStore(terms, b[k // depth, k % depth], [k])
+    loops = [
+        tir.For.over(k, rows * depth, copy, ForKind.VECTORIZED),
+        tir.For.over(i, rows, BufferStore(words, word(terms, i * depth), [i]), ForKind.UNROLLED),
+        tir.For.over(j, rows, update(j, words[j]), ForKind.VECTORIZED),
+    ]
+    return _function([a, b, c], tir.sequence(loops), terms, words)
+
+
+def _function(buffers: Sequence[Buffer], body: tir.Stmt, *local: Buffer) -> tir.PrimFunc:
     params = {Var(buffer.name.lower(), "handle"): buffer for buffer in buffers}
-    root = tir.BlockRealize((), tir.op.all(), with_signature(tir.Block((), (), (), "root", body)))
+    block = with_signature(tir.Block((), (), (), "root", body, alloc_buffers=local))
+    root = tir.BlockRealize((), tir.op.all(), block)
     return tir.PrimFunc(list(params), root, buffer_map=params)
 
 

@@ -21,7 +21,9 @@ from treadle.analysis.nest import LoopSite, Nest
 from treadle.errors import CheckError, UnsupportedError
 from treadle.ir.expr import Op
 from treadle.ir.traversal import find
+from treadle.lowering.views import remove_views
 from treadle.tir import Buffer, ForKind, IterVar, PrimExpr, Stmt, Var, builtin
+from treadle.tir.dots import without_dots
 from treadle.tir.stmt import no_op
 
 _Value = Callable[[], Any]
@@ -34,10 +36,12 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     tir.Min: lambda a, b: a if a <= b or a != a else b,
     tir.Max: lambda a, b: a if a >= b or a != a else b,
 }
+_SHIFTS = {"tir.shift_left": operator.lshift, "tir.shift_right": operator.rshift}
 
 
 def interpret(func: tir.PrimFunc, *arrays: np.ndarray[Any, Any]) -> None:
     """Run a function on NumPy arrays, in Python's own floats and integers."""
+    func = func.with_body(without_dots(remove_views(func.body)))
     machine = _Machine(func)
     buffers = [func.buffer_map[param] for param in func.params]
     for buffer, array in zip(buffers, arrays, strict=True):
@@ -162,8 +166,6 @@ class _Machine:
 
     def block(self, node: tir.BlockRealize) -> _Value:
         block, predicate = node.block, self.expression(node.predicate)
-        if block.match_buffers:
-            raise UnsupportedError("the interpreter does not run a block that has views")
         axes = [
             (axis, [self.expression(e) for e in (value, axis.domain.min, axis.domain.extent)])
             for axis, value in zip(block.iter_vars, node.iter_values, strict=True)
@@ -207,12 +209,16 @@ def _function(node: PrimExpr) -> Callable[..., Any]:
             return node.holds
         case tir.Not():
             return operator.not_
+        case tir.Cast() if node.dtype.is_int and node.value.dtype.is_int:
+            return lambda value: int(tir.op.wrapped(int(value), node.dtype))  # type: ignore[call-overload]
         case tir.Cast():
             return float if node.dtype.is_float else int
         case tir.Div() if node.dtype.is_float:
             return np.divide
         case tir.Call(op=tir.builtin.WRAPPING):
             return lambda value: int(tir.op.wrapped(value, node.dtype))  # type: ignore[call-overload]
+        case tir.Call(op=Op(name=name)) if name in _SHIFTS:
+            return _SHIFTS[name]
         case tir.Call(op=Op(name=name)) if hasattr(np, name.removeprefix("tir.")):
             return getattr(np, name.removeprefix("tir."))  # type: ignore[no-any-return]
     if type(node) not in _OPERATORS:

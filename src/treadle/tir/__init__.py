@@ -3,7 +3,7 @@
 The nodes are named here. Functions that build them are in `op`, `math` and `builtin`.
 """
 
-from treadle.tir import builtin, intrinsics, math, methods, op  # noqa: F401 - `methods` sets them
+from treadle.tir import builtin, dots, intrinsics, math, methods, op  # noqa: F401 - they register
 from treadle.tir.buffer import (
     Buffer,
     BufferLoad,

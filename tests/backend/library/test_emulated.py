@@ -12,6 +12,10 @@ import onnxruntime
 import pytest
 
 import treadle
+from treadle import relax
+from treadle.passes.quantize_weights import with_quantization
+from treadle.relax import const, op
+from treadle.relax.op.qdq import center, dequantize_blocks
 
 ARM, X86 = "llvm -mtriple=aarch64-linux-gnu", "llvm -mtriple=x86_64-linux-gnu"
 NEGATION = "(float[n] x) => (float[n] y) { y = Neg(x) }"
@@ -113,3 +117,75 @@ except treadle.Error as error:
     total, message = subprocess.check_output(command, text=True, timeout=300).splitlines()
     assert total == "-99.0"
     assert "with avx, avx2, bmi" in message
+
+
+def graph(shape, body):
+    x, builder = relax.Var("x", relax.TensorStructInfo(shape, "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            result = builder.emit_output(relax.Tuple(body(x)))
+        builder.emit_func_output(result)
+    return builder.finalize()
+
+
+def on_arm(mod, processor, folder):
+    """Gives a function of the input and the results' dtype, which gives them end to end."""
+    run = program(mod, f"{ARM} -mcpu={processor}", folder)
+
+    def results(x, dtype):
+        done = run("max" if processor == "neoverse-v1" else processor, x.astype("float32"))
+        assert done.returncode == 0, done.stderr
+        return np.frombuffer(done.stdout, dtype)
+
+    return results
+
+
+arm_processors = pytest.mark.parametrize("processor", ["cortex-a53", "neoverse-n1", "neoverse-v1"])
+
+
+@arm_processors
+def test_integer_sums_are_exact_on_arm(tmp_path, processor):
+    """With constant weights, and with the data as weights. The count of words is odd."""
+    random = np.random.default_rng(0)
+    weights = random.integers(-128, 128, (1027, 23), "int8")
+    weights[:, 0], weights[:, 1] = -128, 127
+
+    def body(x):
+        data = op.astype(x, "uint8")
+        first = op.astype(op.strided_slice(data, [0], [0], [1], assume_inbound=True), "int8")
+        centered = center(data, const(np.uint8(7)))
+        return [
+            op.matmul(data, const(weights), "int32"),
+            op.matmul(first, op.permute_dims(data), "int32"),
+            op.matmul(centered, op.permute_dims(centered)),
+        ]
+
+    x = random.integers(0, 256, (53, 1027))
+    x[0], x[1] = 128, 255
+    expected = [x @ weights, x[0].astype("int8") @ x.T, (x - 7) @ (x - 7).T]
+    got = on_arm(graph(x.shape, body), processor, tmp_path)(x, "int32")
+    np.testing.assert_array_equal(got, np.concatenate(expected, None))
+
+
+@arm_processors
+def test_products_in_blocks_are_right_on_arm(tmp_path, processor):
+    """Activations that are whole, with 127 in each block, need no rounding."""
+    random = np.random.default_rng(0)
+    steps = [random.integers(0, 2**bits, (45, 192), "uint8") for bits in (8, 4)]
+    scales, zeros = random.uniform(1, 2, (45, 3)).astype("float32"), steps[1][:, :3]
+    floats = random.standard_normal((192, 45), "float32")
+
+    def body(x):
+        parameters = const(scales), const(zeros), 1, "float32", 64, True
+        weights = [op.permute_dims(dequantize_blocks(const(q), *parameters)) for q in steps]
+        return [op.matmul(x, each) for each in (*weights, const(floats))]
+
+    x = random.integers(-127, 128, (11, 192))
+    x[:, ::64] = 127
+    run = on_arm(with_quantization(graph(x.shape, body), "int8"), processor, tmp_path)
+    *exact, rounded = run(x, "float32").reshape(3, len(x), -1)
+    for got, q in zip(exact, steps, strict=True):
+        expected = x @ ((q - zeros.repeat(64, 1).astype(float)) * scales.repeat(64, 1)).T
+        np.testing.assert_allclose(got, expected, atol=1e-6 * np.abs(expected).max())
+    error = np.linalg.norm(rounded - x @ floats) / np.linalg.norm(x @ floats)
+    assert 0.001 < error < 0.02

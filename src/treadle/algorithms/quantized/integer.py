@@ -50,7 +50,7 @@ def with_wanted_sign(cpu: Cpu, graph: Graph, call: Call) -> Expr | None:
     """Every `dequantize` of a tensor takes the same bytes, so its producer writes only those."""
     (steps, scale, zero), wanted = call.args, _bytes_for(cpu)
     is_other = dtype_of(steps) in set(_BYTES) - {wanted} and dtype_of(zero) is dtype_of(steps)
-    if isinstance(steps, Constant) or not is_other:
+    if not (is_other and isinstance(graph.definition(steps), Call)):
         return None
     return call.replace(args=[_flipped(steps, wanted), scale, _flipped(zero, wanted)])
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from treadle.codegen.llvm.builder import FunctionBuilder, Value
 from treadle.codegen.llvm.types import constant, register_type, vector_of
-from treadle.dtype import DataType
+from treadle.dtype import INT32, DataType
 from treadle.tir.dots import Dot
 
 
@@ -35,6 +35,7 @@ _INSTRUCTIONS = {
         _Instruction("i8mm", 4, "aarch64.neon.usdot.v4i32.v16i8", 8),
     ],
     Dot.S8_S8: [_Instruction("dotprod", 4, "aarch64.neon.sdot.v4i32.v16i8", 8)],
+    Dot.U8_U8: [_Instruction("dotprod", 4, "aarch64.neon.udot.v4i32.v16i8", 8)],
     Dot.HALVES: [
         _Instruction("avx512bw", 16, "x86.avx512.pmaddubs.w.512", 8, 16),
         _Instruction("avx2", 8, "x86.avx2.pmadd.ub.sw", 8, 16),
@@ -47,12 +48,27 @@ _INSTRUCTIONS = {
         _Instruction("", 4, "x86.sse2.pmadd.wd", 16, 32),
     ],
 }
+_SMMLA = _Instruction("i8mm", 4, "aarch64.neon.smmla.v4i32.v16i8", 8)
 
 
 def emit_dot(
     out: FunctionBuilder, dot: Dot, dtype: DataType, total: Value, a: Value, b: Value
 ) -> Value:
     return _Words(out, dtype).dot(dot, total, a, b)
+
+
+def emit_matrix_dot(
+    out: FunctionBuilder, dtype: DataType, total: Value, a: Value, b: Value
+) -> Value:
+    words, kind = _Words(out, dtype), register_type(dtype)
+    if _SMMLA.feature in out.module.cpu.features:
+        return words.call(_SMMLA, total, a, b)
+    for k in range(2):
+        rows, columns = [k, k, k + 2, k + 2], [k, k + 2, k, k + 2]
+        total = words.dot(
+            Dot.S8_S8, total, out.shuffled(a, kind, rows), out.shuffled(b, kind, columns)
+        )
+    return total
 
 
 class _Words:
@@ -62,8 +78,10 @@ class _Words:
         self._out, self._dtype, self._kind = out, dtype, register_type(dtype)
 
     def dot(self, dot: Dot, total: Value, a: Value, b: Value) -> Value:
+        if self._dtype.lanes > self._out.module.cpu.lanes(INT32) and self._dtype.lanes % 2 == 0:
+            return self._by_halves(dot, total, a, b)
         if instruction := self._instruction(dot):
-            return self._call(instruction, total, a, b)
+            return self.call(instruction, total, a, b)
         if dot in (Dot.PAIRS, Dot.NIBBLES):
             if self._instruction(Dot.U8_S8) or not self._instruction(Dot.HALVES):
                 return self.dot(Dot.U8_S8, total, a, b)
@@ -72,13 +90,23 @@ class _Words:
         if dot is Dot.S16_S8:
             return self.dot(Dot.S16_S16, total, a, self._parts(b, 16)[1])
         bits = 32 if dot is Dot.S16_S16 else 16
-        firsts = self._parts(a, bits, is_signed=dot in (Dot.S8_S8, Dot.S16_S16))
-        for x, y in zip(firsts, self._parts(b, bits), strict=True):
-            if dot in (Dot.U8_S8, Dot.S8_S8):
+        first, second = (dtype.is_signed for dtype in dot.operands)
+        for x, y in zip(self._parts(a, bits, first), self._parts(b, bits, second), strict=True):
+            if dot in (Dot.U8_S8, Dot.S8_S8, Dot.U8_U8):
                 total = self.dot(Dot.S16_S16, total, x, y)
             else:
                 total = self._each("add", bits, total, self._each("mul", bits, x, y))
         return total
+
+    def _by_halves(self, dot: Dot, *operands: Value) -> Value:
+        """Of vectors that are longer than a register."""
+        out, lanes = self._out, self._dtype.lanes
+        half = _Words(out, self._dtype.with_lanes(lanes // 2))
+        low, high = (
+            half.dot(dot, *(out.shuffled(x, self._kind, picks) for x in operands))
+            for picks in (range(lanes // 2), range(lanes // 2, lanes))
+        )
+        return out.shuffled(low, half._kind, range(lanes), high)
 
     def _instruction(self, dot: Dot) -> _Instruction | None:
         cpu = self._out.module.cpu
@@ -88,7 +116,7 @@ class _Words:
                 return row
         return None
 
-    def _call(self, instruction: _Instruction, total: Value, *operands: Value) -> Value:
+    def call(self, instruction: _Instruction, total: Value, *operands: Value) -> Value:
         out, name, bits = self._out, f"@llvm.{instruction.name}", instruction.sum_bits
         typed = [self._as(instruction.operand_bits, x) for x in operands]
         if not bits:

@@ -11,7 +11,7 @@ from treadle.codegen.llvm.arithmetic import binary
 from treadle.codegen.llvm.builder import FunctionBuilder, Value
 from treadle.codegen.llvm.calls import call_c, call_kernel, call_llvm, call_python
 from treadle.codegen.llvm.conversions import cast, loaded, stored
-from treadle.codegen.llvm.dots import emit_dot
+from treadle.codegen.llvm.dots import emit_dot, emit_matrix_dot
 from treadle.codegen.llvm.failures import Failures
 from treadle.codegen.llvm.functions import emit_function
 from treadle.codegen.llvm.memory import Memory
@@ -23,7 +23,7 @@ from treadle.ir.expr import GlobalVar
 from treadle.ir.traversal import Steps, trampoline
 from treadle.runtime.threads import THREAD_COUNT
 from treadle.tir import IntImm, PrimExpr, Var, builtin
-from treadle.tir.dots import Dot
+from treadle.tir.dots import MATRIX_DOT, Dot
 
 _BYTE = DataType("uint8")
 _ARITHMETIC = tir.BinaryOpExpr, tir.Cast
@@ -243,6 +243,8 @@ class ExpressionEmitter:
                 return self._reinterpret(value, call.args[0].dtype, call.dtype)
             case _, [total, a, b] if dot := Dot.of(call):
                 return emit_dot(out, dot, call.dtype, total, a, b)
+            case _, [total, a, b] if call.op is MATRIX_DOT:
+                return emit_matrix_dot(out, call.dtype, total, a, b)
         return emit_function(out, call, operands)
 
     def _reinterpret(self, value: Value, source: DataType, target: DataType) -> Value:

@@ -31,6 +31,7 @@ from treadle.lowering.statements import walk_statements
 from treadle.lowering.summation import compensate_sums
 from treadle.target import Gpu
 from treadle.tir import PrimFunc, Stmt
+from treadle.tir.dots import without_dots
 
 
 def _require_known_scopes(body: Stmt) -> Stmt:
@@ -74,7 +75,7 @@ STEPS = (
     common.Simplify,
     Step("CompensateSums", partial(compensate_sums, scope=LOCAL)),
     common.VectorizeLoop,
-    Step("LowerIntrin", partial(expand_intrinsics, elementary=GPU_FORMULAS)),
+    Step("LowerIntrin", lambda body: expand_intrinsics(without_dots(body), GPU_FORMULAS)),
 )
 
 

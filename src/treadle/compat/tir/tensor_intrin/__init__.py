@@ -1,4 +1,4 @@
-"""`tvm.tir.tensor_intrin`: the integer dot products, each as a kernel for any CPU."""
+"""`tvm.tir.tensor_intrin`: the integer dot products, by whatever instruction the target has."""
 
 from ..._modules import lazy
 
