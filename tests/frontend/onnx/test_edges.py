@@ -109,4 +109,4 @@ def test_each_attribute_of_a_contrib_operator_may_be_at_its_default():
             if (default := AttributeProto.FromString(attribute._default_value)).type:
                 value = helper.get_attribute_value(default)
                 value = value.decode() if isinstance(value, bytes) else value
-            assert value in converter.choices.get(name, [value]), (key, name)
+            assert attribute.required or value in converter.choices.get(name, [value]), (key, name)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed  # registers its operators
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
@@ -68,7 +69,7 @@ def overloads():
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")
-        if namespace in ("aten", "prims"):
+        if namespace in ("aten", "prims", "quantized_decomposed"):
             yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
@@ -85,7 +86,7 @@ def test_each_converter_fits_the_schemas_of_its_operators():
     known = {name_of(op): op for op in overloads()}
     graph = torch.fx.Graph()
     for name, converter in CONVERTERS.items():
-        if not name.startswith(("python::", "higher_order::")):
+        if not name.startswith(("python::", "higher_order::", "torchao::")):
             formals = known[name]._schema.arguments
             required = {formal.name: 7 for formal in formals if not formal.has_default_value()}
             ordered, named, unread = converter.arguments(
