@@ -17,7 +17,7 @@ PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text("utf-8")
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
 }
-DOWNLOADS = re.compile(r"hf://|from_pretrained")
+DOWNLOADS = re.compile(r"hf://|from_pretrained|LanguageModel\(")
 MODEL = """<ir_version: 9, opset_import: ["": 18]>
 main (float[batch_size, 4] x) => (float[batch_size, 4] y) { y = Relu(x) }"""
 """What the examples find as `model.onnx`."""

@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import typer
 
 import treadle
-from treadle.cli import check, profile, stage, tune
+from treadle.cli import check, generate, profile, stage, tune
 from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims, save_arrays
-from treadle.cli.opening import locate, open_model
+from treadle.cli.opening import is_checkpoint, locate, open_language_model, open_model
 from treadle.cli.options import (
     Cache,
     Dims,
@@ -33,7 +33,7 @@ from treadle.cli.options import (
 from treadle.cli.outputs import sparing
 from treadle.cli.ranks import on_ranks, parse_sharding
 from treadle.cli.report import described, escaped, show, value_range
-from treadle.errors import Error
+from treadle.errors import BadValueError, Error
 
 app = typer.Typer(
     help="Compile deep-learning models to native code, and run them.",
@@ -101,6 +101,7 @@ def run(
     epilog=examples(
         "compile model.onnx -o model.treadle",
         "compile model.onnx --quantize int8 -o model.treadle",
+        "compile HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8 -o smol.treadle",
         "compile model.onnx --dim batch_size=1 -o model.so",
         "compile model.onnx --target 'llvm -mtriple=aarch64-linux-gnu' -o model.so",
     ),
@@ -122,12 +123,18 @@ def compile_model(
     as_json: Json = False,
 ) -> None:
     """Compile a model into the cache, or to a file. That runs without the compiler, or Python."""
-    dims, path = parse_dims(dim or []), locate(source)
+    dims, path, is_language = parse_dims(dim or []), locate(source), is_checkpoint(source)
     sharding, start = parse_sharding(mesh, shard), time.perf_counter()
+    header = output.with_suffix(".h") if output and output.suffix == ".so" else None
+    if is_language and (dims or header):
+        raise BadValueError("a language model takes no --dim, and cannot be saved as a C library")
+    model: Any
     with on_ranks(context, path, sharding["mesh"]) as reports:
-        header = output.with_suffix(".h") if output and output.suffix == ".so" else None
         with sparing(path, [], output, header):
-            model = open_model(path, dims, target, threads, cache, quantize, **sharding)
+            if is_language:
+                model = open_language_model(source, target, threads, cache, quantize, **sharding)
+            else:
+                model = open_model(path, dims, target, threads, cache, quantize, **sharding)
         summary: dict[str, Any] = {"seconds": time.perf_counter() - start}
         if output and header:
             summary |= {"saved": str(output), "header": str(treadle.export_library(model, output))}
@@ -136,12 +143,13 @@ def compile_model(
             summary["saved"] = str(output)
     if not reports:
         return
-    report = {
-        "inputs": [described(spec.name, spec) for spec in model.inputs],
-        "outputs": [described(spec.name, spec) for spec in model.outputs],
-        "compile": summary,
-    }
-    show(report, as_json)
+    report: dict[str, Any]
+    if is_language:
+        report = {"model": {"context": model.context, "has_chat_template": model.has_chat_template}}
+    else:
+        sides = {"inputs": model.inputs, "outputs": model.outputs}
+        report = {side: [described(x.name, x) for x in specs] for side, specs in sides.items()}
+    show(report | {"compile": summary}, as_json)
 
 
 @app.command(
@@ -181,6 +189,7 @@ def bench(
     show({"inputs": [described(*item) for item in feed.items()], "latency": latency}, as_json)
 
 
+app.command(epilog=generate.EXAMPLES)(generate.generate)
 app.command(epilog=profile.EXAMPLES)(profile.profile)
 app.command(epilog=stage.EXAMPLES)(stage.show)
 app.command(epilog=check.EXAMPLES)(check.check)

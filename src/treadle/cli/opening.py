@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,21 @@ from treadle.ir.late import late
 from treadle.runtime.artifact import is_artifact
 from treadle.runtime.distributed.shards import saved_mesh
 from treadle.runtime.model import model_of, read_saved
+from treadle.runtime.progress import reporting
 
 if TYPE_CHECKING:
     from treadle.driver.kernels import Kernels
 
 _kernels = late("treadle.driver.kernels:Kernels")
 _local_path = late("treadle.driver.sources:local_path")
+
+_FILE_SUFFIXES = ".onnx", ".pt2", ".py", ".treadle", ".so"
+_QUIET = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+"""Keeps those libraries' own bars and advice off ours, unless the user has set these."""
 
 
 def locate(source: str) -> Path:
@@ -39,18 +49,61 @@ def open_model(
 ) -> treadle.Model:
     """Load a saved model, or compile any other. A saved model's sizes stay as they were saved."""
     set_threads(threads)
-    if not (is_artifact(path) or saved_mesh(path) or path.suffix == ".treadle"):
+    if not _is_saved(path):
         with progress_bar():
             return treadle.compile(
                 path, target=target, dims=dims, quantize=quantize, cache=cache, **sharding
             )
+    _require_as_saved(path, quantize, sharding)
+    model = model_of(*read_saved(path, False))  # not loaded yet: it may be for another machine
+    require_sizes(model, dims)
+    return model
+
+
+def is_checkpoint(source: str) -> bool:
+    """Whether MODEL is a folder of transformers', or else no file and shaped like OWNER/NAME."""
+    if os.path.exists(source):
+        return os.path.isfile(os.path.join(source, "config.json"))
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
+    return bool(is_name) and not source.lower().endswith(_FILE_SUFFIXES)
+
+
+def open_language_model(
+    source: str,
+    target: str,
+    threads: int | None,
+    cache: bool,
+    quantize: str | None,
+    **sharding: Any,
+) -> treadle.LanguageModel:
+    """Load a saved language model, or compile a checkpoint."""
+    set_threads(threads)
+    if _is_saved(path := Path(source)):
+        _require_as_saved(path, quantize, sharding)
+        if isinstance(model := treadle.load(path), treadle.LanguageModel):
+            return model
+        raise BadValueError(f"{path} is not a language model: `treadle run` runs it")
+    if os.path.isfile(source) or source.lower().endswith(_FILE_SUFFIXES):
+        raise BadValueError(
+            f"{source} is not a language model: give a name on the hub, a checkpoint's folder, "
+            "or a file that `treadle compile` saved from one"
+        )
+    os.environ.update({name: x for name, x in _QUIET.items() if name not in os.environ})
+    with progress_bar(is_lazy=True):
+        return treadle.LanguageModel(
+            source, target=target, quantize=quantize, cache=cache, **sharding
+        )
+
+
+def _is_saved(path: Path) -> bool:
+    return bool(is_artifact(path) or saved_mesh(path) or path.suffix == ".treadle")
+
+
+def _require_as_saved(path: Path, quantize: str | None, sharding: Mapping[str, Any]) -> None:
     if sharding.get("shard") or (sharding.get("mesh") and not saved_mesh(path)):
         raise BadValueError(f"{path} is already compiled: shard the model that it came from")
     if quantize is not None:
         raise BadValueError(f"{path} is already compiled: quantise the model that it came from")
-    model = model_of(*read_saved(path, False))  # not loaded yet: it may be for another machine
-    require_sizes(model, dims)
-    return model
 
 
 def open_kernels(
@@ -80,24 +133,29 @@ def require_sizes(model: treadle.Model, names: Iterable[str]) -> None:
             raise BadKeyError(f"the model has no size named {name!r}; it has {listed}")
 
 
-def progress_bar() -> AbstractContextManager[None]:
-    """Shows what the compiler reports, if there is a terminal to show it on."""
-    return _progress_bar() if sys.stderr.isatty() else nullcontext()
-
-
 @contextmanager
-def _progress_bar() -> Iterator[None]:
+def progress_bar(is_lazy: bool = False) -> Iterator[None]:
+    """Shows what the compiler reports, if there is a terminal. A lazy one waits for a report."""
+    bars: list[Any] = []
+
+    def update(stage: str, done: int, total: int | None) -> None:
+        if not bars:
+            bars.append(stack.enter_context(_bar()))
+        bars[0].update(*bars[0].task_ids, description=stage, completed=done, total=total)
+
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            stack.enter_context(reporting(update))
+            if not is_lazy:
+                update("Starting", 0, None)
+        yield
+
+
+def _bar() -> Any:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-    from treadle.runtime.progress import reporting
-
     columns = "{task.description:<16}", BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("Starting", total=None)
-
-        def update(stage: str, done: int, total: int) -> None:
-            bar.update(task, description=stage, completed=done, total=total)
-
-        with reporting(update):
-            yield
+    bar = Progress(*columns, console=Console(stderr=True), transient=True)
+    bar.add_task("Starting", total=None)
+    return bar

@@ -31,7 +31,9 @@ def sparing(model: Path, inputs: Sequence[str], *outputs: Path | None) -> Iterat
         yield
         return
     _refuse(existing, [*input_files(inputs), *_files_at(model)])
-    if is_artifact(model) or model.is_dir():
+    if os.path.isfile(model / "config.json"):  # a checkpoint, beside which a model may be saved
+        _refuse(existing, [file for file in model.iterdir() if not is_artifact(file)])
+    if is_artifact(model) or model.is_dir() or not model.exists():
         yield
         return
     _refuse(existing, [*_files_of(model), *_tuning_directory().glob("*")])

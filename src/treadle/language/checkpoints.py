@@ -50,8 +50,8 @@ def _identity(source: Any) -> object:
             files = ((x.name, x.stat()) for x in sorted(folder.iterdir()) if x.is_file())
             return [(name, x.st_ino, x.st_size, x.st_ctime_ns) for name, x in files]
 
-        from huggingface_hub import try_to_load_from_cache
+        from huggingface_hub.constants import HF_HUB_CACHE  # its client takes 0.1 s to import
 
-        config = try_to_load_from_cache(source, "config.json")
-        return config if isinstance(config, str) else None
+        repository = Path(HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
+        return str(repository), (repository / "refs" / "main").read_bytes()
     return None

@@ -41,6 +41,7 @@ class LanguageModel:
     def of(cls, executable: Executable, mesh: abc.Sequence[int] | None) -> LanguageModel:
         model = cls.__new__(cls)
         model._open(executable, mesh)
+        model._decoder._step  # noqa: B018 - a processor that cannot run it is reported now
         return model
 
     def _open(self, executable: Executable, mesh: abc.Sequence[int] | None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import abc
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,12 @@ class Decoder:
             case _:
                 raise BadValueError("the language model is damaged: it does not give its sizes")
         self.executable, self.mesh = executable, mesh
-        step = executable.function(ENTRY)
-        self._step = step if mesh is None else mpi.world().guarded(step)
+
+    @cached_property
+    def _step(self) -> Any:
+        """Loaded when first needed, since a model may be compiled only to be saved for another."""
+        step = self.executable.function(ENTRY)
+        return step if self.mesh is None else mpi.world().guarded(step)
 
     def feed(
         self, sequences: abc.Sequence[Sequence], texts: abc.Sequence[Any], all_logits: bool = False
