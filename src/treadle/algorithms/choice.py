@@ -11,7 +11,6 @@ from treadle.algorithms.argmax import vector_search
 from treadle.algorithms.attention import VECTORS, TiledAttention
 from treadle.algorithms.grouped import grouped_conv
 from treadle.algorithms.layouts import operator_names
-from treadle.algorithms.paged_attention import with_vectors_of
 from treadle.algorithms.panels import pack_panels, packed_conv, packed_matmul, panel_width
 from treadle.algorithms.planar_transposed import as_planar_tiles
 from treadle.algorithms.prologues import absorb_prologues
@@ -54,7 +53,6 @@ def ChooseAlgorithms(cpu: Cpu) -> Pass:
     rules += [("matmul", choose.matmul), ("matmul", absorb_prologues), *convolutions, *attentions]
     rules += [(name, partial(vector_search, cpu)) for name in ("argmax", "argmin")]
     rules += [(name, partial(vector_sort, cpu)) for name in ("sort", "argsort", "topk")]
-    rules += [("treadle.paged_attention", partial(with_vectors_of, cpu))]
     rules += [("strided_slice", top_of_sorted)]
     return peephole_pass("ChooseAlgorithms", [(name, _on_cpu(rule)) for name, rule in rules])
 

@@ -6,16 +6,14 @@ from collections.abc import Sequence
 
 from treadle import te
 from treadle.dtype import FLOAT32, DataType
-from treadle.errors import BadTypeError, BadValueError
+from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.ir.node import node
 from treadle.kernels import paged_attention as kernel
-from treadle.passes.peephole import Graph
-from treadle.relax.expr import Call, Expr
-from treadle.relax.op.definition import Operator, define, operator_of
+from treadle.relax.op.definition import Operator, define
 from treadle.relax.op.factors import Labels, Leading
 from treadle.relax.op.inference import tensor
 from treadle.relax.struct_info import StructInfo, TensorStructInfo
-from treadle.target import Cpu
+from treadle.target import Cpu, Target
 from treadle.te.topi.shapes import Shape, constants, shown
 
 
@@ -32,8 +30,6 @@ class PagedAttention(Operator):
     window: int = 0
     cap: float = 0.0
     cache_dtype: DataType = FLOAT32
-    lanes: int = 4
-    registers: int = 16
 
     def layout(self, key: Shape, value: Shape) -> kernel.Layout:
         if (sizes := constants([*key[1:], *value[2:]])) is None or len(sizes) != 3:
@@ -62,7 +58,10 @@ class PagedAttention(Operator):
         self, query: te.Tensor, key: te.Tensor, value: te.Tensor, *tables: te.Tensor
     ) -> te.Tensor:
         layer, tiles, pages = tables
-        options = self.scale, self.window, self.cap, self.lanes, self.registers
+        if "gpu" in (target := Target.current() or Target("cpu")).keys:
+            raise UnsupportedError(f"the paged cache is on the CPU, and not on {target.kind.name}")
+        cpu = Cpu.of(target)
+        options = self.scale, self.window, self.cap, cpu.lanes(FLOAT32), cpu.vector_registers
         layout = self.layout(key.shape, value.shape)
         return kernel.PagedAttention(
             query, key, value, layer, tiles, pages, layout, *options
@@ -74,11 +73,3 @@ class PagedAttention(Operator):
 
 
 paged_attention = define(PagedAttention)
-
-
-def with_vectors_of(cpu: Cpu, graph: Graph, call: Call) -> Expr | None:
-    attention, wanted = operator_of(call), (cpu.lanes(FLOAT32), cpu.vector_registers)
-    assert isinstance(attention, PagedAttention)
-    if (attention.lanes, attention.registers) == wanted:
-        return None
-    return attention.replace(lanes=wanted[0], registers=wanted[1])(*call.args)
