@@ -77,3 +77,13 @@ def test_a_product_is_not_combined_with_one_that_it_feeds(graph):
         return op.matmul(x, op.tanh(first))
 
     assert "split" not in graph(body, (4, 4), (4, 4)).rewritten(tvm_api.CombineParallelMatmul())
+
+
+@pytest.mark.parametrize(
+    ("weight", "axes", "is_fused"),
+    [((5, 4), None, True), ((3, 5, 4), [0, -1, 1], True), ((5, 4, 3), None, False)],
+)
+def test_a_swap_of_the_last_axes_is_fused_into_the_product(graph, weight, axes, is_fused):
+    model = graph(lambda x, w: op.matmul(x, op.permute_dims(w, axes)), (3, "n", 4), weight)
+    steps = graph.steps(model.compiled(tvm_api.FuseTransposeMatmul()))
+    assert ("permute_dims" not in steps) == is_fused

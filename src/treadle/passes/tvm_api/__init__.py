@@ -4,11 +4,13 @@ from treadle.passes.tvm_api.combine_matmul import CombineParallelMatmul
 from treadle.passes.tvm_api.convert_layout import ConvertLayout
 from treadle.passes.tvm_api.decompose import DecomposeOpsForInference, DecomposeOpsForTraining
 from treadle.passes.tvm_api.explicit_memory import (
+    AttachExternModules,
     CallTIRRewrite,
     ComputePrimValue,
     KillAfterLastUse,
     LowerAllocTensor,
     LowerRuntimeBuiltin,
+    RewriteCUDAGraph,
     VMShapeLower,
 )
 from treadle.passes.tvm_api.fuse_by_pattern import (
@@ -16,6 +18,7 @@ from treadle.passes.tvm_api.fuse_by_pattern import (
     FusionPattern,
     PatternCheckContext,
 )
+from treadle.passes.tvm_api.fuse_transpose import FuseTransposeMatmul
 from treadle.passes.tvm_api.merge_composites import MergeCompositeFunctions
 from treadle.passes.tvm_api.mixed_precision import ToMixedPrecision
 from treadle.passes.tvm_api.plan_memory import StaticPlanBlockMemory
@@ -34,6 +37,7 @@ from treadle.passes.tvm_api.weights import BundleModelParams, LiftTransformParam
 
 __all__ = [
     "AdjustMatmulOrder",
+    "AttachExternModules",
     "BundleModelParams",
     "CallTIRRewrite",
     "CombineParallelMatmul",
@@ -44,6 +48,7 @@ __all__ = [
     "ExpandMatmulOfSum",
     "ExpandTupleArguments",
     "FuseOpsByPattern",
+    "FuseTransposeMatmul",
     "FusionPattern",
     "KillAfterLastUse",
     "LiftTransformParams",
@@ -55,6 +60,7 @@ __all__ = [
     "RemoveUnusedParameters",
     "ReorderPermuteDimsAfterConcat",
     "ReorderTakeAfterMatmul",
+    "RewriteCUDAGraph",
     "StaticPlanBlockMemory",
     "ToMixedPrecision",
     "VMShapeLower",

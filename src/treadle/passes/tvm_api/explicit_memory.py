@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle import tir
-from treadle.errors import BadTypeError
+from treadle.errors import BadTypeError, UnsupportedError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, ModulePass, Pass, PassContext, PassInfo
 from treadle.passes.dataflow import without_dataflow
@@ -172,6 +172,18 @@ def LowerRuntimeBuiltin() -> Pass:
 def VMShapeLower(*, emit_err_ctx: bool = True) -> Pass:
     """Changes nothing: the back end binds and checks symbolic sizes itself."""
     return _left_to_the_back_end("VMShapeLower")
+
+
+def RewriteCUDAGraph() -> Pass:
+    """Changes nothing: the runtime records CUDA graphs itself, for a target with `-graphs`."""
+    return _left_to_the_back_end("RewriteCUDAGraph")
+
+
+def AttachExternModules(extern_modules: Sequence[object]) -> Pass:
+    """Changes nothing, since there can be none to attach."""
+    if extern_modules:
+        raise UnsupportedError("external modules are a part of TVM that Treadle leaves out")
+    return _left_to_the_back_end("AttachExternModules")
 
 
 def ComputePrimValue() -> Pass:

@@ -15,10 +15,10 @@ from ..._modules import lazy, left_out
 globals().update(
     left_out(
         __name__,
-        "AllocateWorkspace AlterOpImpl AttachAttrLayoutFreeBuffers AttachExternModules "
-        "FastMathTransform FewShotTuning FuseTransposeMatmul IPCAllReduceRewrite LazyGetInput "
+        "AllocateWorkspace AlterOpImpl AttachAttrLayoutFreeBuffers "
+        "FastMathTransform FewShotTuning IPCAllReduceRewrite LazyGetInput "
         "LazySetOutput LazyTransformParams LowerGPUIPCAllocStorage OptimizeLayoutTransform "
-        "RemoveRedundantReshape RewriteCUDAGraph RunCodegen "
+        "RemoveRedundantReshape RunCodegen "
         "SpecializePrimFuncBasedOnCallSite SplitCallTIRByPattern SplitLayoutRewritePreproc "
         "VMBuiltinLower",
     )
