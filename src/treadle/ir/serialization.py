@@ -31,7 +31,13 @@ from treadle.runtime.tensor import Tensor
 from treadle.target import Target
 
 FORMAT, VERSION = "treadle-ir", 1
-_DIALECTS = ("treadle.tir", "treadle.relax", "treadle.relax.op", "treadle.relax.distributed")
+_DIALECTS = (
+    "treadle.tir",
+    "treadle.relax",
+    "treadle.relax.op",
+    "treadle.relax.distributed",
+    "treadle.algorithms.paged_attention",
+)
 _MAX_NESTING = 64
 """How deeply lists and maps may nest in one field. Nodes may nest to any depth."""
 

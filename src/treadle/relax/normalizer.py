@@ -136,6 +136,15 @@ class Normalizer:
         else:
             self._values[binding.var.vid] = binding.value
 
+    def amend(self, var: Var, value: Expr) -> bool:
+        """Give `var` another value of the same struct info, if the current block binds it."""
+        for position, binding in enumerate(self._block.bindings):
+            if binding.var is var:
+                self._values[var.vid] = value = self.normalize(value)
+                self._block.bindings[position] = VarBinding(var, value)
+                return True
+        return False
+
     def lookup_binding(self, var: Var) -> Expr | None:
         """What was bound to `var` here. A parameter and a `match_cast` give None."""
         return self._values.get(var.vid)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import BadKeyError
-from treadle.runtime import kv_cache, sampling
+from treadle.runtime import kv_cache, kv_state, sampling
 from treadle.runtime.device import device
 from treadle.runtime.primitives import PRIMITIVES, as_tensor, field, view
 from treadle.runtime.registry import get_global_func, register_global_func
@@ -69,6 +69,8 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
 
 for _name, _function in _BUILTINS.items():
     register_global_func(f"vm.builtin.{_name}", _function)
+for _name, _function in kv_state.FUNCTIONS.items():
+    register_global_func(_name, _function)
 register_global_func(CALL_PY_FUNC, _call_py_func)
 register_global_func(CREATE_VIEW, view)
 register_global_func(RANDOM_KEY, _random_key)

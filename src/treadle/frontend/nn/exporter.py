@@ -17,6 +17,7 @@ from treadle.dtype import INT64
 from treadle.errors import BadValueError
 from treadle.frontend.nn import spec as specs
 from treadle.frontend.nn.effects import Effect, IOEffect, threaded
+from treadle.frontend.nn.llm.kv_cache import require_attention_used
 from treadle.frontend.nn.module import Module
 from treadle.frontend.nn.tensor import Extent, Parameter, Tensor, unwrap
 from treadle.ir.module import IRModule
@@ -175,4 +176,5 @@ def _closed(func: Any, name: str) -> relax.Function:
         )
     if unknown := free_sizes(func):
         raise BadValueError(f"{name} uses the size {unknown[0].name}, which no argument gives")
+    require_attention_used(func, name)
     return copy_with_new_vars(func)
