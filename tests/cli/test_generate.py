@@ -113,7 +113,8 @@ def test_bad_input_is_one_message(generate, tmp_path):
     assert "top_p must be" in error("a", "--top-p", "3", model=tmp_path)
     assert "do not read stdin" in error("--mesh", "2")
     assert "cannot read" in error("a", model="no/such.treadle")
-    assert "not a language model" in error("a", model=__file__)
+    for model in __file__, tmp_path, tmp_path / "absent":
+        assert "not a language model" in error("a", model=model)
     assert "--raw" in generate("a", "--raw", "--system", "b", status=2).err
     (script := tmp_path / "a.py").write_text(
         "from tvm.script import relax as R\n"

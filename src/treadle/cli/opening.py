@@ -64,8 +64,12 @@ def is_checkpoint(source: str) -> bool:
     """Whether MODEL is a folder of transformers', or else no file and shaped like OWNER/NAME."""
     if os.path.exists(source):
         return os.path.isfile(os.path.join(source, "config.json"))
-    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
-    return bool(is_name) and not source.lower().endswith(_FILE_SUFFIXES)
+    return "/" in source and _may_be_on_hub(source)
+
+
+def _may_be_on_hub(source: str) -> bool:
+    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    return bool(is_name) and not (os.path.exists(source) or source.lower().endswith(_FILE_SUFFIXES))
 
 
 def open_language_model(
@@ -83,10 +87,10 @@ def open_language_model(
         if isinstance(model := treadle.load(path), treadle.LanguageModel):
             return model
         raise BadValueError(f"{path} is not a language model: `treadle run` runs it")
-    if os.path.isfile(source) or source.lower().endswith(_FILE_SUFFIXES):
+    if not (is_checkpoint(source) or _may_be_on_hub(source)):
         raise BadValueError(
-            f"{source} is not a language model: give a name on the hub, a checkpoint's folder, "
-            "or a file that `treadle compile` saved from one"
+            f"{source} is not a language model: give a name on the hub, a folder with a "
+            "config.json, or a file that `treadle compile` saved from one"
         )
     os.environ.update({name: x for name, x in _QUIET.items() if name not in os.environ})
     with progress_bar(is_lazy=True):
