@@ -64,8 +64,10 @@ def _share_of(stage: Stage, load: tir.BufferLoad) -> float:
 
 
 def _is_arithmetic(value: tir.PrimExpr) -> bool:
+    """It has no branch and no function of floats."""
     return all(
-        x.dtype.is_int or builtin.is_call(x, builtin.REINTERPRET) for x in find(tir.Call, value)
+        x.op is builtin.REINTERPRET or (x.dtype.is_int and x.op is not builtin.IF_THEN_ELSE)
+        for x in find(tir.Call, value)
     )
 
 

@@ -57,7 +57,9 @@ class DepthBlocks:
         self._steps, size = max(wanted // inside, 1), known(self._cut.count)
         if size is not None:
             pieces = 1 if inside * size <= _SLACK * wanted else math.ceil(size / self._steps)
-            unit = math.gcd(size, self._steps, max(group, 16))  # which keeps a line's vectors whole
+            unit = math.gcd(
+                size, self._steps, math.lcm(group, 16)
+            )  # which keeps a line's vectors whole
             self._steps = math.ceil(size / pieces / unit) * unit
         self._pieces = op.ceildiv(self._cut.count, self._steps)
         self._count = math.prod((run.count for run in self._outer), start=self._pieces)

@@ -16,6 +16,7 @@ from treadle.kernels.definition import known
 from treadle.kernels.microkernels import NARROWEST, MatrixTile, RegisterTile, Shape
 from treadle.kernels.operands import Columns, Piece, Reader, Rows
 from treadle.kernels.plan import Plan, Reading
+from treadle.kernels.prefetch import prefetch_panel
 from treadle.kernels.shuffles import lane_sums, run_of
 from treadle.kernels.words import Loader, Words
 from treadle.te.procedure import Procedure
@@ -197,11 +198,20 @@ class Loops:
         times = math.gcd(max(self.product.b.group // lanes, 1), _GROUP_VECTORS)
         times = times if Facts().prove(line.length % (times * lanes) == 0) else 1
         with code.loop(line.length // (times * lanes)) as turn:
-            self.prefetch(line.position + turn * times * lanes, times * lanes, left)
+            self._prefetch_dots(line, turn * times * lanes, times * lanes, left)
             for copy in range(times):
                 add((turn * times + copy) * lanes, is_whole=True)
         with code.if_scope(line.length % lanes > 0):
             add(line.length // lanes * lanes, is_whole=False)
+
+    def _prefetch_dots(self, line: Line, step: PrimExpr, terms: int, left: PrimExpr) -> None:
+        weights, plan = self.product.b, self.plan
+        if weights.group == 1:
+            self.prefetch(line.position + step, terms, left)
+            return
+        start = self.b.point(self.left, tir.index(plan.width))
+        done = line.first * plan.width + left * line.length + step * plan.vectors
+        prefetch_panel(self.code, weights, start, done, terms * plan.vectors)
 
     def _add_words(self, tile: RegisterTile, existing: _Row, left: PrimExpr, line: Line) -> None:
         code, lanes, a, b = self.code, tile.lanes, self.product.a, self.product.b

@@ -9,8 +9,8 @@ from treadle.arith import Facts
 from treadle.arith.facts import reads_state
 from treadle.ir.traversal import find
 from treadle.kernels.blocking import DepthBlocks, Task
-from treadle.kernels.contraction import Contraction
-from treadle.kernels.definition import known
+from treadle.kernels.contraction import Contraction, Factor
+from treadle.kernels.definition import Point, known
 from treadle.kernels.operands import Piece, flat
 from treadle.kernels.plan import Plan, Reading
 from treadle.lowering.addresses import flat_offset
@@ -110,6 +110,22 @@ def _strides(product: Contraction, plan: Plan) -> tuple[PrimExpr, PrimExpr] | No
     if term is None or column is None or others or any(map(reads_state, weights.load.indices)):
         return None
     return Facts().expr(term), Facts().expr(column)
+
+
+def prefetch_panel(
+    code: Procedure, weights: Factor, start: Point, done: PrimExpr, count: int
+) -> None:
+    """The rows of packed weights and of their scales are too short for the processor to foresee.
+
+    So a GEMV fetches the panel at `start` in order, `count` weights at a time after those `done`.
+    """
+    stage = weights.side.stage
+    for load in find(BufferLoad, weights.value):
+        offset = flat_offset(load.buffer, stage.at(start, load).indices)
+        if stage.reduced[-1] in set(tir.variables(load)) and not reads_state(offset):
+            terms = math.prod(map(weights.terms_in, load.indices))
+            for element in range(0, math.ceil(count / terms), _line(load.buffer)):
+                code.emit(prefetch(flat(load.buffer)[offset + done // terms + element]))
 
 
 def prefetch_results(code: Procedure, store: tir.BufferStore, moving: set[Var], width: int) -> None:

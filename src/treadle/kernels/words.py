@@ -19,6 +19,7 @@ from treadle.arith import Facts
 from treadle.arith.bounds import Bounds
 from treadle.arith.wrapping import Ranges
 from treadle.dtype import INT32, INT64, DataType
+from treadle.ir.traversal import find
 from treadle.kernels.blocking import Line
 from treadle.kernels.contraction import Contraction, Factor, Term
 from treadle.kernels.definition import Axes, Definition, Point, is_dense, joined, known
@@ -99,8 +100,9 @@ class _Split:
     def of(cls, factor: Factor, dtype: DataType) -> _Split | None:
         value, depth = factor.value, set(factor.side.stage.reduced)
         options = [(value, tir.const(0))]
-        if isinstance(value, tir.Add | tir.Sub) and depth.isdisjoint(tir.variables(value.b)):
-            options.append((value.a, value.b if isinstance(value, tir.Add) else -value.b))
+        if isinstance(value, tir.Add | tir.Sub) and find(tir.BufferLoad, value.a):  # noqa: SIM102
+            if depth.isdisjoint(tir.variables(value.b)):
+                options.append((value.a, value.b if isinstance(value, tir.Add) else -value.b))
         middle = 1 << dtype.bits - 1
         for shift, (rest, offset) in itertools.product((0, middle, -middle), options):
             if Ranges().held(rest).within(Bounds(*(end + shift for end in dtype.limits))):

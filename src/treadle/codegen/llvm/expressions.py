@@ -147,6 +147,8 @@ class ExpressionEmitter:
         match node:
             case tir.BufferLoad():
                 return self.memory.load(node)
+            case tir.Broadcast(value=tir.BufferLoad() as load) if load.dtype == "float16":
+                return self.memory.spread_half(load, node.dtype)
             case tir.Broadcast():
                 return out.broadcast((yield self._operand(node.value, known)), node.dtype)
             case tir.Let():

@@ -55,6 +55,12 @@ class Memory:
             return self._read(load, address, load.dtype)
         return loaded(self.out, self._masked(load, load.dtype, None), load.dtype)
 
+    def spread_half(self, load: tir.BufferLoad, dtype: DataType) -> Value:
+        """A float16 in every lane. Its load can spread it, so it is widened only afterwards."""
+        word = DataType("uint16")
+        bits = self.load(load.replace(buffer=load.buffer.replace(dtype=word)))
+        return loaded(self.out, self.out.broadcast(bits, word.with_lanes(dtype.lanes)), dtype)
+
     def store(self, store: tir.BufferStore) -> None:
         dtype, value = store.value.dtype, self.operands.expr(store.value)
         store = self._after_checks(store)
