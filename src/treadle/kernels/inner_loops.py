@@ -29,6 +29,7 @@ _SHORT_LINE = 4
 _SHORT_GROUP = 64
 """So is one that has a scale of its own, if it takes no more dot products."""
 _GROUP_VECTORS = 4
+"""So many vectors of a dot product that share a scale are unrolled, and it is read once."""
 _ONES = 0x10001
 
 _Row = Callable[[PrimExpr], PrimExpr]
@@ -80,7 +81,8 @@ class Loops:
             self._outer(Shape(rows, plan.vectors), existing, target)
 
     def _tile(self, shape: Shape) -> RegisterTile:
-        if self.plan.in_matrices and shape.rows > 1 and self.plan.lanes == NARROWEST:
+        fits_matrices = self.product.term.dot is Dot.S8_S8 and self.plan.lanes == NARROWEST
+        if self.plan.in_matrices and fits_matrices and shape.rows > 1:
             return MatrixTile(self.code, shape)
         add = partial(self.product.add, dot=Dot.HALVES if self.plan.in_halves else None)
         return RegisterTile(self.code, shape, self.plan.lanes, self.product.factor_dtype, add)
@@ -172,7 +174,6 @@ class Loops:
     def _add_vectors(self, tile: RegisterTile, existing: _Row, left: PrimExpr, line: Line) -> None:
         code, lanes = self.code, tile.lanes
         a, b = partial(self.a.read, self.top), partial(self.b.read, self.left)
-
         is_aligned = len(line.run.variables) == 1 and Facts().prove(line.first % lanes == 0)
         codebook = Codebook.of(self.product.b, lanes) if is_aligned else None
 
@@ -194,7 +195,6 @@ class Loops:
                 else lambda column, lane: masked(b, left + column, lane),
             )
 
-        # The vectors that share a scale are unrolled, so that it is read once.
         times = math.gcd(max(self.product.b.group // lanes, 1), _GROUP_VECTORS)
         times = times if Facts().prove(line.length % (times * lanes) == 0) else 1
         with code.loop(line.length // (times * lanes)) as turn:

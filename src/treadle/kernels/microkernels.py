@@ -57,6 +57,7 @@ class Microkernels:
 _VNNI, _PMADDWD = (Dot.U8_S8, Dot.S16_S16), (Dot.S16_S16,)
 _IN_32 = [Shape(8, 3), Shape(6, 4), Shape(8, 2), Shape(8, 1)]
 _IN_PAIRS = [Shape(6, 3), Shape(8, 2), Shape(8, 1)]
+"""A `MatrixTile` also keeps two vectors of zipped words for each of its own."""
 _IN_16 = [Shape(4, 3), Shape(6, 2), Shape(8, 1)]
 TABLE = (
     Microkernels("avx512f", _IN_32, Shape(6, 4)),
@@ -201,13 +202,10 @@ class MatrixTile(RegisterTile):
         code, (rows, vectors) = self._code, self.shape
         left = code.scratch("left", INT32, rows * 2)
         right = code.scratch("right", INT32, 2, vectors * 4)
-        with (
-            code.loop(rows, "unroll") as row,
-            code.loop(2, "vectorize" if words > 1 else "unroll") as word,
-        ):
-            left[2 * row + word] = tir.op.if_then_else(
-                word < words, of_row(row, word), tir.const(0)
-            )
+        with code.loop(rows, "unroll") as row:
+            left[2 * row + 1] = 0
+            with code.loop(words, "vectorize") as word:
+                left[2 * row + word] = of_row(row, word)
         with code.loop(2, "unroll") as word, code.across(vectors, 4) as column:
             right[word, column] = of_column(column, word % words)
         columns = [

@@ -29,6 +29,7 @@ from treadle.tir import IterVar, PrimExpr, Var, builtin, op
 from treadle.tir.dots import Dot, word_of
 
 Loader = Callable[["Words", Point], PrimExpr]
+"""Gives a vector of a factor's words, for the row or column at a point."""
 _SUMMED_VECTORS = 4
 """Of neighbouring columns, so that their sums take whole cache lines."""
 
@@ -125,7 +126,7 @@ class Wording:
 
     @classmethod
     def of(cls, product: Contraction, dot: Dot) -> Wording | None:
-        """Of a product with int64 axes. None unless it is sure to be exact."""
+        """Of a product with int64 axes, with the fewest sums. None unless it is proved exact."""
         starts = {known(axis.domain.min) for axis in product.stage.block.iter_vars}
         if product.term.dot or product.dtype is not INT32 or starts != {0}:
             return None
@@ -205,7 +206,7 @@ def _run_for_words(product: Contraction, per_word: int) -> Axes | None:
 
 
 def _summed(code: Procedure, product: Contraction, factor: Factor, lanes: int) -> PrimExpr:
-    """The sum of a factor's terms, at the point of the result."""
+    """The sum of a factor's terms, at the point of the result. It is a dot product with ones."""
     assert isinstance(factor, Words)
     batch, side, (*outer, run) = product.batch, factor.side, product.runs
     sums = code.scratch("factor_sums", INT32, *batch.extents, *side.extents, 1)
@@ -213,29 +214,29 @@ def _summed(code: Procedure, product: Contraction, factor: Factor, lanes: int) -
     dot = Dot.taking(factor.short.dtype, DataType(f"int{factor.short.dtype.bits}"))
     assert dot is not None
     is_deep = factor.is_dense_in_depth or not side.variables
-    width = lanes if is_deep else _SUMMED_VECTORS * lanes
-    groups = side.count if is_deep else op.ceildiv(side.count, width)
-    with code.grid([batch.count, groups], product.depth.count // lanes + 1) as (matrix, group):
-        total, zero = code.scratch("total", INT32, width), tir.index(0)
-        with code.across(width // lanes, lanes) as lane:
+    vectors, vector = 1 if is_deep else _SUMMED_VECTORS, run_of(0, lanes)
+    width = 1 if is_deep else vectors * lanes
+    tasks = batch.count, op.ceildiv(side.count, width)
+    with code.grid(tasks, product.depth.count * width // lanes + 1) as (matrix, group):
+        total, first = code.scratch("total", INT32, vectors * lanes), group * width
+        with code.across(vectors, lanes) as lane:
             total[lane] = 0
         with code.grid([x.count for x in outer]) as steps:
             point = {v: at for x, k in zip(outer, steps, strict=True) for v, at in x.at(k).items()}
-            line = Line(run, {**batch.at(matrix), **point}, zero, run.count, zero)
+            line = Line(run, batch.at(matrix) | point, tir.index(0), run.count, tir.index(0))
             if is_deep:
                 for _, load in factor.along(code, line, lanes):
-                    words, all_ = load(factor, side.at(group)), run_of(0, lanes)
-                    total[all_] = dot(total[all_], words, tir.Broadcast(ones, tir.const(lanes)))
+                    words = load(factor, side.at(first)), tir.Broadcast(ones, tir.const(lanes))
+                    total[vector] = dot(total[vector], *words)
             else:
-                with code.loop(run.count) as step, code.across(_SUMMED_VECTORS, lanes) as lane:  # noqa: SIM117
-                    with code.if_scope(group * width + lane < side.count):
-                        word = factor.at({**line.at(step), **side.at(group * width + lane)})
-                        total[lane] = dot(total[lane], word, ones)
-        if is_deep:
-            place = *batch.at(matrix).values(), *side.at(group).values(), 0
-            sums[place] = lane_sums(code, [total[run_of(0, lanes)]])
-        else:
-            with code.loop(op.minimum(side.count - group * width, width)) as lane:
-                place = *batch.at(matrix).values(), *side.at(group * width + lane).values(), 0
-                sums[place] = total[lane]
+                with (
+                    code.loop(run.count) as step,
+                    code.across(vectors, lanes) as lane,
+                    code.if_scope(first + lane < side.count),
+                ):
+                    word = factor.at({**line.at(step), **side.at(first + lane)})
+                    total[lane] = dot(total[lane], word, ones)
+        with code.loop(op.minimum(side.count - first, width)) as lane:
+            place = *batch.at(matrix).values(), *side.at(first + lane).values(), 0
+            sums[place] = lane_sums(code, [total[vector]]) if is_deep else total[lane]
     return sums[(*batch.variables, *side.variables, 0)]
