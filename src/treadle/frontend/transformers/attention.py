@@ -61,7 +61,7 @@ def _attention(
     window = attention_mask.window if attention_mask else options.get("sliding_window")
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
     layer = Layer(float(scale), window or 0, float(options.get("softcap") or 0))
-    operands = (x[0].transpose(0, 1) for x in (query, key, value))
+    operands = (x.transpose(1, 2)[0] for x in (query, key, value))
     return HANDLERS.get().attend(*operands, layer)[None], None  # type: ignore[call-arg]
 
 
