@@ -123,9 +123,10 @@ def test_the_checkpoints_defaults(checkpoint, lm):
     for prompt, message in ([40] * 17, "no room"), ("the", "no tokenizer"):
         with pytest.raises(treadle.Error, match=message):
             other.generate(prompt)
-    with pytest.warns(UserWarning, match="sets no_repeat_ngram_size=3") as caught:
-        with_defaults(lm, no_repeat_ngram_size=3, num_beams=1).generate(IDS, max_new_tokens=1)
-    assert [x.filename for x in caught] == [__file__]
+    other = with_defaults(lm, no_repeat_ngram_size=3, num_beams=1)
+    with pytest.raises(treadle.Error, match="does not implement no_repeat_ngram_size=3"):
+        other.generate(IDS)
+    assert other.generate(IDS, no_repeat_ngram_size=None, **options) == greedy
 
 
 def test_a_sequence_is_fed_only_what_it_lacks(lm, fed):

@@ -40,7 +40,7 @@ np.savez(sys.argv[3], **treadle.load(sys.argv[1]).run(dict(np.load(sys.argv[2]))
 print(*sorted({name.split(".")[1] for name in sys.modules if name.startswith("treadle.")}))
 """
     imported = python(script, saved, tmp_path / "inputs.npz", tmp_path / "outputs.npz", PATH="")
-    assert imported == "dtype errors runtime"
+    assert imported == "dtype errors loading runtime"
     encoder.check(list(np.load(tmp_path / "outputs.npz").values()), ids, mask)
 
 

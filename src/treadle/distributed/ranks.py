@@ -19,6 +19,9 @@ from treadle.relax.op.spreading import spread
 from treadle.relax.struct_info import ObjectStructInfo, StructInfo
 from treadle.runtime.distributed import collectives
 
+OWN_INPUTS = "treadle.own_inputs"
+"""A function's attribute: the inputs that may differ between ranks, as addresses do."""
+
 
 def WholeAtTheEdges() -> Pass:
     """Let every device take whole inputs, and give whole outputs."""
@@ -94,7 +97,8 @@ class _ForRank(Lowerer):
         params = list(map(self.visit_definition, func.params))
         builder.begin_block()
         job = StringImm(self._identity), ShapeExpr(self.mesh.shape), PrimValue(self.rank)
-        builder.emit(self.communicate(collectives.ENTER, [*job, *params], ObjectStructInfo()))
+        shared = (x for x in params if x.name_hint not in func.attrs.get(OWN_INPUTS, ()))
+        builder.emit(self.communicate(collectives.ENTER, [*job, *shared], ObjectStructInfo()))
         prologue, body = builder.end_block(), self.visit_body(func.body, params)
         body = builder.sequence([prologue, *body.blocks], body.body)
         return Function(params, body, None, False, func.attrs, func.span)

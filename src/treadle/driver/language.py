@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from treadle.algorithms.paged_attention import PagedAttention
+from treadle.distributed.ranks import OWN_INPUTS
 from treadle.driver.build import build
 from treadle.driver.cache import is_cacheable, pass_options
 from treadle.driver.garbage import rare_collections
@@ -51,6 +52,7 @@ def compile_decoder(
     exported = from_decoder(model, "float16" if quantize else "float32")
     del model
     mod = with_quantization(exported.mod, quantize)
+    mod[ENTRY] = mod[ENTRY].with_attr(OWN_INPUTS, ["pages"])
     sharding = Sharding.of(mod, mesh, shard)
     with world().together() if sharding else nullcontext():
         if sharding:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
-from treadle.errors import BadTypeError, BadValueError
+from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 
 
 class Options(TypedDict, total=False):
@@ -84,6 +83,9 @@ _UNIMPLEMENTED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff":
 
 def settings_of(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
     """`defaults` is the checkpoint's `generation_config`."""
+    neutral = _UNIMPLEMENTED | _UNIMPLEMENTED_IN_SAMPLING
+    defaults = {**defaults, **{name: x for name, x in options.items() if name in neutral}}
+    options = {name: x for name, x in options.items() if name not in neutral}
     for name in options:
         if name not in Options.__annotations__:
             known = ", ".join(Options.__annotations__)
@@ -96,13 +98,11 @@ def settings_of(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> Sett
     }
     chosen["do_sample"] = _samples(given, chosen)
     chosen["temperature"] = chosen.get("temperature") or 1.0
-    unimplemented = _UNIMPLEMENTED | (_UNIMPLEMENTED_IN_SAMPLING if chosen["do_sample"] else {})
-    for name, neutral in unimplemented.items():
-        if (value := defaults.get(name)) not in (None, [], neutral):
-            warnings.warn(
-                f"the checkpoint sets {name}={value}, which Treadle does not implement: "
-                "the text may differ from transformers'",
-                stacklevel=4,
+    for name in neutral if chosen["do_sample"] else _UNIMPLEMENTED:
+        if (value := defaults.get(name)) not in (None, [], neutral[name]):
+            raise UnsupportedError(
+                f"Treadle does not implement {name}={value}: pass {name}=None, or take it out of "
+                "the checkpoint's generation_config"
             )
     return Settings(**chosen)
 
