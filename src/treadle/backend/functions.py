@@ -79,6 +79,7 @@ class _Reader:
             outputs,
             input_layout,
             output_layout,
+            signature.state(func, self._assembly),
         )
 
     def bind_parameters(self, func: rx.Function, arguments: Sequence[Value], name: str) -> None:
@@ -270,6 +271,8 @@ class _Reader:
             case builtin.NextCount(counter=name):
                 counters = self._assembly.counters
                 return code.emit_early("count", [], counters.setdefault(name, len(counters)))
+            case builtin.AfterWrites():
+                return self.evaluate(args[1])
             case builtin.WriteRows():
                 return kernels.write_rows(call)
             case create.TensorToShape() if code.is_nested:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from treadle.backend.assembly import Assembly
 from treadle.backend.code import declared_extents, form
 from treadle.backend.places import CPU, Places
 from treadle.backend.sizes import described
+from treadle.errors import UnsupportedError
 from treadle.ir.names import NameSupply
 from treadle.relax.expr import Function
+from treadle.relax.state import state_of
 from treadle.relax.struct_info import StructInfo, TupleStructInfo
 from treadle.relax.subtyping import is_base_of
-from treadle.runtime.program import UNKNOWN_EXTENT, UNKNOWN_RANK, Layout, ValueSpec
+from treadle.runtime.program import UNKNOWN_EXTENT, UNKNOWN_RANK, Layout, StateSpec, ValueSpec
 
 
 def inputs(
@@ -43,6 +46,20 @@ def outputs(func: Function, places: Places) -> tuple[tuple[ValueSpec, ...], Layo
     inner = func.body.body.struct_info
     layout = add(inner if is_base_of(func.ret_struct_info, inner) else func.ret_struct_info)
     return tuple(specs), layout
+
+
+def state(func: Function, assembly: Assembly) -> tuple[StateSpec, ...]:
+    specs = []
+    for param, entry in state_of(func).items():
+        if not assembly.places.is_on_cpu(param.struct_info):
+            raise UnsupportedError(
+                f"the model keeps {entry['name']!r} from call to call, which it can do only on the "
+                "CPU: on a GPU, make that an input and an output"
+            )
+        initial = assembly.constant(entry["initial"].array) if "initial" in entry else None
+        dtype, shape = str(form(param.struct_info)[1]), tuple(entry["shape"])
+        specs.append(StateSpec(entry["name"], dtype, shape, initial, entry.get("axis")))
+    return tuple(specs)
 
 
 def _spec(name: str, info: StructInfo, places: Places) -> ValueSpec:

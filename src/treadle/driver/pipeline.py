@@ -19,6 +19,7 @@ from treadle.passes.narrowing import NarrowToUses
 from treadle.passes.python_calls import KeepPythonCalls
 from treadle.passes.quantize_weights import QuantizeWeights
 from treadle.passes.splitting import SplitProducts
+from treadle.passes.state_updates import ComposeStateUpdates, UpdateStateInPlace
 from treadle.passes.symbols import ExposeEntryPoints
 from treadle.runtime.device import GPUS
 from treadle.target import Cpu, Gpu, Target
@@ -65,9 +66,11 @@ def _graph_passes(target: Target) -> list[Pass]:
         choices = [SplitProducts(), layouts, QuantizeWeights(), choose, algorithms.ShareTables()]
     return [
         *simplifying_passes(),
+        ComposeStateUpdates(),
         *choices,
         passes.EliminateCommonSubexpr(),
         passes.FoldConstant(),
+        UpdateStateInPlace(),
         passes.LegalizeOps(keep_views=True, name_extents=True),
         passes.AnnotateTIROpPattern(),
         passes.FuseOps(),

@@ -18,9 +18,7 @@ from treadle.runtime.executable import Executable
 from treadle.runtime.saving import replacing
 from treadle.runtime.tensor import ALIGNMENT, aligned_empty
 
-MAGIC, VERSION = b"\x89TREADLE", 2
-_VERSION_WITHOUT_GPU = 1
-"""A file has the earliest version that can hold it, so that as many readers as can open it."""
+MAGIC, VERSION = b"\x89TREADLE", 3
 _PREFIX = struct.Struct("<8sII")
 """The magic, the version, and a CRC-32 of the rest of the file."""
 _SIZES = struct.Struct("<QQ")
@@ -64,8 +62,12 @@ def write(executable: Executable, file: BinaryIO) -> None:
     checksum = 0
     for piece in pieces:
         checksum = zlib.crc32(piece, checksum)
-    version = VERSION if executable.device_code else _VERSION_WITHOUT_GPU
-    file.writelines([_PREFIX.pack(MAGIC, version, checksum), *pieces])
+    file.writelines([_PREFIX.pack(MAGIC, _version(executable), checksum), *pieces])
+
+
+def _version(executable: Executable) -> int:
+    """The earliest that can hold it, so that as many readers as possible can open the file."""
+    return 3 if executable.keeps_state else 2 if executable.device_code else 1
 
 
 def is_artifact(path: str | os.PathLike[str]) -> bool:

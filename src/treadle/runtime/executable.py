@@ -58,6 +58,10 @@ class Executable:
         named = (name for name in self.features if name in host.features())
         return sorted({*chosen, *named}) if self.has_intrinsics else chosen
 
+    @property
+    def keeps_state(self) -> bool:
+        return any(routine.state for routine in self.functions.values())
+
     def __getstate__(self) -> dict[str, Any]:
         """What `multiprocessing` sends to another process, which loads the code for itself."""
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "render"}
@@ -81,7 +85,11 @@ class Executable:
 
     def tvm_function(self, name: str, devices: Sequence[Device] = ()) -> Callable[..., Any]:
         """It takes and gives tensors and tuples. `devices` serve where no argument names one."""
-        routine = self.routine(name)
+        if (routine := self.routine(name)).state:
+            raise UnsupportedError(
+                f"{name} keeps state from call to call, which a virtual machine does not hold: "
+                "use treadle.compile or treadle.load"
+            )
         if self.device_code:
             return self._dispatcher.on_tensors(name, devices)
         return on_tensors(self.interpreter, name, routine)

@@ -18,7 +18,7 @@ from treadle.dtype import DataType
 from treadle.runtime.device import GPUS
 from treadle.runtime.executable import Executable
 from treadle.runtime.gpu.program import CUBIN, IMAGE, POINTER, PTX, DeviceCode, DeviceKernel
-from treadle.runtime.program import Instruction, Kind, Routine, Stretch, ValueSpec
+from treadle.runtime.program import Instruction, Kind, Routine, StateSpec, Stretch, ValueSpec
 from treadle.runtime.tensor import ALIGNMENT
 
 _MAX_REGISTERS = 1 << 32
@@ -28,7 +28,8 @@ _PARAMETERS = frozenset([POINTER, IMAGE, "int64", "float32", "float64"])
 
 def written(executable: Executable, place: Callable[[Any], list[int]]) -> bytes:
     """`place` stores some bytes as a piece, and gives its offset and size."""
-    omitted = () if executable.device_code else _ONLY_WITH_GPU
+    omitted = [] if executable.device_code else [*_ONLY_WITH_GPU]
+    omitted += [] if executable.keeps_state else ["state"]
 
     def plain(record: Any) -> dict[str, Any]:
         return asdict(record, dict_factory=lambda kept: {k: v for k, v in kept if k not in omitted})
@@ -85,6 +86,7 @@ def read(text: bytes, data: memoryview) -> Executable:
     kinds = {"cpu", *(code.kind for code in executable.device_code)}
     _require(all(s.device.partition(":")[0] in kinds for s in executable.stretches), "'device'")
     for routine in executable.functions.values():
+        _require(_keeps_well(routine, executable), "'state'")
         for position, instruction in enumerate(routine.code):
             later = range(position + 1, len(routine.code))
             _require(_refers_well(instruction, later, executable), f"a {instruction.op!r}")
@@ -170,7 +172,26 @@ def _routine(record: Any) -> Routine:
     outputs, given = _specs(record, "outputs"), _get(record, "output_layout", int | list | None)
     _require(len(taken) == len(parameters) and _covers(taken, inputs), "'input_layout'")
     _require(_covers([] if given is None else given, outputs), "'output_layout'")
-    return Routine(parameters, registers, code, inputs, outputs, taken, given)
+    state = tuple(map(_state, _optional(record, "state", [])))
+    return Routine(parameters, registers, code, inputs, outputs, taken, given, state)
+
+
+def _state(record: Any) -> StateSpec:
+    name, dtype = (_get(record, key, str) for key in ("name", "dtype"))
+    initial, axis = (_get(record, key, int | None) for key in ("initial", "axis"))
+    return StateSpec(name, dtype, _each(int | str, _get(record, "shape")), initial, axis)
+
+
+def _keeps_well(routine: Routine, executable: Executable) -> bool:
+    def is_valid(spec: StateSpec) -> bool:
+        if spec.initial is None:
+            return spec.axis is None or 0 <= spec.axis < len(spec.shape)
+        size = math.prod(_each(int, list(spec.shape))) * DataType(spec.dtype).numpy.itemsize
+        sizes = dict(enumerate(constant.size for constant in executable.constants))
+        return spec.axis is None and sizes.get(spec.initial) == size
+
+    is_passed = routine.fed >= 0 and len(routine.state) <= len(routine.outputs)
+    return is_passed and all(map(is_valid, routine.state))
 
 
 def _covers(layout: Any, specs: Collection[ValueSpec]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from treadle.errors import BadTypeError, BadValueError
@@ -13,6 +13,7 @@ from treadle.runtime.calling import ArrayFunction
 from treadle.runtime.distributed import mpi, shards
 from treadle.runtime.executable import Executable
 from treadle.runtime.program import ValueSpec
+from treadle.runtime.state import State
 
 ENTRY = "main"
 DECODER = "decoder.json"
@@ -26,6 +27,8 @@ class Model:
 
     Inputs are NumPy arrays or anything with `__dlpack__`. Outputs are new NumPy arrays, unless
     an input is on a GPU: then they are new tensors there, which have `__dlpack__` too.
+
+    A model that keeps tensors from call to call has them in `state`, and its calls take turns.
     """
 
     def __init__(self, executable: Executable) -> None:
@@ -39,22 +42,34 @@ class Model:
             )
         self._executable = executable
         self._routine = executable.functions[ENTRY]
-        self._input_names = [spec.name for spec in self._routine.inputs]
-        self._output_names = list(enumerate(spec.name for spec in self._routine.outputs))
+        self._input_names = [spec.name for spec in self.inputs]
+        self._output_names = list(enumerate(spec.name for spec in self.outputs))
         self._input_set = set(self._input_names)
+        self.state = State(self._routine, executable.constants)
 
     @cached_property
     def _function(self) -> ArrayFunction:
-        return self._executable.function(ENTRY)
+        function = self._executable.function(ENTRY)
+        return partial(self.state.call, function) if self.state else function
 
     @property
     def inputs(self) -> list[ValueSpec]:
         """Each has a `name`, a `dtype` and a `shape`, whose symbolic sizes are strings."""
-        return list(self._routine.inputs)
+        return list(self._routine.inputs[: self._routine.fed])
 
     @property
     def outputs(self) -> list[ValueSpec]:
-        return list(self._routine.outputs)
+        return list(self._routine.outputs[: len(self._routine.outputs) - len(self._routine.state)])
+
+    def instance(self) -> Model:
+        """A model that shares this one's code and weights, with an initial state of its own."""
+        return Model(self._executable) if self.state else self
+
+    def fork(self) -> Model:
+        """An `instance` that goes on from a copy of this one's state."""
+        other = self.instance()
+        other.state.update(self.state.snapshot())
+        return other
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on inputs in order. The result is one array, or a tuple of them."""
@@ -88,11 +103,14 @@ class Model:
             raise BadValueError(f"{'; '.join(problems)}; the model takes {names}")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the code and the weights as one file, for `treadle.load`."""
+        """Write the code, the weights and any initial state as one file, for `treadle.load`."""
         artifact.save(self._executable, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._executable,)
+        return Model, (self._executable,), self.state.snapshot() or None
+
+    def __setstate__(self, tensors: Mapping[str, Any]) -> None:
+        self.state.update(tensors)
 
     def __repr__(self) -> str:
         inputs, outputs = (

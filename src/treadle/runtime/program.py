@@ -11,6 +11,8 @@ Layout: TypeAlias = "int | list[Layout]"
 """How values nest in tuples: the position of one in a flat list, or a list of layouts."""
 
 UNKNOWN_EXTENT, UNKNOWN_RANK = "?", "..."
+NO_ROOM = "a tensor of the state needs room for %d positions, and has %d"
+"""How a function fails when its caller should make that room, and call it again."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,25 @@ class ValueSpec:
     kind: Kind = "tensor"
     device: str = "cpu"
     """Where a function's tensor lives, as in "cuda" or "cuda:1", or "" if it may be anywhere."""
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A tensor that a function keeps from call to call.
+
+    After its own inputs, the function takes each such tensor, and then the length of each that
+    grows, as a shape. After its own outputs it gives one for each tensor: a new tensor to keep, or
+    else a shape, if it has written in place. Of one that grows, that shape is the new length.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    """At the start. A symbolic extent is that of the inputs of the first call."""
+    initial: int | None = None
+    """The number of the constant that it starts as. Without one, it starts as zeros."""
+    axis: int | None = None
+    """The axis along which it grows. There, the tensor that is passed has spare room."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +113,19 @@ class Routine:
     outputs: tuple[ValueSpec, ...]
     input_layout: list[Layout]
     output_layout: Layout | None
+    state: tuple[StateSpec, ...] = ()
+
+    @property
+    def fed(self) -> int:
+        """How many of the inputs are the caller's to give, and not the state's."""
+        return len(self.inputs) - sum(1 + (spec.axis is not None) for spec in self.state)
+
+    def giver_of(self, size: str) -> tuple[int, int] | None:
+        """An input that the caller gives, and its axis, which has this symbolic extent."""
+        for position, spec in enumerate(self.inputs[: self.fed]):
+            if spec.kind == "tensor" and size in spec.shape:
+                return position, spec.shape.index(size)
+        return None
 
     @property
     def sole_stretch(self) -> int | None:

@@ -31,6 +31,8 @@ class Builder(Sizes):
 
     outputs: Sequence[str] = ()
     """The names of the current node's outputs. One that is omitted is empty."""
+    keeps_state = False
+    """If so, slices stay operators, so that a write through one can be traced to the state."""
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])

@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import fx
 
 from treadle import relax
-from treadle.errors import BadValueError
+from treadle.errors import BadValueError, UnsupportedError
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.values import Value
 from treadle.frontend.torch.numbers import as_tensor
+from treadle.frontend.torch.operators.shapes import copy
 from treadle.frontend.torch.signature import Signature
 from treadle.frontend.torch.tensors import as_array, read_dtype
 from treadle.frontend.torch.walk import Graph
 from treadle.ir.module import IRModule
 from treadle.relax.op.builtin import write_inputs
+from treadle.relax.state import STATE, declared
 from treadle.runtime.tensor import Tensor
 
 Returned = Literal["tuple", "tensor if one", "unbound tuple"]
@@ -30,6 +33,7 @@ def as_module(
     outputs: Mapping[int, str],
     *,
     writes: Mapping[fx.Node, int] | None = None,
+    state: Mapping[fx.Node, int] | None = None,
     names: Mapping[fx.Node, str] | None = None,
     kept: Collection[fx.Node] = (),
     returned: Returned = "tuple",
@@ -38,17 +42,21 @@ def as_module(
     """`outputs` names those of the graph's that are wanted. Weights in `kept` become parameters.
 
     `writes` has, for each input that is written to, the output of the graph that it is to hold.
+    `state` has the same for each weight, which then lasts from call to call.
     """
-    if not (outputs or writes):
+    state, names = state or {}, names or {}
+    if not (outputs or writes or state):
         raise BadValueError("the model has no outputs")
     params, arrays = list(signature.params.values()), []
     attrs: dict[str, Any] = {"output_names": list(outputs.values()), "num_input": len(params)}
     values: dict[fx.Node, Any] = {}
     tied: dict[object, Value] = {}
     for node, weight in weights.items():
+        if node in state:
+            continue
         if (place := _place(weight)) not in tied and (node.users or node in kept):
             array = as_array(weight).copy()  # the model must not follow what PyTorch does later
-            name = (names or {}).get(node)
+            name = names.get(node)
             if node in kept:
                 info = relax.TensorStructInfo(array.shape, read_dtype(weight.dtype))
                 params.append(relax.Var(node.name, info))
@@ -57,11 +65,19 @@ def as_module(
         values[node] = tied.get(place)
     if kept:
         attrs["params"] = arrays
+    for node in state:
+        _require_unshared(node, weights, names)
+        array = as_array(weights[node]).copy()
+        info = relax.TensorStructInfo(array.shape, read_dtype(weights[node].dtype))
+        params.append(relax.Var(node.name, info))
+        values[node] = Value.of(params[-1])
+        attrs.setdefault(STATE, []).append(declared(names[node], array.shape, array))
 
     blocks = relax.BlockBuilder()
     with blocks.function("main", params, attrs, pure=not writes):
         with blocks.dataflow():
             b = Builder(blocks)
+            b.keeps_state = bool(state)
             values |= signature.arguments(b)
             check(b)
             placeholders = graph.module.graph.find_nodes(op="placeholder")
@@ -70,7 +86,8 @@ def as_module(
                     values[node] = signature.number(node.meta.get("val")) if node.users else None
             results = graph(b, [values[node] for node in placeholders])
             fields = [b.expr(as_tensor(b, results[position])) for position in outputs]
-            result = _returned(blocks, fields, returned)
+            fields += (b.expr(copy(b, values[node], results[at])) for node, at in state.items())
+            result = _returned(blocks, fields, "tuple" if state else returned)
             stored = {
                 signature.params[node]: blocks.emit_output(b.expr(results[position]))
                 for node, position in (writes or {}).items()
@@ -79,6 +96,19 @@ def as_module(
             result = blocks.emit(_writing(list(signature.params.values()), stored, result))
         blocks.emit_func_output(result)
     return blocks.get()
+
+
+def _require_unshared(
+    node: fx.Node, weights: Mapping[fx.Node, torch.Tensor], names: Mapping[fx.Node, str]
+) -> None:
+    """Another weight in the same memory would have to see each write."""
+    for other, weight in weights.items():
+        is_near = weight.untyped_storage()._cdata == weights[node].untyped_storage()._cdata
+        if is_near and other is not node and other.users:
+            if np.shares_memory(as_array(weight), as_array(weights[node])):
+                raise UnsupportedError(
+                    f"the model changes {names[node]!r}, which shares memory with {names[other]!r}"
+                )
 
 
 def _writing(

@@ -27,6 +27,7 @@ from treadle.ir.module import IRModule
 from treadle.tir import PrimExpr
 
 _WEIGHTS = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
+_STATE = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
 _CAUSE_SHOWN = 200
 """PyTorch's message may hold the whole graph."""
 
@@ -60,7 +61,8 @@ def from_exported_program(
     `keep_params_as_input` the parameters follow the inputs, and their values are the attribute
     `params`. Unless `run_ep_decomposition` is off, an operator that has no converter is decomposed.
     `dims` pins named sizes. `extents` has, for each input, what to call its symbolic extents.
-    If the program writes to its inputs, `R.builtin.write_inputs` follows the block.
+    If the program writes to its inputs, `R.builtin.write_inputs` follows the block. The
+    buffers that it changes become its state, which `relax/state.py` describes.
     """
     if not isinstance(program := exported_program, ExportedProgram):
         raise BadTypeError(f"expected a torch.export.ExportedProgram, not {type(program).__name__}")
@@ -88,7 +90,8 @@ def from_exported_program(
         signature,
         weights,
         _outputs(program),
-        writes=_writes(program, inputs),
+        writes=_writes(program, {n.name: n for n in inputs}, OutputKind.USER_INPUT_MUTATION),
+        state=_writes(program, {specs[node].target: node for node in weights}, *_STATE),
         names={node: str(specs[node].target) for node in weights},
         kept=parameters if keep_params_as_input else (),
         returned="unbound tuple" if no_bind_return_tuple else returned,
@@ -127,11 +130,8 @@ def _outputs(program: ExportedProgram) -> dict[int, str]:
     for position, spec in enumerate(program.graph_signature.output_specs):
         if spec.kind == OutputKind.USER_OUTPUT:
             positions.append(position)
-        elif spec.kind != OutputKind.USER_INPUT_MUTATION:
-            raise UnsupportedError(
-                f"the model changes {spec.target!r} as it runs, but a compiled one keeps no state: "
-                "call its `eval()`, or make that an input and an output"
-            )
+        elif spec.kind not in (OutputKind.USER_INPUT_MUTATION, *_STATE):
+            raise UnsupportedError(f"the model has an output of the kind {spec.kind.name}")
     results = program.graph.output_node().args[0]
     nested = pytree.tree_unflatten(positions, program.call_spec.out_spec)
     return {
@@ -141,13 +141,14 @@ def _outputs(program: ExportedProgram) -> dict[int, str]:
     }
 
 
-def _writes(program: ExportedProgram, inputs: Sequence[fx.Node]) -> dict[fx.Node, int]:
-    """For each input that is written to, the position of the graph's output that it then holds."""
-    named = {node.name: node for node in inputs}
+def _writes(
+    program: ExportedProgram, named: Mapping[str, fx.Node], *kinds: OutputKind
+) -> dict[fx.Node, int]:
+    """For each node that is written to, the position of the graph's output that it then holds."""
     return {
         named[spec.target]: position
         for position, spec in enumerate(program.graph_signature.output_specs)
-        if spec.kind == OutputKind.USER_INPUT_MUTATION
+        if spec.kind in kinds
     }
 
 

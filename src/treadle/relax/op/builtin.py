@@ -10,7 +10,7 @@ from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import Operator, define
 from treadle.relax.op.memory import allocated, as_dtype, as_shape
-from treadle.relax.struct_info import PrimStructInfo, StructInfo, TensorStructInfo, TupleStructInfo
+from treadle.relax.struct_info import PrimStructInfo, ShapeStructInfo, StructInfo, TensorStructInfo, TupleStructInfo
 
 
 @node("relax.builtin.alloc_tensor")
@@ -103,6 +103,15 @@ class WriteRows(Operator):
         return whole
 
 
+@node("relax.builtin.after_writes")
+class AfterWrites(Operator):
+    """`result`. It counts as a use of `written`, so the writes in place that give that are kept."""
+
+    def infer(self, written: TensorStructInfo, result: ShapeStructInfo) -> StructInfo:
+        return result
+
+
+after_writes = define(AfterWrites)
 write_inputs, write_rows, next_count = define(WriteInputs), define(WriteRows), define(NextCount)
 _alloc_tensor, _hint_on_device = define(AllocTensor), define(HintOnDevice)
 stop_lift_params, to_vdevice = define(StopLiftParams), define(ToVDevice)

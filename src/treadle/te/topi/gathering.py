@@ -5,7 +5,7 @@ A negative position counts from the end, and one outside its axis is an error at
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from treadle import tir
@@ -20,6 +20,7 @@ from treadle.te.topi.options import require_option
 from treadle.te.topi.shapes import Checks, Index, Shape
 from treadle.tir import ExprLike, PrimExpr, op
 from treadle.tir.builtin import checked_index
+from treadle.tir.ir_builder import BufferVar
 
 _COMBINATIONS: dict[str, Callable[[PrimExpr, PrimExpr], PrimExpr]] = {
     "update": lambda old, new: new,
@@ -37,7 +38,7 @@ def require_reduction(reduction: str) -> None:
 
 
 @dataclass(frozen=True)
-class _Selection:
+class Selection:
     """Some elements of a tensor, arranged in a shape. A gather reads them, a scatter writes."""
 
     data: Tensor
@@ -78,6 +79,42 @@ class _Selection:
             data.shape, lambda i: op.div(total(*i), count(*i)).astype(data.dtype), "T_mean"
         )
 
+    def store(
+        self,
+        code: Procedure,
+        whole: BufferVar,
+        place: Callable[[Index], Index],
+        updates: Tensor,
+        reduction: str,
+    ) -> None:
+        """Scatter with no copy, into a tensor whose elements have a `place` in `whole`.
+
+        A first pass checks every index, so a bad one leaves `whole` as it was. It also widens the
+        elements that are to be summed, in a buffer whose other elements are never touched.
+        """
+        code.require(self.checks + shapes.require_broadcast(updates.shape, self.shape))
+        dtype = self.data.dtype
+        is_widened = reduction in ("add", "mul") and dtype.is_float
+        totals = code.allocate(running(dtype), self.data.shape or [1]) if is_widened else None
+        last = code.cell("last", 0)
+
+        def targets() -> Iterator[tuple[Index, Index]]:
+            with code.grid(self.shape) as i:
+                yield i, [code.let("target", position) for position in self.source(i)]
+
+        for _, at in targets():
+            if totals is None:
+                last[0] = sum(at, shapes.ZERO)
+            else:
+                totals[at] = whole[place(at)].astype(running(dtype))
+        for i, at in targets():
+            new = updates(*shapes.broadcast_index(updates.shape, self.shape, i))
+            into, at = (whole, place(at)) if totals is None else (totals, at)
+            into[at] = _COMBINATIONS[reduction](into[at], new.astype(into[at].dtype))
+        if totals is not None:
+            for _, at in targets():
+                whole[place(at)] = totals[at].astype(dtype)
+
 
 def _position(given: PrimExpr, extent: PrimExpr) -> PrimExpr:
     if not given.dtype.is_int:
@@ -96,26 +133,26 @@ def require_elements_within(data: Shape, indices: Shape, axis: int) -> Checks:
     return [check for a, b in pairs for check in shapes.require(a <= b, message, a, b)]
 
 
-def _elements(data: Tensor, indices: Tensor, axis: int) -> _Selection:
+def elements(data: Tensor, indices: Tensor, axis: int) -> Selection:
     at = shapes.normalize_axis(axis, data.ndim)
 
     def source(i: Index) -> Index:
         return shapes.replaced(i, at, _position(indices(*i), data.shape[at]))
 
     checks = require_elements_within(data.shape, indices.shape, at)
-    return _Selection(data, indices.shape, checks, source)
+    return Selection(data, indices.shape, checks, source)
 
 
 def gather(data: Tensor, axis: int, indices: Tensor) -> Tensor:
     """NumPy's `take_along_axis`, with no broadcasting."""
-    return _elements(data, indices, axis).gathered("T_gather")
+    return elements(data, indices, axis).gathered("T_gather")
 
 
 def scatter_elements(
     data: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "update"
 ) -> Tensor:
     checks = shapes.require_shape(updates.shape, indices.shape, "updates")
-    selection = _elements(data, indices, axis)
+    selection = elements(data, indices, axis)
     return selection.scattered(lambda i: updates(*i), reduction, "T_scatter_elements", checks)
 
 
@@ -144,7 +181,7 @@ def selected_shape(
     return [*outer, *data[batch_dims + length :]], checks
 
 
-def _slices(data: Tensor, indices: Tensor, axis: int, batch_dims: int) -> _Selection:
+def slices(data: Tensor, indices: Tensor, axis: int, batch_dims: int) -> Selection:
     length = tuple_length(indices.shape, axis, data.ndim, batch_dims)
     at, outer = axis % indices.ndim, indices.ndim - 1
 
@@ -152,20 +189,20 @@ def _slices(data: Tensor, indices: Tensor, axis: int, batch_dims: int) -> _Selec
         given = (indices(*shapes.inserted(i[:outer], [at], [tir.index(n)])) for n in range(length))
         return [*i[:batch_dims], *map(_position, given, data.shape[batch_dims:]), *i[outer:]]
 
-    return _Selection(data, *selected_shape(data.shape, indices.shape, axis, batch_dims), source)
+    return Selection(data, *selected_shape(data.shape, indices.shape, axis, batch_dims), source)
 
 
 def gather_nd(
     a: Tensor, indices: Tensor, batch_dims: int = 0, *, coordinate_axis: int = 0
 ) -> Tensor:
     """The slices at tuples of coordinates. Relax's operator has those along the last axis."""
-    return _slices(a, indices, coordinate_axis, batch_dims).gathered("T_gather_nd")
+    return slices(a, indices, coordinate_axis, batch_dims).gathered("T_gather_nd")
 
 
 def scatter_nd(
     data: Tensor, indices: Tensor, updates: Tensor, mode: str, *, coordinate_axis: int = 0
 ) -> Tensor:
-    selection = _slices(data, indices, coordinate_axis, 0)
+    selection = slices(data, indices, coordinate_axis, 0)
     checks = shapes.require_shape(updates.shape, selection.shape, "updates")
     return selection.scattered(lambda i: updates(*i), mode, "T_scatter_nd", checks)
 
@@ -178,7 +215,7 @@ def require_index_count(count: int, rank: int) -> None:
         raise BadValueError(f"`indices` must hold from 1 to {rank} tensors, not {count}")
 
 
-def _indexed(data: Tensor, indices: Sequence[Tensor]) -> _Selection:
+def indexed(data: Tensor, indices: Sequence[Tensor]) -> Selection:
     require_index_count(len(indices), data.ndim)
     outer, _ = shapes.broadcast_shape(*(x.shape for x in indices))
     checks = [check for x in indices for check in shapes.require_broadcast(x.shape, outer)]
@@ -187,11 +224,11 @@ def _indexed(data: Tensor, indices: Sequence[Tensor]) -> _Selection:
         given = (x(*shapes.broadcast_index(x.shape, outer, i[: len(outer)])) for x in indices)
         return [*map(_position, given, data.shape), *i[len(outer) :]]
 
-    return _Selection(data, [*outer, *data.shape[len(indices) :]], checks, source)
+    return Selection(data, [*outer, *data.shape[len(indices) :]], checks, source)
 
 
 def index_tensor(data: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    return _indexed(data, indices).gathered("T_index_tensor")
+    return indexed(data, indices).gathered("T_index_tensor")
 
 
 adv_index = index_tensor
@@ -200,7 +237,7 @@ adv_index = index_tensor
 def index_put(
     data: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Tensor:
-    selection = _indexed(data, indices)
+    selection = indexed(data, indices)
 
     def update(i: Index) -> PrimExpr:
         return values(*shapes.broadcast_index(values.shape, selection.shape, i))

@@ -17,6 +17,7 @@ from treadle.frontend.torch.numbers import as_tensor
 from treadle.frontend.torch.operators.shapes import unsqueeze
 from treadle.frontend.torch.registry import Ints, Operand, Size, converts
 from treadle.relax import op
+from treadle.relax.op.sections import Section
 from treadle.te.topi.shapes import ZERO, Index, is_constant, replaced, size, without
 from treadle.tir import PrimExpr
 from treadle.tir.op import ceildiv, maximum, minimum
@@ -51,7 +52,10 @@ def slice_(
         return x
     if isinstance(start, int) and 0 < start < BEYOND:
         first = tir.index(start)  # a start beyond the end needs no clamping, as nothing is read
-    return b.kernel(_sliced, x, axis, first, _count(b, first, last, step), step)
+    count = _count(b, first, last, step)
+    if b.keeps_state:
+        return b.call(Section.sliced(x.shape, axis, first, count, step).read, x)
+    return b.kernel(_sliced, x, axis, first, count, step)
 
 
 def _sliced(x: te.Tensor, axis: int, first: PrimExpr, count: PrimExpr, step: int) -> te.Tensor:
@@ -74,6 +78,8 @@ def _position(b: Builder, index: Size, extent: PrimExpr, count: Size = 1) -> Pri
 def narrow(b: Builder, x: Value, dim: int, start: Size, length: Size) -> Value:
     axis, count = x.axis(dim), b.extent(tir.index(length))
     first = _position(b, start, x.shape[axis], count)
+    if b.keeps_state and x.elements is None:
+        return b.call(Section.sliced(x.shape, axis, first, count).read, x)
     return part(b, x, axis, first, first + count, inbound=True)
 
 
@@ -88,7 +94,13 @@ def slice_scatter(
 ) -> Value:
     first, last = _bounds(b, x.shape[axis := x.axis(dim)], start, end)
     shape = replaced(x.shape, axis, _count(b, first, last, step))
-    return b.kernel(_overlaid, x, b.expand(b.cast(source, x.dtype), shape), axis, first, step)
+    return _overlay(b, x, b.expand(b.cast(source, x.dtype), shape), axis, first, step)
+
+
+def _overlay(b: Builder, old: Value, new: Value, axis: int, first: PrimExpr, step: int) -> Value:
+    if b.keeps_state:
+        return b.call(Section.sliced(old.shape, axis, first, new.shape[axis], step).write, old, new)
+    return b.kernel(_overlaid, old, new, axis, first, step)
 
 
 def _overlaid(old: te.Tensor, new: te.Tensor, axis: int, first: PrimExpr, step: int) -> te.Tensor:
@@ -104,7 +116,7 @@ def _overlaid(old: te.Tensor, new: te.Tensor, axis: int, first: PrimExpr, step: 
 def select_scatter(b: Builder, x: Value, source: Value, dim: int, index: Size) -> Value:
     first = _position(b, index, x.shape[axis := x.axis(dim)])
     row = b.expand(b.cast(source, x.dtype), without(x.shape, [axis]))
-    return b.kernel(_overlaid, x, unsqueeze(b, row, axis), axis, first, 1)
+    return _overlay(b, x, unsqueeze(b, row, axis), axis, first, 1)
 
 
 @converts("split_with_sizes split.sizes unsafe_split_with_sizes")
