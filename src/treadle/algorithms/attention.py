@@ -8,7 +8,7 @@ the results have their features there. Keys, values and results are thus used wh
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from treadle import te, tir
@@ -69,12 +69,39 @@ class TiledAttention(Operator):
         tile = math.lcm(VECTORS * self.lanes, self.rows)
         tasks = [batch, heads, op.ceildiv(queries, tile)]
         with code.grid(tasks, key.shape[1] * depth * self.rows) as at:
-            _Task(self, code, query, key, value, bias, at, tile).write(result)
+            TileTask(self, code, query, key, value, bias, at, tile).write(result)
         return code.tensors()[0]
 
+    def finish(
+        self,
+        code: Procedure,
+        result: BufferVar,
+        at: Sequence[PrimExpr],
+        total: PrimExpr,
+        sums: Callable[[PrimExpr], PrimExpr],
+        value: te.Tensor,
+        group: PrimExpr,
+    ) -> None:
+        """Store the result `at` (batch, query, head), from its `sums` and its weights' `total`."""
+        _, keys, _, features = value.shape
+        # The total is at least one, the peak's own weight, unless no key has any.
+        is_blind = total == 0.0 if self.is_safe else keys == 0
+        total = code.let("total", tir.Select(is_blind, _ZERO + 1, total))
+        share = code.let("share", 1.0 / total)
+        with code.vectors(features, self.lanes) as f:
+            result[*at, f] = sums(f) * share
+        if self.is_guarded:
+            with code.if_scope(tir.Not(total > 0.0)), code.loop(features) as f:
+                result[*at, f] = _ZERO
+                with code.loop(keys) as key:
+                    result[*at, f] += value(at[0], key, group, f) * 0.0
 
-class _Task:
-    """Writes the code for the tile of queries `at` (batch, head, tile)."""
+
+class TileTask:
+    """Writes the code for the tile of queries `at` (batch, head, tile).
+
+    With `held`, the keys outside that range are hidden by the bias, and are not read.
+    """
 
     def __init__(
         self,
@@ -86,8 +113,9 @@ class _Task:
         bias: te.Tensor | None,
         at: Sequence[PrimExpr],
         tile: int,
+        held: tuple[PrimExpr, PrimExpr] | None = None,
     ) -> None:
-        self.attention, self.code = attention, code
+        self.attention, self.code, self.held = attention, code, held
         self.query, self.key, self.value, self.bias = query, key, value, bias
         self.mask = Mask(attention.causal_mask, attention.window_size)
         self.rows, self.width = attention.rows, VECTORS * attention.lanes
@@ -111,6 +139,8 @@ class _Task:
             self._fetch(result.buffer, self.first + row, self.rows, self.head)
         low, _ = self.mask.seen(self.first, self.queries, self.keys)
         _, high = self.mask.seen(self.first + self.count - 1, self.queries, self.keys)
+        if self.held:
+            low, high = op.maximum(low, self.held[0]), op.minimum(high, self.held[1])
         with self.code.steps(high - low, self.block) as offset:
             start = self.code.let("start", low + offset)
             size = self.code.let("size", op.minimum(high - start, self.block))
@@ -130,7 +160,7 @@ class _Task:
                 self.carried_total[queries + lane] = _ZERO
             with self.code.loop(self.depth) as d, self._across() as lane:
                 row = queries + lane
-                element = self.query(self.batch, self.first + row, self.head, d)
+                element = self.query(self.batch, self.first + row, self.head, d).astype(FLOAT32)
                 self.columns[d, row] = op.if_then_else(row < self.count, element, _ZERO)
         with self.code.loop(self.sums.buffer.shape[0]) as row, self._each_feature() as feature:
             self.sums[row, feature] = _ZERO
@@ -171,7 +201,7 @@ class _Task:
             whole = [self.query.shape[0], self.query.shape[2], self.keys, self.queries]
             at = shapes.broadcast_index(self.bias.shape, whole, [self.batch, self.head, key, query])
             is_shared = shapes.is_constant(self.bias.shape[3], 1)
-            term = self.bias(*at)
+            term = self.bias(*at).astype(FLOAT32)
             score += term if is_shared else op.if_then_else(query < self.queries, term, _ZERO)
         return self.mask.applied(score, query, key, self.queries, self.keys)
 
@@ -240,18 +270,8 @@ class _Task:
                 self.total[row] += self.carried_total[row]
                 with self._each_feature() as f:
                     self.sums[row, f] += self.carried_sums[row, f]
-            # The total is at least one, the peak's own weight, unless no key has any.
-            is_blind = self.total[row] == 0.0 if self.attention.is_safe else self.keys == 0
-            total = code.let("total", tir.Select(is_blind, _ZERO + 1, self.total[row]))
-            share = code.let("share", 1.0 / total)
-            query = self.batch, self.first + row, self.head
-            with self._each_feature() as f, code.if_scope(f < self.features):
-                result[*query, f] = self.sums[row, f] * share
-            if self.attention.is_guarded:
-                with code.if_scope(tir.Not(total > 0.0)), self.code.loop(self.features) as f:
-                    result[*query, f] = _ZERO
-                    with self.code.loop(self.keys) as key:
-                        result[*query, f] += self.value(self.batch, key, self.group, f) * 0.0
+            at, sums = (self.batch, self.first + row, self.head), lambda f: self.sums[row, f]
+            self.attention.finish(code, result, at, self.total[row], sums, self.value, self.group)
 
     def _fetch(
         self, source: te.Tensor | tir.Buffer, first: PrimExpr, count: int, head: PrimExpr

@@ -9,6 +9,7 @@ from functools import partial
 from treadle.algorithms import winograd
 from treadle.algorithms.argmax import vector_search
 from treadle.algorithms.attention import VECTORS, TiledAttention
+from treadle.algorithms.cached_attention import Cached, over_cache
 from treadle.algorithms.grouped import grouped_conv
 from treadle.algorithms.layouts import operator_names
 from treadle.algorithms.panels import pack_panels, packed_conv, packed_matmul, panel_width
@@ -205,10 +206,13 @@ class _Chooser:
         query, key, value, *bias = call.args
         queries, depth = known(extents(query)[1]), known(extents(query)[3])
         needs_checks = attention_shape(*map(extents, call.args))[1]
-        if needs_checks or not depth or not _is_float32(call):
+        if needs_checks or not depth:
             return None
-        if queries is not None and queries < self.cpu.lanes(FLOAT32) // 2:
-            return None  # most lanes would be idle
+        caches = [cache for x in (key, value) if (cache := Cached.behind(graph, x))]
+        is_cached = len(caches) == 2 and dtype_of(call).bits <= FLOAT32.bits
+        is_few = queries is not None and queries < self.cpu.lanes(FLOAT32) // 2
+        if not is_cached and (is_few or not _is_float32(call)):  # few would leave most lanes idle
+            return None
         for position, term in enumerate(bias):
             padded = op.reshape(term, ShapeExpr([*[1] * (4 - len(extents(term))), *extents(term)]))
             bias[position] = op.permute_dims(padded, [0, 1, 3, 2])
@@ -219,4 +223,7 @@ class _Chooser:
         tile = self.cpu.lanes(FLOAT32), rows
         mask = attention.causal_mask, attention.window_size
         kind = isinstance(attention, GuardedAttention), isinstance(attention, SafeAttention)
-        return TiledAttention(scale, *tile, *mask, *kind)(query, key, value, *bias)
+        tiled = TiledAttention(scale, *tile, *mask, *kind)
+        return (
+            over_cache(tiled, query, caches, bias) if is_cached else tiled(query, key, value, *bias)
+        )

@@ -12,12 +12,14 @@ from treadle.driver.cache import cached
 from treadle.driver.garbage import rare_collections
 from treadle.driver.sharding import Sharding
 from treadle.driver.sources import exported, import_source
-from treadle.errors import BadTypeError
+from treadle.errors import BadTypeError, UnsupportedError
 from treadle.ir.module import IRModule
+from treadle.passes.tying import with_state
+from treadle.relax.state import STATE
 from treadle.runtime.distributed.collectives import require_workers
 from treadle.runtime.distributed.mpi import world
 from treadle.runtime.executable import Executable
-from treadle.runtime.model import Model, ShardedModel
+from treadle.runtime.model import ENTRY, Model, ShardedModel
 from treadle.runtime.progress import report
 from treadle.target import Cpu, Gpu, Target
 
@@ -30,6 +32,7 @@ def compile(
     target: Any = "cpu",
     dims: Mapping[str, int] | None = None,
     quantize: str | None = None,
+    state: str | Mapping[str, str] | None = None,
     cache: bool = True,
     mesh: int | Sequence[int] | None = None,
     shard: str | Mapping[str, str] | None = None,
@@ -43,6 +46,9 @@ def compile(
 
     `quantize` is "int8" or "int4", which trade some precision for speed and size.
 
+    `state` ties outputs to inputs, which the model then keeps for itself from call to call. It is
+    "auto", or maps patterns of names, as in `{"present.*": "past_key_values.*"}`.
+
     With `mesh`, each rank of an MPI job compiles its own part. `shard` is "auto", or maps patterns
     of weights' names to placements. A module with annotations of its own needs neither.
     """
@@ -52,6 +58,9 @@ def compile(
     Cpu.of(chosen), Gpu.of(chosen)  # a wrong target is refused before the model is read
     report("Importing", 0, 1)
     mod = import_source(exported(source, example_inputs), dims or {}, quantize)
+    mod = with_state(mod, state)
+    if STATE in mod[ENTRY].attrs and (mesh is not None or shard is not None):
+        raise UnsupportedError("a model that keeps state cannot be spread over a mesh")
     if (sharding := Sharding.of(mod, mesh, shard)) is not None:
         return _compile_part(sharding, target, cache)
     return Model(_executable(mod, partial(build, mod, target), chosen, cache))

@@ -100,7 +100,10 @@ def UpdateStateInPlace() -> Pass:
     """Overwrite each tensor of the state whose next value is a chain of writes into it."""
 
     def update(func: Function, *_: object) -> Function:
-        return _Overwriter(func).updated() if state_of(func) else func
+        # A call that lacks room for a tensor that grows is repeated, so it must change no other.
+        entries = state_of(func).values()
+        is_open = entries and not any("axis" in entry for entry in entries)
+        return _Overwriter(func).updated() if is_open else func
 
     return FunctionPass(Function, update, PassInfo(1, "UpdateStateInPlace"))
 
@@ -127,10 +130,7 @@ class _Overwriter(Mutator):
             if (chain := self._chain(results.fields[position], param)) is not None:
                 self._writes.update(chain)
                 self._in_place.add(position)
-        if not self._in_place:
-            return func
-        body = self.visit_function(func.replace(ret_struct_info=None))
-        return body
+        return self.visit_function(func) if self._in_place else func
 
     def _value(self, expr: Expr) -> Expr | None:
         binding = self._bindings.get(expr)  # type: ignore[call-overload]

@@ -10,6 +10,7 @@ from treadle.relax import op
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import operator_of
 from treadle.relax.op.sections import NO_AXIS, ReadSection, Section
+from treadle.te.topi.shapes import size
 
 VIEWS = VIEW, "permute_dims", "treadle.read_section"
 """The names of the calls that may be such a step."""
@@ -40,7 +41,7 @@ def viewed(definition: Callable[[Expr], Expr | None], tensor: Expr) -> tuple[Exp
 def view(tensor: Expr, section: Section) -> Call:
     """A section of a tensor, by the plainest operator that can take it."""
     shape, axes = extents(tensor), list(section.axes)
-    if same_extents(section.counts, shape):
+    if same_extents([*section.counts, size(section.shape)], [*shape, size(shape)]):
         walked = [axis for axis in axes if axis != NO_AXIS]
         if walked == sorted(walked):
             return reshaped(tensor, section.shape)

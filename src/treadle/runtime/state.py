@@ -42,7 +42,7 @@ class State(Mapping[str, _Array]):
         with self._lock:
             self._arrays: list[_Array | None] = [None] * len(self._specs)
             """None until a call has made it. One that grows has spare room along its axis."""
-            self._lengths: dict[int, tuple[int]] = dict.fromkeys(self._growing, (0,))
+            self._lengths = {k: _length(self._specs[k], None) for k in self._growing}
 
     def call(self, function: ArrayFunction, inputs: Sequence[Any]) -> list[Any]:
         """Run the model's function on this state. Nothing is replaced unless it succeeds."""
@@ -141,8 +141,8 @@ class State(Mapping[str, _Array]):
         with self._lock:
             for k, array in given.items():
                 self._arrays[k] = copies[k]
-                if (axis := self._specs[k].axis) is not None:
-                    self._lengths[k] = (0 if copies[k] is None else array.shape[axis],)
+                if k in self._lengths:
+                    self._lengths[k] = _length(self._specs[k], array)
 
     def _adopted(self, k: int, array: _Array) -> _Array | None:
         spec, declared = self._specs[k], self._routine.inputs[self._routine.fed + k].shape
@@ -166,6 +166,11 @@ class State(Mapping[str, _Array]):
 
     def __repr__(self) -> str:
         return f"<treadle state of {', '.join(self) or 'nothing'}>"
+
+
+def _length(spec: StateSpec, array: _Array | None) -> tuple[int, ...]:
+    """Of a tensor that grows, when it is full or new, as the function takes it."""
+    return ((_before_any_call(spec) if array is None else array.shape)[spec.axis or 0],)
 
 
 def _before_any_call(spec: StateSpec) -> list[int]:

@@ -10,7 +10,13 @@ from treadle.ir.node import node
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import Operator, define
 from treadle.relax.op.memory import allocated, as_dtype, as_shape
-from treadle.relax.struct_info import PrimStructInfo, ShapeStructInfo, StructInfo, TensorStructInfo, TupleStructInfo
+from treadle.relax.struct_info import (
+    PrimStructInfo,
+    ShapeStructInfo,
+    StructInfo,
+    TensorStructInfo,
+    TupleStructInfo,
+)
 
 
 @node("relax.builtin.alloc_tensor")

@@ -121,9 +121,17 @@ class Section:
     def read(self, data: Expr) -> Call:
         return ReadSection(self.steps, list(self.axes))(data, self.bounds)
 
-    def write(self, data: Expr, values: Expr, *indices: Expr, **how: object) -> Call:
+    def write(
+        self,
+        data: Expr,
+        values: Expr,
+        *indices: Expr,
+        scatter: Operator | None = None,
+        in_place: bool = False,
+    ) -> Call:
         operands = [data, self.bounds, values, *([Tuple(indices)] if indices else [])]
-        return WriteSection(self.steps, list(self.axes), **how)(*operands)  # type: ignore[arg-type]
+        kind = OverwriteSection if in_place else WriteSection
+        return kind(self.steps, list(self.axes), scatter)(*operands)
 
 
 @node()

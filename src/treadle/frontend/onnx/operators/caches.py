@@ -14,6 +14,8 @@ from treadle.frontend.building.arithmetic import subtract
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.products import attend
 from treadle.frontend.building.values import Value
+from treadle.relax.expr import ShapeExpr
+from treadle.relax.op.caches import aligned_cache, is_used
 from treadle.te.topi.shapes import ONE, Index, broadcast_index
 from treadle.tir import PrimExpr
 from treadle.tir.op import if_then_else
@@ -39,28 +41,13 @@ def attend_to_cache(
     shifts = b.scalar(0, lengths.dtype)
     if starts is not None:
         shifts = subtract(b, Value.tracked(span - queries), starts)
-    layout = b.expand(shifts, [batch]), b.expand(lengths, [batch]), span
-    key, value = (b.kernel(_aligned, x, *layout) for x in cache)
-    bias = b.kernel(_aligned_bias, bias, *layout, bias.dtype if bias else query.dtype)
+    layout = b.expand(shifts, [batch]), b.expand(lengths, [batch])
+    key, value = (b.call(aligned_cache, x, *layout, ShapeExpr([span])) for x in cache)
+    bias = b.kernel(_aligned_bias, bias, *layout, span, bias.dtype if bias else query.dtype)
     corner = None if starts is None else "BottomRight"
     return attend(
         b, query, key, value, bias, scale=scale, causal_mask=corner, window_size=window_size
     )
-
-
-def _is_used(place: PrimExpr, length: PrimExpr, extent: PrimExpr) -> PrimExpr:
-    return tir.op.all(place >= 0, place < length, place < extent)
-
-
-def _aligned(x: te.Tensor, shifts: te.Tensor, lengths: te.Tensor, span: PrimExpr) -> te.Tensor:
-    """As (batch, position, head, feature)."""
-
-    def element(i: Index) -> PrimExpr:
-        place = i[1] - shifts(i[0])
-        is_used = _is_used(place, lengths(i[0]), x.shape[2])
-        return if_then_else(is_used, x(i[0], i[2], place, i[3]), tir.const(0, x.dtype))
-
-    return te.tabulate([x.shape[0], span, x.shape[1], x.shape[3]], element, "aligned")
 
 
 def _aligned_bias(
@@ -73,7 +60,7 @@ def _aligned_bias(
         own = tir.const(0, dtype)
         if bias:
             own = bias(*broadcast_index(bias.shape[:3], rows, i[:3]), place)
-        is_used = _is_used(place, lengths(i[0]), bias.shape[3] if bias else span)
-        return if_then_else(is_used, own, tir.const(-inf, dtype))
+        is_held = is_used(place, lengths(i[0]), bias.shape[3] if bias else span)
+        return if_then_else(is_held, own, tir.const(-inf, dtype))
 
     return te.tabulate([*rows, span], element, "aligned_bias")

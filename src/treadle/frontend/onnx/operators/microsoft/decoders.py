@@ -18,8 +18,10 @@ from treadle.frontend.onnx.operators.caches import attend_to_cache
 from treadle.frontend.onnx.operators.normalizations import rms_norm
 from treadle.frontend.onnx.precision import in_float32
 from treadle.frontend.onnx.registry import MICROSOFT, converts
+from treadle.relax.expr import ShapeExpr
+from treadle.relax.op.caches import appended_cache
 from treadle.te.topi.elementwise import precise
-from treadle.te.topi.shapes import ONE, ZERO, Index, replaced, size
+from treadle.te.topi.shapes import ONE, ZERO, Index, size
 from treadle.tir import PrimExpr, Select
 from treadle.tir.builtin import checked_index
 from treadle.tir.op import if_then_else
@@ -166,7 +168,7 @@ def group_query_attention(
     for past, new in (past_key, k), (past_value, v):
         shape = [batch, new.shape[2], held, new.shape[3]]
         old = b.conform(past, shape) if past else b.expand(b.scalar(0, new.dtype), shape)
-        present.append(b.kernel(_appended, old, new, starts, room))
+        present.append(b.call(appended_cache, old, new, starts, ShapeExpr([room])))
 
     if local_window_size == 0:  # no key is seen
         return [b.expand(b.scalar(0, q.dtype), [batch, length, size(q.shape[2:])]), *present]
@@ -203,12 +205,3 @@ def _starts(lasts: te.Tensor, length: PrimExpr, total: PrimExpr, held: PrimExpr)
         return checked_index(start, tir.op.minimum(held, total - length) + 1, False)
 
     return te.tabulate(lasts.shape, element, "starts")
-
-
-def _appended(past: te.Tensor, new: te.Tensor, starts: te.Tensor, room: PrimExpr) -> te.Tensor:
-    def element(i: Index) -> PrimExpr:
-        step, zero = i[2] - starts(i[0]), tir.const(0, new.dtype)
-        rest = if_then_else(step < new.shape[1], new(i[0], step, i[1], i[3]), zero)
-        return if_then_else(step < 0, past(*i), rest)
-
-    return te.tabulate(replaced(past.shape, 2, room), element, "appended")
