@@ -120,7 +120,9 @@ class LoneQueryTask:
                     FLOAT32
                 )
             self.scores[row, key] = op.if_then_else(key < size, score, _HIDDEN)
-        vectors = (self.scores[row, run_of(k, lanes)] for k in range(0, _KEYS, lanes))
+        vectors: list[PrimExpr] = [
+            self.scores[row, run_of(k, lanes)] for k in range(0, _KEYS, lanes)
+        ]
         most = lane_sums(code, [code.let("most", reduce(tir.Max, vectors))], tir.Max)
         peak = code.let("peak", op.maximum(self.peak[row], most))
         self.kept[row] = decay(self.peak[row] - peak)

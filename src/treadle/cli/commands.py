@@ -1,7 +1,6 @@
 """The subcommands and their options. Each builds a report, which is printed as text or as JSON."""
 
 import io
-import itertools
 import statistics
 import sys
 import time
@@ -13,7 +12,7 @@ import typer
 
 import treadle
 from treadle.cli import check, generate, profile, stage, tune
-from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims, save_arrays
+from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims, parse_state, save_arrays
 from treadle.cli.opening import is_checkpoint, locate, open_language_model, open_model
 from treadle.cli.options import (
     Cache,
@@ -25,6 +24,7 @@ from treadle.cli.options import (
     Seconds,
     Shard,
     Source,
+    State,
     Target,
     Threads,
     Tolerance,
@@ -117,6 +117,7 @@ def compile_model(
     mesh: Mesh = None,
     shard: Shard = None,
     quantize: Quantize = None,
+    state: State = None,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
@@ -126,15 +127,16 @@ def compile_model(
     dims, path, is_language = parse_dims(dim or []), locate(source), is_checkpoint(source)
     sharding, start = parse_sharding(mesh, shard), time.perf_counter()
     header = output.with_suffix(".h") if output and output.suffix == ".so" else None
-    if is_language and (dims or header):
-        raise BadValueError("a language model takes no --dim, and cannot be saved as a C library")
+    if is_language and (dims or state or header):
+        raise BadValueError("a language model takes no --dim or --state, and cannot be a C library")
     model: Any
     with on_ranks(context, path, sharding["mesh"]) as reports:
         with sparing(path, [], output, header):
             if is_language:
                 model = open_language_model(source, target, threads, cache, quantize, **sharding)
             else:
-                model = open_model(path, dims, target, threads, cache, quantize, **sharding)
+                ties = parse_state(state)
+                model = open_model(path, dims, target, threads, cache, quantize, ties, **sharding)
         summary: dict[str, Any] = {"seconds": time.perf_counter() - start}
         if output and header:
             summary |= {"saved": str(output), "header": str(treadle.export_library(model, output))}
@@ -164,6 +166,7 @@ def bench(
     inputs: Inputs = None,
     seconds: Seconds = 2.0,
     quantize: Quantize = None,
+    state: State = None,
     target: Target = "cpu",
     threads: Threads = None,
     cache: Cache = True,
@@ -171,15 +174,18 @@ def bench(
 ) -> None:
     """Measure how long a model takes to run."""
     dims = parse_dims(dim or [])
-    model = open_model(locate(source), dims, target, threads, cache, quantize)
+    model = open_model(locate(source), dims, target, threads, cache, quantize, parse_state(state))
     feed = make_feed(model.inputs, inputs or [], dims)
+    initial, times = model.state.snapshot(), list[float]()
     with blaming_guesses(feed, inputs or []):
         model.run(feed)  # the first run pages in the weights and starts the threads
-    ticks = [time.perf_counter()]
-    while len(ticks) < 2 or ticks[-1] - ticks[0] < seconds:
+    end = time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        model.state.update(initial)  # the same inputs may not suit a later step
+        start = time.perf_counter()
         model.run(feed)
-        ticks.append(time.perf_counter())
-    times = sorted(1000 * (end - start) for start, end in itertools.pairwise(ticks))
+        times.append(1000 * (time.perf_counter() - start))
+    times.sort()
     latency = {
         "median_ms": statistics.median(times),
         "min_ms": times[0],

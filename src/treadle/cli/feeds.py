@@ -34,6 +34,12 @@ def parse_dims(texts: Sequence[str], option: str = "--dim") -> dict[str, int]:
     return {name: int(size) for name, size in pairs}
 
 
+def parse_state(texts: Sequence[str] | None) -> str | dict[str, str] | None:
+    if not texts or list(texts) == ["auto"]:
+        return "auto" if texts else None
+    return dict(_pairs("--state", "auto alone, or OUTPUT=INPUT", texts))
+
+
 def make_feed(
     specs: Sequence[ValueSpec], texts: Sequence[str], dims: Mapping[str, int]
 ) -> dict[str, Any]:

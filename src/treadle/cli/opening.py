@@ -45,6 +45,7 @@ def open_model(
     threads: int | None,
     cache: bool,
     quantize: str | None,
+    state: str | Mapping[str, str] | None = None,
     **sharding: Any,
 ) -> treadle.Model:
     """Load a saved model, or compile any other. A saved model's sizes stay as they were saved."""
@@ -52,7 +53,13 @@ def open_model(
     if not _is_saved(path):
         with progress_bar():
             return treadle.compile(
-                path, target=target, dims=dims, quantize=quantize, cache=cache, **sharding
+                path,
+                target=target,
+                dims=dims,
+                quantize=quantize,
+                state=state,
+                cache=cache,
+                **sharding,
             )
     _require_as_saved(path, quantize, sharding)
     model = model_of(*read_saved(path, False))  # not loaded yet: it may be for another machine
@@ -106,6 +113,8 @@ def _is_saved(path: Path) -> bool:
 def _require_as_saved(path: Path, quantize: str | None, sharding: Mapping[str, Any]) -> None:
     if sharding.get("shard") or (sharding.get("mesh") and not saved_mesh(path)):
         raise BadValueError(f"{path} is already compiled: shard the model that it came from")
+    if state is not None:
+        raise BadValueError(f"{path} is already compiled: give --state the model that it came from")
     if quantize is not None:
         raise BadValueError(f"{path} is already compiled: quantise the model that it came from")
 

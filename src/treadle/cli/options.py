@@ -40,6 +40,10 @@ Quantize = Annotated[
     str | None,
     typer.Option(metavar="int8|int4", help="Quantise the weights, which costs some precision."),
 ]
+State = Annotated[
+    list[str] | None,
+    typer.Option(metavar="auto|OUTPUT=INPUT", help="Keep these outputs as the next call's inputs."),
+]
 Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="How many threads run the model.")
 ]

@@ -59,9 +59,9 @@ def compile(
     report("Importing", 0, 1)
     mod = import_source(exported(source, example_inputs), dims or {}, quantize)
     mod = with_state(mod, state)
-    if STATE in mod[ENTRY].attrs and (mesh is not None or shard is not None):
-        raise UnsupportedError("a model that keeps state cannot be spread over a mesh")
     if (sharding := Sharding.of(mod, mesh, shard)) is not None:
+        if STATE in mod[ENTRY].attrs:
+            raise UnsupportedError("a model that keeps state cannot be spread over a mesh")
         return _compile_part(sharding, target, cache)
     return Model(_executable(mod, partial(build, mod, target), chosen, cache))
 

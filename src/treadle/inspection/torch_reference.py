@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from treadle.errors import Error
 from treadle.frontend.torch import read_program
+from treadle.frontend.torch.program import with_one_name_each
 from treadle.frontend.torch.registry import name_of
 from treadle.frontend.torch.tensors import as_array, as_tensor
 from treadle.inspection.reference import Node, Reference
@@ -70,10 +71,12 @@ class TorchReference(Reference):
         """No node of it writes to another's result, so each result is what its node made."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code
-            return self._program.run_decompositions({})
+            return with_one_name_each(self._program).run_decompositions({})
 
     def _run(self, program: ExportedProgram, feed: Feed) -> dict[fx.Node, Any]:
         stored, arguments = {**program.state_dict, **program.constants}, []
+        # Each run starts from the initial state, in copies that share whatever memory these do.
+        stored |= copy.deepcopy({name: x for name, x in stored.items() if not x.requires_grad})
         inputs = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(inputs, program.graph_signature.input_specs, strict=True):
             if spec.kind != InputKind.USER_INPUT:

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 from treadle import tir
 from treadle.errors import BadKeyError, BadTypeError, BadValueError, UnsupportedError
@@ -98,6 +99,7 @@ class _Tier(Mutator):
         super().__init__()
         self._func = func
         self._values = {binding.var: binding.value for binding in func.body.bindings}
+        self._casts = list(filter(_is_tensor_cast, func.body.bindings))
         results = self._values.get(func.body.body)  # type: ignore[call-overload]
         if not isinstance(results, Tuple) or any(
             isinstance(x.struct_info, TupleStructInfo) for x in (*results.fields, *func.params)
@@ -123,7 +125,9 @@ class _Tier(Mutator):
         func, names = self._func, self.input_names
         fed = {name: func.params[k] for k, name in enumerate(names) if k not in pairs}
         self._kept = [k for k in range(len(self._results)) if k not in pairs.values()]
-        state, lengths, entries = {}, {}, []
+        state: dict[str, Var] = {}
+        lengths: dict[str, Var] = {}
+        entries = []
         for k, position in pairs.items():
             past, present, name = func.params[k], self._results[position], names[k]
             _require_fit(past, present, f"{self.output_names[position]!r} to {name!r}")
@@ -134,8 +138,8 @@ class _Tier(Mutator):
                 state[name] = self._rooms[past] = room
                 length = ShapeStructInfo([extents(past)[axis]])
                 lengths[f"the length of {name}"] = Var(f"{past.name_hint}_length", length)
-            shape = self._first_shape(name, past, present, axis, list(fed.values()))
-            entries.append(declared(name, shape, axis=axis))
+            first = self._first_shape(name, past, present, axis, list(fed.values()))
+            entries.append(declared(name, first, axis=axis))
         params = fed | state | lengths
         outputs = [self.output_names[k] for k in [*self._kept, *pairs.values()]]
         attrs = {"input_names": list(params), "output_names": outputs, STATE: entries}
@@ -147,6 +151,12 @@ class _Tier(Mutator):
             tensor = value
         return tensor
 
+    @cached_property
+    def _readers(self) -> Counter[Expr]:
+        """How often each tensor is used, apart from the casts that only rename it."""
+        values = (value for value in self._values.values() if not isinstance(value, Var))
+        return Counter(self._uncast(var) for value in values for var in uses(value))
+
     def _growth(self, past: Var, present: Expr) -> int | None:
         """The axis along which `present` appends to `past`, if it does."""
         var = self._uncast(present)
@@ -155,7 +165,7 @@ class _Tier(Mutator):
         if not (isinstance(call, Call) and is_open_to_rules(call)) or var in self._appends:
             return None
         if name_of(call) == "concat" and isinstance(parts := call.args[0], Tuple):
-            first, axis = parts.fields[0], call.attrs and call.attrs["axis"]
+            first, axis = parts.fields[0], cast(Any, call.attrs).axis
             if axis is None:
                 return None
             axis %= len(extents(call))
@@ -163,9 +173,7 @@ class _Tier(Mutator):
             is_safe = all(same_extents(sides[0], side) for side in sides)
         elif name_of(call) == _APPENDED:  # which may overwrite what the past has at its end
             first, axis = call.args[0], _POSITIONS
-            counts = Counter(map(self._uncast, uses(self._func)))
-            aliases = sum(self._uncast(x) is past for x in self._values)
-            is_safe = counts[past] == aliases + 1
+            is_safe = self._readers[past] == 1
         else:
             return None
         if not is_safe or self._uncast(first) is not past:
@@ -183,7 +191,11 @@ class _Tier(Mutator):
         batch = next((shape[0] for shape in shapes if shape), ONE)
         first: list[tir.PrimExpr] = []
         for k, (own, later) in enumerate(zip(extents(past), extents(present), strict=True)):
-            known = (n for n in (own, later) if isinstance(n, tir.IntImm) or n in given)
+            known = (
+                n
+                for n in (own, later, *self._cast_to(own))
+                if isinstance(n, tir.IntImm) or n in given
+            )
             if isinstance(own, tir.Var) and own is not later and own in tir.variables(later):
                 first.append(ZERO)  # it changes from call to call
             elif k == axis and not isinstance(own, tir.IntImm):
@@ -198,6 +210,12 @@ class _Tier(Mutator):
                 first.append(own)
         return [n.value if isinstance(n, tir.IntImm) else getattr(n, "name", str(n)) for n in first]
 
+    def _cast_to(self, size: tir.PrimExpr) -> Iterator[tir.PrimExpr]:
+        """The extents that a size must equal, since a cast compares them with it."""
+        for binding in self._casts:
+            for pair in zip(extents(binding.value), extents(binding.var), strict=False):
+                yield from pair if any(n is size for n in pair) else ()
+
     # Rewriting
 
     def visit_block(self, block: BindingBlock) -> BindingBlock:
@@ -211,18 +229,20 @@ class _Tier(Mutator):
 
     def visit_binding(self, binding: Binding) -> None:
         """A cast of a section checks its shape, and does not take the section."""
-        value, info = self.visit_expr(binding.value), binding.var.struct_info
-        if isinstance(binding, MatchCast) and _is_known(info) and _is_known(value.struct_info):
-            source, section = viewed(self.builder.lookup_binding, value)
+        if _is_tensor_cast(binding):
+            source, section = viewed(self._definition, self.visit_expr(binding.value))
             if source in self._written and dtype_of(source) == dtype_of(binding.var):
                 shape = ShapeStructInfo(extents(binding.var))
-                cast = MatchCast(
+                check = MatchCast(
                     type(binding.var)("checked", shape), ShapeExpr(section.shape), shape
                 )
-                self.builder.emit_normalized(cast.replace(span=binding.span))
+                self.builder.emit_normalized(check.replace(span=binding.span))
                 read = replace(section, shape=extents(binding.var)).read(source)
                 binding = VarBinding(binding.var, read)
         super().visit_binding(binding)
+
+    def _definition(self, tensor: Expr) -> Expr | None:
+        return self.builder.lookup_binding(tensor) if isinstance(tensor, Var) else None
 
     def rewrite(self, value: Expr, var: Var) -> Expr:
         if var in self._appends:
@@ -266,6 +286,11 @@ class _Tier(Mutator):
 
 def _is_known(info: Any) -> bool:
     return isinstance(info, TensorStructInfo) and info.extents is not None and bool(info.dtype)
+
+
+def _is_tensor_cast(binding: Binding) -> bool:
+    sides = binding.var, binding.value
+    return isinstance(binding, MatchCast) and all(_is_known(x.struct_info) for x in sides)
 
 
 def _require_fit(past: Expr, present: Expr, what: str) -> None:

@@ -190,7 +190,7 @@ def _keeps_well(routine: Routine, executable: Executable) -> bool:
         sizes = dict(enumerate(constant.size for constant in executable.constants))
         return spec.axis is None and sizes.get(spec.initial) == size
 
-    is_passed = routine.fed >= 0 and len(routine.state) <= len(routine.outputs)
+    is_passed = len(routine.state) <= min(len(routine.inputs), len(routine.outputs))
     return is_passed and all(map(is_valid, routine.state))
 
 

@@ -55,11 +55,11 @@ class Model:
     @property
     def inputs(self) -> list[ValueSpec]:
         """Each has a `name`, a `dtype` and a `shape`, whose symbolic sizes are strings."""
-        return list(self._routine.inputs[: self._routine.fed])
+        return list(self._routine.own_inputs)
 
     @property
     def outputs(self) -> list[ValueSpec]:
-        return list(self._routine.outputs[: len(self._routine.outputs) - len(self._routine.state)])
+        return list(self._routine.own_outputs)
 
     def instance(self) -> Model:
         """A model that shares this one's code and weights, with an initial state of its own."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from treadle.errors import BadValueError
+
 Kind = Literal["tensor", "shape", "scalar", "object"]
 
 Layout: TypeAlias = "int | list[Layout]"
@@ -116,16 +118,24 @@ class Routine:
     state: tuple[StateSpec, ...] = ()
 
     @property
-    def fed(self) -> int:
-        """How many of the inputs are the caller's to give, and not the state's."""
-        return len(self.inputs) - sum(1 + (spec.axis is not None) for spec in self.state)
+    def own_inputs(self) -> tuple[ValueSpec, ...]:
+        """Those that the caller gives, without the state's."""
+        count = sum(1 + (spec.axis is not None) for spec in self.state)
+        return self.inputs[: len(self.inputs) - count]
 
-    def giver_of(self, size: str) -> tuple[int, int] | None:
-        """An input that the caller gives, and its axis, which has this symbolic extent."""
-        for position, spec in enumerate(self.inputs[: self.fed]):
+    @property
+    def own_outputs(self) -> tuple[ValueSpec, ...]:
+        return self.outputs[: len(self.outputs) - len(self.state)]
+
+    def giver_of(self, size: str, kept: StateSpec) -> tuple[int, int]:
+        """The input, and its axis, from which a tensor of the state gets this symbolic extent."""
+        for position, spec in enumerate(self.own_inputs):
             if spec.kind == "tensor" and size in spec.shape:
                 return position, spec.shape.index(size)
-        return None
+        raise BadValueError(
+            f"no input gives the size {size!r} of the state {kept.name!r}: pin it with `dims`, or "
+            "in Python assign the state its first value"
+        )
 
     @property
     def sole_stretch(self) -> int | None:

@@ -1,4 +1,4 @@
-"""The tensors that a model keeps from call to call. `program.StateSpec` says how they are passed."""
+"""The tensors that a model keeps from call to call. `StateSpec` says how they are passed."""
 
 from __future__ import annotations
 
@@ -73,14 +73,10 @@ class State(Mapping[str, _Array]):
         shape = []
         for extent in spec.shape:
             if isinstance(extent, str):
-                if (place := self._routine.giver_of(extent)) is None:
-                    raise BadValueError(
-                        f"no input gives the size {extent!r} of the state {spec.name!r}: pin it "
-                        "with `dims`, or assign the state its first value"
-                    )
+                position, axis = self._routine.giver_of(extent, spec)
                 # An input of the wrong rank or kind is for the call itself to report.
-                given = tuple(getattr(inputs[place[0]], "shape", ()))
-                extent = given[place[1]] if place[1] < len(given) else 1
+                given = tuple(getattr(inputs[position], "shape", ()))
+                extent = given[axis] if axis < len(given) else 1
             shape.append(extent)
         return self._filled(spec, shape)
 
@@ -118,6 +114,9 @@ class State(Mapping[str, _Array]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._positions)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._positions
+
     def _position(self, name: str) -> int:
         if name not in self._positions:
             raise BadKeyError(f"the model has no state {name!r}; it has {list(self)}")
@@ -129,7 +128,7 @@ class State(Mapping[str, _Array]):
         with self._lock:
             if (array := self._arrays[k]) is None:
                 return self._filled(spec, _before_any_call(spec))
-            return array[self._used(k)].copy()
+            return np.array(array[self._used(k)], order="C")
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
@@ -145,7 +144,8 @@ class State(Mapping[str, _Array]):
                     self._lengths[k] = _length(self._specs[k], array)
 
     def _adopted(self, k: int, array: _Array) -> _Array | None:
-        spec, declared = self._specs[k], self._routine.inputs[self._routine.fed + k].shape
+        spec, first = self._specs[k], len(self._routine.own_inputs)
+        declared = self._routine.inputs[first + k].shape
         if array.dtype != DataType(spec.dtype).numpy:
             raise BadDtypeError(f"the state {spec.name!r} is {spec.dtype}, not {array.dtype}")
         fixed = (n != m for n, m in zip(declared, array.shape, strict=False) if isinstance(n, int))

@@ -87,6 +87,7 @@ class Probed:
         """What the model gives, with the rivals of the `replaced` kernels."""
         self._switches[:] = [name in replaced for name in self._rivals]
         self._cursor[0] = 0
+        self.model.state.reset()
         return list(self.model.run(feed).values())
 
     def run(self, feed: Feed, replaced: Collection[str] = ()) -> Run:

@@ -42,10 +42,18 @@ class Library:
         form = array.ndim, dtype.type_code, dtype.bits, 1, vector(*array.shape), strides
         return _DLTensor(array.ctypes.data - 16, 1, 0, *form, 16)
 
-    def __call__(self, *inputs):
+    def new_state(self):
+        function = self._code[f"{self._prefix}_state_new"]
+        function.restype = ctypes.c_void_p
+        return ctypes.c_void_p(function())
+
+    def on_state(self, name, state):
+        self._code[f"{self._prefix}_state_{name}"](state)
+
+    def __call__(self, *inputs, state=None):
         tensors = [x if isinstance(x, _DLTensor) else self.describe(x) for x in inputs]
         outputs = (ctypes.POINTER(Managed) * len(self.outputs))()
-        self.call("run", (_DLTensor * len(tensors))(*tensors), outputs)
+        self.call("run", *([state] if state else []), (_DLTensor * len(tensors))(*tensors), outputs)
         return [self._taken(output) for output in outputs]
 
     @staticmethod

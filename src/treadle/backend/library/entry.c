@@ -4,6 +4,7 @@
 
 #include "host.c"
 #include "machine.c"
+#include "state.c"
 
 /* The arenas that no call is using. There is no lock, so a fork cannot find one held. */
 static _Atomic(Arena *) idle[MOST_THREADS];
@@ -80,7 +81,8 @@ static DLManagedTensor *exported(Value *value) {
   return &value->managed;
 }
 
-static const char *attempt(Call *call, const DLTensor *inputs, DLManagedTensor **outputs) {
+static const char *attempt(Call *call, State *state, const DLTensor *inputs,
+                           DLManagedTensor **outputs) {
   if (setjmp(call->failure)) return message;
   const char *problem = missing_extension(call->program->extensions);
   if (problem)
@@ -89,24 +91,37 @@ static const char *attempt(Call *call, const DLTensor *inputs, DLManagedTensor *
   Specs specs = call->program->inputs;
   if ((specs.count && !inputs) || !outputs) return "the inputs or the outputs are null";
 
-  Value *frame = new_frame(call, new_value(call, FUNCTION, NO_DTYPE, 0, 0), specs.count, NULL);
+  int parameters = call->program->routines[0].parameters;
+  Value *frame = new_frame(call, new_value(call, FUNCTION, NO_DTYPE, 0, 0), parameters, NULL);
   for (int i = 0; i < specs.count; i++)
     frame->fields[i] = imported(call, &specs.items[i], &inputs[i]);
+  if (state) pass_state(call, state, frame->fields, specs.count);
   Value *results = interpret(call, frame);
-  for (int i = 0; i < results->count; i++) make_own(call, &results->fields[i]);
-  for (int i = 0; i < results->count; i++) outputs[i] = exported(results->fields[i]);
+  int count = results->count - call->program->kept_count;
+  for (int i = 0; i < results->count; i++)
+    if (i < count || results->fields[i]->kind == TENSOR) make_own(call, &results->fields[i]);
+  for (int i = 0; i < count; i++) outputs[i] = exported(results->fields[i]);
+  if (state) update_state(call->program, state, results->fields + count);
   return NULL;
 }
 
-static const char *enter(const Program *program, const DLTensor *inputs,
+static const char *enter(const Program *program, State *state, const DLTensor *inputs,
                          DLManagedTensor **outputs) {
+  if (program->kept_count && !state) return "the state is null";
+  if (state && atomic_flag_test_and_set(&state->is_busy)) return "another call is using the state";
   Call call = {.program = program, .arena = take_arena()};
-  call.values.previous = call.values.next = &call.values;
-  const char *error = attempt(&call, inputs, outputs);
-  for (Value *value = call.values.next, *next; value != &call.values; value = next) {
-    next = value->next;
-    free(value);
-  }
+  const char *error;
+  do {
+    call.values.previous = call.values.next = &call.values;
+    call.lacks_room = false;
+    error = attempt(&call, state, inputs, outputs);
+    for (Value *value = call.values.next, *next; value != &call.values; value = next) {
+      next = value->next;
+      free(value);
+    }
+  } while (state && call.lacks_room);
   return_arena(call.arena);
+  if (state && !state->has_run) reset_state(program, state);
+  if (state) atomic_flag_clear(&state->is_busy);
   return error;
 }

@@ -9,7 +9,7 @@ from importlib.resources import files
 from treadle.runtime.program import Routine, ValueSpec
 
 FIRST_LINE = "/* Written by Treadle, with the library of the same name. */\n"
-EXPORTS = "run", "set_num_threads", "input_names", "output_names"
+EXPORTS = "run", "set_num_threads", "input_names", "output_names", "state_*"
 """Each follows the library's prefix and an underscore."""
 
 
@@ -30,6 +30,7 @@ def string(text: str) -> str:
 
 
 def header(prefix: str, entry: Routine) -> str:
+    state = f"{prefix}_state *state, " if entry.state else ""
     return f"""{FIRST_LINE}
 #ifndef TREADLE_{prefix}_H
 #define TREADLE_{prefix}_H
@@ -41,21 +42,21 @@ def header(prefix: str, entry: Routine) -> str:
 extern "C" {{
 #endif
 
-{_described("inputs", entry.inputs)}
-#define {prefix.upper()}_INPUTS {len(entry.inputs)}
+{_described("inputs", entry.own_inputs)}
+#define {prefix.upper()}_INPUTS {len(entry.own_inputs)}
 
-{_described("outputs", entry.outputs)}
-#define {prefix.upper()}_OUTPUTS {len(entry.outputs)}
+{_described("outputs", entry.own_outputs)}
+#define {prefix.upper()}_OUTPUTS {len(entry.own_outputs)}
 
 /* The names, in those orders. A null ends each list. */
 extern const char *const {prefix}_input_names[], *const {prefix}_output_names[];
-
+{_state_functions(prefix) if state else ""}
 /* Runs the model on an array of its inputs, which may have any strides and are only read.
  *
  * On success it returns null, and has filled `outputs` with new dense tensors: free each with its
  * deleter. Otherwise it leaves `outputs` alone and returns a message, which lasts until this
  * thread's next call. Any number of threads may call it at once. */
-const char *{prefix}_run(const DLTensor *inputs, DLManagedTensor **outputs);
+const char *{prefix}_run({state}const DLTensor *inputs, DLManagedTensor **outputs);
 
 /* Sets how many threads run a call, from 1 to 256. It returns null or a message. The default is
  * TREADLE_NUM_THREADS, or else the cores that the process may use. */
@@ -65,6 +66,18 @@ const char *{prefix}_set_num_threads(int threads);
 }}
 #endif
 #endif
+"""
+
+
+def _state_functions(prefix: str) -> str:
+    return f"""
+/* The tensors that the model keeps from call to call. One thread at a time may use a state. */
+typedef struct {prefix}_state {prefix}_state;
+
+/* A state with the initial values, or null if there is no memory. */
+{prefix}_state *{prefix}_state_new(void);
+void {prefix}_state_reset({prefix}_state *state);
+void {prefix}_state_free({prefix}_state *state);
 """
 
 

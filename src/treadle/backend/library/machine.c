@@ -10,6 +10,8 @@ __attribute__((noreturn)) static void report(Call *call, const Fault *fault) {
     else *end++ = *c;
   }
   *end = 0;
+  if ((call->lacks_room = strstr(fault->message, call->program->no_room)))
+    call->room_needed = fault->values[0], call->room_held = fault->values[1];
   fail(call, "%s%s%s", fault->where ? fault->where : "", fault->where ? ": " : "", text);
 }
 

@@ -58,8 +58,15 @@ typedef struct {
   unsigned leaf, subleaf, word, bit;
 } Extension;
 
+/* A tensor of the state. Where an axis has a giver, its extent is the number of that input's axis. */
 typedef struct {
-  Specs inputs;
+  Spec spec;
+  Numbers extents, givers;
+  int initial, axis; /* as a giver, each is -1 if there is none */
+} Kept;
+
+typedef struct {
+  Specs inputs; /* the caller's, without the state */
   const Routine *routines; /* the first takes the inputs, and gives a flat tuple of the outputs */
   const Stretch *stretches;
   const Natives *natives; /* for each stretch */
@@ -67,4 +74,7 @@ typedef struct {
   const Extension *extensions; /* the last has no name */
   int64_t most_depth;
   _Atomic int64_t *counters;
+  int kept_count;
+  const Kept *kept;
+  const char *no_room;
 } Program;

@@ -13,7 +13,16 @@ from treadle.runtime.executable import Executable
 from treadle.runtime.extensions import probes
 from treadle.runtime.interpreter import MAX_DEPTH
 from treadle.runtime.model import ENTRY
-from treadle.runtime.program import UNKNOWN_RANK, Instruction, Layout, Routine, Stretch, ValueSpec
+from treadle.runtime.program import (
+    NO_ROOM,
+    UNKNOWN_RANK,
+    Instruction,
+    Layout,
+    Routine,
+    StateSpec,
+    Stretch,
+    ValueSpec,
+)
 from treadle.runtime.writes import WRITE_INPUTS
 
 WEIGHTS_FILE, NATIVES = "weights.bin", "treadle_natives"
@@ -24,13 +33,27 @@ _PLAIN = {
     "relax.shape_to_tensor": "SHAPE_TO_TENSOR",
     "relax.tensor_to_shape": "TENSOR_TO_SHAPE",
 }
+_WITHOUT_STATE = """const char *PREFIX_run(const DLTensor *inputs, DLManagedTensor **outputs) {
+  return enter(&program, NULL, inputs, outputs);
+}
+"""
+_WITH_STATE = """State *PREFIX_state_new(void) { return new_state(&program); }
+void PREFIX_state_reset(State *state) { reset_state(&program, state); }
+void PREFIX_state_free(State *state) { reset_state(&program, state), free(state); }
+
+const char *PREFIX_run(State *state, const DLTensor *inputs, DLManagedTensor **outputs) {
+  return enter(&program, state, inputs, outputs);
+}
+"""
 
 
 def source(executable: Executable, prefix: str, offsets: Sequence[int]) -> str:
     """The library's C file. `offsets` says where each constant lies in the file of weights."""
     main, names = executable.routine(ENTRY), _reachable(executable)
-    for spec in main.inputs + main.outputs:
+    for spec in main.own_inputs + main.own_outputs:
         _require_tensor(spec, is_input=spec in main.inputs)
+    for name in names:
+        _require_inputs_unchanged(executable, name)
     numbers = {name: number for number, name in enumerate(names, 1)}
     routines = [_routine(r, numbers) for r in (_flattened(main), *map(executable.routine, names))]
     extensions = [
@@ -38,7 +61,7 @@ def source(executable: Executable, prefix: str, offsets: Sequence[int]) -> str:
         for name, *place in probes(executable.triple)
         if name in executable.needed_features
     ]
-    inputs = [_spec(f"input {s.name!r}", "tensor", s.dtype, len(s.shape)) for s in main.inputs]
+    inputs = [_spec(f"input {s.name!r}", "tensor", s.dtype, len(s.shape)) for s in main.own_inputs]
     code = [one for name in names for one in executable.routine(name).code]
     used, counters = ({one.details[0] for one in code if one.op == op} for op in ("run", "count"))
     stretches = [_stretch(s) if n in used else "{0}" for n, s in enumerate(executable.stretches)]
@@ -59,17 +82,21 @@ static const Program program = {{
 {_array("void *const", [f"weights + {offset}" for offset in offsets])},
 {_array("Extension", [*extensions, "{0}"])},
 {MAX_DEPTH},
-counters}};
+counters,
+{len(main.state)},
+{_array("Kept", [_kept(spec, main) for spec in main.state])},
+{string(NO_ROOM)}}};
 
-const char *const {prefix}_input_names[] = {_braced(*(string(s.name) for s in main.inputs), 0)};
-const char *const {prefix}_output_names[] = {_braced(*(string(s.name) for s in main.outputs), 0)};
+const char *const {prefix}_input_names[] = {_names(main.own_inputs)};
+const char *const {prefix}_output_names[] = {_names(main.own_outputs)};
 
-const char *{prefix}_run(const DLTensor *inputs, DLManagedTensor **outputs) {{
-  return enter(&program, inputs, outputs);
-}}
-
+{(_WITH_STATE if main.state else _WITHOUT_STATE).replace("PREFIX", prefix)}
 const char *{prefix}_set_num_threads(int threads) {{ return resize_pool(threads); }}
 """
+
+
+def _names(specs: Sequence[ValueSpec]) -> str:
+    return _braced(*(string(spec.name) for spec in specs), 0)
 
 
 def _require_tensor(spec: ValueSpec, is_input: bool) -> None:
@@ -80,6 +107,27 @@ def _require_tensor(spec: ValueSpec, is_input: bool) -> None:
         raise UnsupportedError(f"a library needs to know the dtype and rank of {what}")
     if dtype.bits % 8:
         raise UnsupportedError(f"{what} is {dtype}, which DLPack packs and Treadle does not")
+
+
+def _require_inputs_unchanged(executable: Executable, name: str) -> None:
+    """A stretch may write only into the state, which is in the last parameters' registers."""
+    routine = executable.routine(name)
+    count = len(routine.parameters)
+    state = range(count - len(routine.inputs) + len(routine.own_inputs), count)
+    for run in (one for one in routine.code if one.op == "run"):
+        stretch = executable.stretches[run.details[0]]
+        for position in stretch.written:
+            if run.operands[position] not in state:
+                what = stretch.inputs[position].name
+                raise UnsupportedError(f"the model writes into {what}, which a library cannot do")
+
+
+def _kept(spec: StateSpec, main: Routine) -> str:
+    places = [main.giver_of(n, spec) if isinstance(n, str) else (-1, n) for n in spec.shape]
+    givers, extents = ([place[side] for place in places] for side in (0, 1))
+    numbers = (-1 if number is None else number for number in (spec.initial, spec.axis))
+    form = _spec(spec.name, "tensor", spec.dtype, len(spec.shape))
+    return _braced(form, _numbers(extents), _numbers(givers), *numbers)
 
 
 def _reachable(executable: Executable) -> list[str]:
@@ -162,9 +210,6 @@ def _literal(kind: str, dtype: str, words: Sequence[int], subject: int = 0) -> S
 
 
 def _stretch(stretch: Stretch) -> str:
-    for position in stretch.written:
-        what = stretch.inputs[position].name
-        raise UnsupportedError(f"the model writes into {what}, which a library cannot do")
     sides = stretch.inputs, stretch.outputs
     specs = ([_spec(s.name, s.kind, s.dtype, len(s.shape)) for s in side] for side in sides)
     return _braced(*(_counted("Spec", side) for side in specs))

@@ -38,6 +38,8 @@ typedef struct {
   Value values; /* the head of a ring */
   Arena *arena;
   jmp_buf failure;
+  bool lacks_room; /* whether it has failed for want of room in the state */
+  int64_t room_needed, room_held;
 } Call;
 
 static const DLDataType INT64 = {kDLInt, 64, 1}, NO_DTYPE = {0, 0, 0};

@@ -54,7 +54,7 @@ def as_module(
     for node, weight in weights.items():
         if node in state:
             continue
-        if (place := _place(weight)) not in tied and (node.users or node in kept):
+        if (place := place_of(weight)) not in tied and (node.users or node in kept):
             array = as_array(weight).copy()  # the model must not follow what PyTorch does later
             name = names.get(node)
             if node in kept:
@@ -102,13 +102,13 @@ def _require_unshared(
     node: fx.Node, weights: Mapping[fx.Node, torch.Tensor], names: Mapping[fx.Node, str]
 ) -> None:
     """Another weight in the same memory would have to see each write."""
-    for other, weight in weights.items():
-        is_near = weight.untyped_storage()._cdata == weights[node].untyped_storage()._cdata
-        if is_near and other is not node and other.users:
-            if np.shares_memory(as_array(weight), as_array(weights[node])):
-                raise UnsupportedError(
-                    f"the model changes {names[node]!r}, which shares memory with {names[other]!r}"
-                )
+    own = as_array(weights[node])
+    for other in (other for other in weights if other is not node and other.users):
+        is_near = weights[other].untyped_storage()._cdata == weights[node].untyped_storage()._cdata
+        if is_near and np.shares_memory(as_array(weights[other]), own):
+            raise UnsupportedError(
+                f"the model changes {names[node]!r}, which shares memory with {names[other]!r}"
+            )
 
 
 def _writing(
@@ -119,7 +119,7 @@ def _writing(
     return write_inputs(names, relax.Tuple(inputs), relax.Tuple(list(stored.values())), result)
 
 
-def _place(weight: torch.Tensor) -> object:
+def place_of(weight: torch.Tensor) -> object:
     """The same for weights that are tied."""
     layout = weight.dtype, weight.shape, weight.stride(), weight.is_neg()
     return weight.device, weight.data_ptr(), layout

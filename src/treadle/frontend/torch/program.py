@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import textwrap
@@ -19,7 +20,7 @@ from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.frontend.building.refusal import refuse
 from treadle.frontend.torch.aliases import EagerAliases, aliasing_composites
 from treadle.frontend.torch.conditions import dim_names, require_conditions
-from treadle.frontend.torch.function import Returned, as_module
+from treadle.frontend.torch.function import Returned, as_module, place_of
 from treadle.frontend.torch.signature import SYMBOLIC_NUMBERS, Signature, symbolic_axes
 from treadle.frontend.torch.survey import decompositions, is_supported, refuse_unsupported
 from treadle.frontend.torch.walk import Custom, Graph, calls
@@ -105,7 +106,7 @@ def _decomposed(program: ExportedProgram, graph: Graph) -> ExportedProgram:
     try:
         with warnings.catch_warnings(), aliases:
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code
-            return program.run_decompositions(decompositions(graph))
+            return with_one_name_each(program).run_decompositions(decompositions(graph))
     except Exception as error:  # a decomposition may raise anything
         try:
             refuse_unsupported(graph)
@@ -113,6 +114,35 @@ def _decomposed(program: ExportedProgram, graph: Graph) -> ExportedProgram:
             cause = textwrap.shorten(str(error), _CAUSE_SHOWN)
             raise UnsupportedError(f"{listed}\nPyTorch could not decompose it: {cause}") from error
         raise
+
+
+def with_one_name_each(program: ExportedProgram) -> ExportedProgram:
+    """The program, with each buffer in place of any constant that is the same tensor.
+
+    A model that reaches a buffer by another path, as through transformers' cache, is exported with
+    both. PyTorch then cannot trace a write to it.
+    """
+    stored, specs = {**program.state_dict, **program.constants}, program.graph_signature.input_specs
+
+    def places(kind: InputKind) -> dict[int, object]:
+        return {
+            k: place_of(stored[spec.target]) for k, spec in enumerate(specs) if spec.kind == kind
+        }
+
+    buffers = {place: k for k, place in places(InputKind.BUFFER).items()}
+    twins = {k: buffers[x] for k, x in places(InputKind.CONSTANT_TENSOR).items() if x in buffers}
+    if not twins:
+        return program
+    graph, constants = copy.deepcopy(program.graph), dict(program.constants)
+    inputs = graph.find_nodes(op="placeholder")
+    for constant, buffer in twins.items():
+        inputs[constant].replace_all_uses_with(inputs[buffer])
+        constants[specs[constant].target] = torch.empty_like(stored[specs[constant].target])
+    parts = program.graph_signature, program.state_dict, program.range_constraints
+    options = {"constants": constants, "verifiers": program.verifiers}
+    return ExportedProgram(
+        program.graph_module, graph, *parts, program.module_call_graph, **options
+    )
 
 
 def _labels(fed: Sequence[fx.Node], extents: Sequence[Sequence[PrimExpr | str]]) -> dict[str, Any]:

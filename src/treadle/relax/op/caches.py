@@ -1,4 +1,4 @@
-"""A key-value cache, (batch, head, position, feature), whose sequences each have their own length."""
+"""A key-value cache, (batch, head, position, feature), whose sequences differ in length."""
 
 from __future__ import annotations
 

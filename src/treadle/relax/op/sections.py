@@ -35,7 +35,7 @@ NO_AXIS = -1
 
 @dataclass(frozen=True)
 class Section:
-    """Axis `k` of a tensor is walked from `starts[k]`, in `steps[k]`, by the section's `axes[k]`."""
+    """Axis `k` of a tensor is walked from `starts[k]`, in `steps[k]`, by our axis `axes[k]`."""
 
     shape: Shape
     starts: Shape
@@ -139,7 +139,7 @@ class OnSection(Operator):
     steps: Sequence[int]
     axes: Sequence[int]
 
-    def section(self, bounds: Shape | ShapeStructInfo | Expr) -> Section:
+    def section(self, bounds: Shape | StructInfo | Expr) -> Section:
         info = bounds.struct_info if isinstance(bounds, Expr) else bounds
         sizes = list(info.values or () if isinstance(info, ShapeStructInfo) else info)  # type: ignore[arg-type]
         return Section(sizes[len(self.axes) :], sizes[: len(self.axes)], self.steps, self.axes)
@@ -159,7 +159,7 @@ class ReadSection(OnSection):
 
 @node("relax.treadle.write_section")
 class WriteSection(OnSection):
-    """A copy of `data`, with `values` in a section; or with the operator `scatter` applied to that."""
+    """A copy of `data`, with `values` in a section; or with `scatter` applied to the section."""
 
     scatter: Operator | None = None
 
