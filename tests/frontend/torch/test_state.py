@@ -114,7 +114,7 @@ def test_buffers_follow_pytorch(steps, assert_same):
 def test_buffers_in_one_memory_are_refused():
     module = Buffers([add_to_slice, lambda held, x, at: held * 2])
     module.held1 = module.held0[1]
-    with pytest.raises(treadle.Error, match="shares memory"):
+    with pytest.raises(treadle.Error, match="could not decompose"):
         treadle.compile(module, inputs(1, 2, 3))
 
 

@@ -31,6 +31,7 @@ def string(text: str) -> str:
 
 def header(prefix: str, entry: Routine) -> str:
     state = f"{prefix}_state *state, " if entry.state else ""
+    sharing = ", each with a state of its own" if entry.state else ""
     return f"""{FIRST_LINE}
 #ifndef TREADLE_{prefix}_H
 #define TREADLE_{prefix}_H
@@ -55,7 +56,7 @@ extern const char *const {prefix}_input_names[], *const {prefix}_output_names[];
  *
  * On success it returns null, and has filled `outputs` with new dense tensors: free each with its
  * deleter. Otherwise it leaves `outputs` alone and returns a message, which lasts until this
- * thread's next call. Any number of threads may call it at once. */
+ * thread's next call. Any number of threads may call it at once{sharing}. */
 const char *{prefix}_run({state}const DLTensor *inputs, DLManagedTensor **outputs);
 
 /* Sets how many threads run a call, from 1 to 256. It returns null or a message. The default is

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import fx
 
 from treadle import relax
-from treadle.errors import BadValueError, UnsupportedError
+from treadle.errors import BadValueError
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.values import Value
 from treadle.frontend.torch.numbers import as_tensor
@@ -66,7 +65,6 @@ def as_module(
     if kept:
         attrs["params"] = arrays
     for node in state:
-        _require_unshared(node, weights, names)
         array = as_array(weights[node]).copy()
         info = relax.TensorStructInfo(array.shape, read_dtype(weights[node].dtype))
         params.append(relax.Var(node.name, info))
@@ -96,19 +94,6 @@ def as_module(
             result = blocks.emit(_writing(list(signature.params.values()), stored, result))
         blocks.emit_func_output(result)
     return blocks.get()
-
-
-def _require_unshared(
-    node: fx.Node, weights: Mapping[fx.Node, torch.Tensor], names: Mapping[fx.Node, str]
-) -> None:
-    """Another weight in the same memory would have to see each write."""
-    own = as_array(weights[node])
-    for other in (other for other in weights if other is not node and other.users):
-        is_near = weights[other].untyped_storage()._cdata == weights[node].untyped_storage()._cdata
-        if is_near and np.shares_memory(as_array(weights[other]), own):
-            raise UnsupportedError(
-                f"the model changes {names[node]!r}, which shares memory with {names[other]!r}"
-            )
 
 
 def _writing(

@@ -156,27 +156,28 @@ def _shared_heads(graph: Graph, call: Call) -> Expr | None:
     """Keys and values that were repeated for each head of a group, which attention can share."""
     query, key, value, *bias = call.args
     key_once, value_once = _unrepeated(graph, key), _unrepeated(graph, value)
-    if not (key_once and value_once and same_extents(key_once[1][1:2], value_once[1][1:2])):
+    if not (key_once and value_once and same_extents([key_once[1]], [value_once[1]])):
         return None
-    shared = (op.permute_dims(reshaped(*x), _HEADS_INSIDE) for x in (key_once, value_once))
-    return call.replace(args=[query, *shared, *bias])
+    return call.replace(args=[query, key_once[0], value_once[0], *bias])
 
 
-def _unrepeated(graph: Graph, heads: Expr) -> tuple[Expr, list[tir.PrimExpr]] | None:
-    """The tensor whose heads these repeat, and its extents as [batch, heads, seq, dim]."""
+def _unrepeated(graph: Graph, heads: Expr) -> tuple[Expr, tir.PrimExpr] | None:
+    """The heads that these repeat, before or after a transpose, and how many they are."""
     moved = graph.producer(heads, "permute_dims")
-    merged = moved and graph.producer(moved.args[0], VIEW)
+    merged = graph.producer(moved.args[0] if moved else heads, VIEW)
     repeated = merged and graph.producer(merged.args[0], "broadcast_to")
-    if not (moved and merged and repeated) or len(extents(repeated)) != 5:
+    if not (merged and repeated) or len(extents(repeated)) != 5:
         return None
-    if permutation(moved) != _HEADS_INSIDE or dtype_of(repeated) != dtype_of(merged):
+    if (moved and permutation(moved) != _HEADS_INSIDE) or dtype_of(repeated) != dtype_of(merged):
         return None
-    source, (batch, _, *rest) = repeated.args[0], extents(merged)
-    groups, copies = extents(repeated)[1:3]
-    is_repeat = same_extents(extents(source), [batch, groups, 1, *rest])
-    if is_repeat and same_extents(extents(repeated), [batch, groups, copies, *rest]):
-        return source, [batch, groups, *rest]
-    return None
+    source, axis = repeated.args[0], 1 if moved else 2
+    before, after = extents(merged)[:axis], extents(merged)[axis + 1 :]
+    groups, copies = extents(repeated)[axis : axis + 2]
+    is_repeat = same_extents(extents(source), [*before, groups, 1, *after])
+    if not (is_repeat and same_extents(extents(repeated), [*before, groups, copies, *after])):
+        return None
+    once = reshaped(source, [*before, groups, *after])
+    return op.permute_dims(once, _HEADS_INSIDE) if moved else once, groups
 
 
 def _narrow_bias(graph: Graph, call: Call) -> Expr | None:
