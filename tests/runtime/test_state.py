@@ -92,7 +92,8 @@ def test_a_file_has_the_initial_state_and_a_version_of_its_own(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"target": "opencl"}, "only on the CPU"), ({"mesh": 1, "shard": "auto"}, "a mesh")]
+    ("options", "message"),
+    [({"target": "opencl"}, "only on the CPU"), ({"mesh": 1, "shard": "auto"}, "a mesh")],
 )
 def test_state_stays_on_one_processor(options, message):
     with pytest.raises(treadle.Error, match=message):

@@ -22,7 +22,7 @@ from treadle.relax.expr import Expr, Tuple
 from treadle.relax.op import astype
 from treadle.relax.op.definition import define
 from treadle.relax.op.inference import tensor
-from treadle.relax.op.sections import ReadSection, Section
+from treadle.relax.sections import ReadSection, Section
 from treadle.relax.struct_info import StructInfo, TensorStructInfo, TupleStructInfo
 from treadle.te.procedure import Procedure
 from treadle.te.topi.shapes import ZERO, Shape, replaced

@@ -31,6 +31,7 @@ from treadle.relax import op
 from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Expr, Function, Var
 from treadle.relax.functor import Mutator
+from treadle.relax.state import state_of
 from treadle.relax.struct_info import TensorStructInfo
 from treadle.relax.usage import uses
 from treadle.runtime.model import ENTRY, Model
@@ -76,6 +77,7 @@ class QuantizationCheck(Comparison):
         model = switches.compiled(import_source(*self._source), self._target)
 
         def run(states: np.ndarray) -> Any:
+            model.state.reset()
             results = model(*deepcopy(self._feed).values(), states)
             return (
                 results[list(self._expected).index(output)]
@@ -148,7 +150,9 @@ class _Switches:
 
         def extended(func: Function) -> Function:
             own.add(states := _new_states())
-            return func.replace(params=[*func.params, states])
+            params, kept = list(func.params), next(iter(state_of(func)), None)
+            params.insert(params.index(kept) if kept else len(params), states)
+            return func.replace(params=params)
 
         def change(func: Function, sites: list[Site]) -> Change:
             return Change(extended(func), lambda var, args: Call(var, [*args, self._states]))
@@ -162,7 +166,7 @@ class _Switches:
                         f"{var.name_hint!r} is a closure or a second entry point"
                     )
                 mutator = Mutator()
-                mutator.remap[self._states] = func.params[-1]
+                mutator.remap[self._states] = own.intersection(func.params).pop()
                 mod[var] = mutator.visit_function(func)
         return mod
 

@@ -19,7 +19,7 @@ from treadle.relax.expr import Binding, Call, Expr, Function, MatchCast, ShapeEx
 from treadle.relax.functor import Mutator
 from treadle.relax.op.builtin import after_writes
 from treadle.relax.op.definition import operator_of
-from treadle.relax.op.sections import OverwriteSection, WriteSection
+from treadle.relax.sections import OverwriteSection, WriteSection
 from treadle.relax.state import state_of
 from treadle.relax.usage import uses
 

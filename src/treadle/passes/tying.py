@@ -37,7 +37,7 @@ from treadle.relax.expr import (
 from treadle.relax.functor import Mutator
 from treadle.relax.op.builtin import after_writes
 from treadle.relax.op.gathering import IndexPut
-from treadle.relax.op.sections import Section
+from treadle.relax.sections import Section
 from treadle.relax.state import STATE, declared
 from treadle.relax.struct_info import ShapeStructInfo, TensorStructInfo, TupleStructInfo
 from treadle.relax.usage import uses
@@ -191,17 +191,13 @@ class _Tier(Mutator):
         batch = next((shape[0] for shape in shapes if shape), ONE)
         first: list[tir.PrimExpr] = []
         for k, (own, later) in enumerate(zip(extents(past), extents(present), strict=True)):
-            known = (
-                n
-                for n in (own, later, *self._cast_to(own))
-                if isinstance(n, tir.IntImm) or n in given
-            )
-            if isinstance(own, tir.Var) and own is not later and own in tir.variables(later):
-                first.append(ZERO)  # it changes from call to call
-            elif k == axis and not isinstance(own, tir.IntImm):
+            equals = own, later, *self._cast_to(own)
+            known = [n for n in equals if isinstance(n, tir.IntImm) or n in given]
+            changes = own is not later and own in set(tir.variables(later)) - given
+            if changes or (k == axis and not isinstance(own, tir.IntImm)):
                 first.append(ZERO)
-            elif (extent := next(known, None)) is not None:
-                first.append(extent)
+            elif known:
+                first.append(known[0])
             elif getattr(own, "name", "") == f"{name}_dim{k}":  # which the model left unnamed
                 rule = f"axis {k} of the state was taken for the batch, but goes from %d to %d"
                 self._checks.append(assertion(tir.EQ(own, later), rule, [own, later]))
@@ -219,7 +215,7 @@ class _Tier(Mutator):
     # Rewriting
 
     def visit_block(self, block: BindingBlock) -> BindingBlock:
-        if not self._func.body.blocks or block is not self._func.body.blocks[0]:
+        if block is not self._func.body.blocks[0]:
             return super().visit_block(block)
         reads = [
             VarBinding(past, Section.whole(extents(past)).read(room))

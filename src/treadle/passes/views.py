@@ -9,7 +9,7 @@ from treadle.passes.rules.identities import permutation, reshaped
 from treadle.relax import op
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import operator_of
-from treadle.relax.op.sections import NO_AXIS, ReadSection, Section
+from treadle.relax.sections import NO_AXIS, ReadSection, Section
 from treadle.te.topi.shapes import size
 
 VIEWS = VIEW, "permute_dims", "treadle.read_section"

@@ -20,6 +20,7 @@ from treadle.errors import UnsupportedError
 from treadle.frontend.torch import from_exported_program
 from treadle.frontend.transformers.attention import HANDLERS, NAME, Handlers, Layer, Mask, mask_of
 from treadle.ir.module import IRModule
+from treadle.relax.state import state_of
 from treadle.runtime.paging import Tile
 
 _TRIAL_LENGTHS = 7, 4
@@ -48,6 +49,8 @@ def from_decoder(model: Any, cache_dtype: str) -> Exported:
             layers, vocabulary = _tried(model := _private(model), context)
             program = _exported(model, layers, cache_dtype)
         mod = from_exported_program(program, unwrap_unit_return_tuple=True)
+        for kept in state_of(mod["main"]).values():
+            raise UnsupportedError(f"it changes {kept['name']!r} as it runs")
     except Exception as error:  # a model's own code may raise anything at what it is given
         cause = textwrap.shorten(str(error), _CAUSE_SHOWN)
         raise UnsupportedError(f"cannot serve {name}: {cause}") from error

@@ -14,8 +14,8 @@ from treadle.frontend.building.arithmetic import subtract
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.products import attend
 from treadle.frontend.building.values import Value
+from treadle.relax.caches import aligned_cache, is_used
 from treadle.relax.expr import ShapeExpr
-from treadle.relax.op.caches import aligned_cache, is_used
 from treadle.te.topi.shapes import ONE, Index, broadcast_index
 from treadle.tir import PrimExpr
 from treadle.tir.op import if_then_else

@@ -17,7 +17,7 @@ from treadle.frontend.torch.numbers import as_tensor
 from treadle.frontend.torch.operators.shapes import unsqueeze
 from treadle.frontend.torch.registry import Ints, Operand, Size, converts
 from treadle.relax import op
-from treadle.relax.op.sections import Section
+from treadle.relax.sections import Section
 from treadle.te.topi.shapes import ZERO, Index, is_constant, replaced, size, without
 from treadle.tir import PrimExpr
 from treadle.tir.op import ceildiv, maximum, minimum

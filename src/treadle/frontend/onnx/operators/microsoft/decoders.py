@@ -18,8 +18,8 @@ from treadle.frontend.onnx.operators.caches import attend_to_cache
 from treadle.frontend.onnx.operators.normalizations import rms_norm
 from treadle.frontend.onnx.precision import in_float32
 from treadle.frontend.onnx.registry import MICROSOFT, converts
+from treadle.relax.caches import appended_cache
 from treadle.relax.expr import ShapeExpr
-from treadle.relax.op.caches import appended_cache
 from treadle.te.topi.elementwise import precise
 from treadle.te.topi.shapes import ONE, ZERO, Index, size
 from treadle.tir import PrimExpr, Select
