@@ -62,6 +62,8 @@ def open_model(
                 **sharding,
             )
     _require_as_saved(path, quantize, sharding)
+    if state is not None:
+        raise BadValueError(f"{path} is already compiled: give --state the model that it came from")
     model = model_of(*read_saved(path, False))  # not loaded yet: it may be for another machine
     require_sizes(model, dims)
     return model
@@ -113,8 +115,6 @@ def _is_saved(path: Path) -> bool:
 def _require_as_saved(path: Path, quantize: str | None, sharding: Mapping[str, Any]) -> None:
     if sharding.get("shard") or (sharding.get("mesh") and not saved_mesh(path)):
         raise BadValueError(f"{path} is already compiled: shard the model that it came from")
-    if state is not None:
-        raise BadValueError(f"{path} is already compiled: give --state the model that it came from")
     if quantize is not None:
         raise BadValueError(f"{path} is already compiled: quantise the model that it came from")
 

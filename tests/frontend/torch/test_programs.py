@@ -196,10 +196,17 @@ def test_one_error_lists_all_that_is_unsupported(export):
         assert part in str(error.value)
 
 
-@pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(3)])
-def test_a_model_that_is_training_is_refused(layer):
+def test_dropout_in_training_is_refused():
     with pytest.raises(UnsupportedError, match=r"eval\(\)"):
-        treadle.compile(torch.export.export(layer, (torch.ones(2, 3),)))
+        treadle.compile(torch.export.export(nn.Dropout(), (torch.ones(2, 3),)))
+
+
+def test_a_batch_norm_in_training_keeps_its_statistics(assert_same):
+    layer = nn.BatchNorm1d(3)
+    model = treadle.compile(layer, torch.ones(4, 3))
+    for x in torch.randn(2, 4, 3):
+        assert_same(model(x), layer(x))
+    assert_same([model.state[name] for name, _ in layer.named_buffers()], list(layer.buffers()))
 
 
 def test_a_module_must_be_exported_first():
