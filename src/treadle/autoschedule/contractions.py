@@ -19,6 +19,7 @@ from treadle.kernels.microkernels import (
     is_narrow,
     microkernels_of,
     outer_shapes,
+    with_room_to_unpack,
 )
 from treadle.kernels.plan import PANEL_WIDTH, PLANS, Plan, Reading
 from treadle.kernels.words import Wording, Words
@@ -27,6 +28,8 @@ from treadle.tir.dots import Dot
 
 _GEMM_TERMS, _GEMV_TERMS = 256, 64
 """The blocks of the numeric contract."""
+_WORD_TERMS = 1024
+"""Exact sums need no blocks, and a panel that is read to its end streams best."""
 _GEMV_VECTORS, _DOT_STREAMS = 4, 8
 """The sums of a one-row tile, in place and of dot products."""
 _GEMV_STREAMS, _STREAMS = 4, 16
@@ -154,7 +157,10 @@ class _Planner:
         if width:  # which may have been chosen for another processor
             lanes = math.gcd(lanes, width)
             shapes = [x for x in shapes if x.vectors * lanes == width] or [Shape(1, width // lanes)]
+        if self._product.term.dot is Dot.NIBBLES:
+            shapes = [with_room_to_unpack(self._cpu, shape) for shape in shapes]
         shape, terms = choose("tile", shapes[:6]), _GEMV_TERMS if self._rows == 1 else _GEMM_TERMS
+        terms = _WORD_TERMS if self._of_words and reading is Reading.PANELS else terms
         plan = self._plan(reading, shape, lanes, shape.vectors * lanes, terms)
         narrows = reading is Reading.PACKED and columns is None
         return replace(plan, unroll=choose("unroll sum", (2, 1, 4)), narrows=int(narrows))

@@ -16,7 +16,7 @@ from treadle.kernels.definition import known
 from treadle.kernels.microkernels import NARROWEST, MatrixTile, RegisterTile, Shape
 from treadle.kernels.operands import Columns, Piece, Reader, Rows
 from treadle.kernels.plan import Plan, Reading
-from treadle.kernels.prefetch import prefetch_panel
+from treadle.kernels.prefetch import prefetch_panel, prefetch_scales
 from treadle.kernels.shuffles import lane_sums, run_of
 from treadle.kernels.words import Loader, Words
 from treadle.te.procedure import Procedure
@@ -146,6 +146,9 @@ class Loops:
                 }
                 return self.a.at(self.top, existing(row), point, value)
 
+            if self.plan.prefetches:
+                ahead = at(tir.index(0), tir.index(self.plan.width), term.scale)
+                prefetch_scales(code, ahead, self.plan.width)
             with tile.each() as place:
                 tile.sums[place] = tir.const(0) if self.plan.in_halves else at(*place, term.offset)
             self._add_line(tile, existing, line)

@@ -116,6 +116,12 @@ def outer_shapes(
     return sorted(dict.fromkeys(shapes), key=lambda shape: max(cycles(shape), 1.015 * least))
 
 
+def with_room_to_unpack(cpu: Cpu, shape: Shape) -> Shape:
+    """Each vector of nibbles stays in a register, beside the half of it that is in use."""
+    rows = (cpu.vector_registers - 2) // shape.vectors - 2
+    return Shape(max(min(shape.rows, rows), 1), shape.vectors)
+
+
 def is_narrow(lanes: int, columns: int | None, line: int | None) -> bool:
     """Whether dot products along a `line` of the depth fill the vectors better than the columns."""
     if not columns or not line:

@@ -188,10 +188,8 @@ class _Task:
     def write(self, result: BufferVar, parts: BufferVar, number: PrimExpr) -> None:
         code, tile = self.code, self.tile
         self._start()
-        low, high = (
-            self._first_seen(tile.position) // PAGE,
-            op.ceildiv(tile.position + tile.tokens, PAGE),
-        )
+        last = code.let("last", (tile.position + tile.tokens - 1) // PAGE)
+        low, high = self._first_seen(tile.position) // PAGE, last + 1
         if self.is_lone:
             low = op.maximum(low, tile.segment * (SEGMENT // PAGE))
             end = op.minimum(high, (tile.segment + 1) * (SEGMENT // PAGE))
@@ -200,7 +198,7 @@ class _Task:
         with code.loop(high - low) as step:
             page, start = low + step, code.let("start", (low + step) * PAGE)
             keys, values = self.attention.page(code, tile, page, self.head)
-            ahead = self.attention.page(code, tile, op.minimum(page + 1, high - 1), self.head)
+            ahead = self.attention.page(code, tile, op.minimum(page + 1, last), self.head)
             with code.steps(self.count, self.rows) as top:  # noqa: SIM117
                 with code.if_scope(self._position(top + self.rows - 1) >= start):
                     self._score(top, keys, ahead[0])

@@ -20,7 +20,7 @@ from treadle.tir import BufferLoad, PrimExpr, Stmt, Var, builtin, op
 
 _INTO_L2, _AS_DATA = 2, 1
 _FEWEST_TILES = 2
-"""A lone tile waits for memory whatever it does, so it need not fetch all of the next block."""
+"""A lone tile of floats waits for memory anyway, so it need not fetch all of the next block."""
 
 
 def prefetch(element: PrimExpr, for_writing: bool = False) -> Stmt:
@@ -75,7 +75,8 @@ class Lookahead:
         plan = self._plan
         if self._reading is Reading.PANELS:
             tiles = known(op.ceildiv(self._product.a.side.count, plan.rows)) or 0
-            share = math.ceil(terms * self._density / min(max(tiles, _FEWEST_TILES), 8))
+            fewest = 1 if self._product.term.dot else _FEWEST_TILES
+            share = math.ceil(terms * self._density / min(max(tiles, fewest), 8))
             self._fetch((tile * self._terms + position) * self._pace, share)
         elif self._reading is Reading.IN_PLACE:
             for term in range(terms):
@@ -126,6 +127,13 @@ def prefetch_panel(
             terms = math.prod(map(weights.terms_in, load.indices))
             for element in range(0, math.ceil(count / terms), _line(load.buffer)):
                 code.emit(prefetch(flat(load.buffer)[offset + done // terms + element]))
+
+
+def prefetch_scales(code: Procedure, scale: PrimExpr, width: int) -> None:
+    """Those of a panel, from this one of its first column. The rows' lie among their words."""
+    for load in (x for x in find(BufferLoad, scale) if x.dtype.is_float):
+        for column in range(0, width, _line(load.buffer)):
+            code.emit(prefetch(flat(load.buffer)[flat_offset(load.buffer, load.indices) + column]))
 
 
 def prefetch_results(code: Procedure, store: tir.BufferStore, moving: set[Var], width: int) -> None:
