@@ -272,3 +272,17 @@ atexit.register(lambda: print(*{"treadle.tir", "treadle.driver", "onnx"} & set(s
 main(["run", "model.treadle", "--input", "ids=ids.npy", "--input", "mask=mask.npy"])
 """
     assert python(script, PATH="").endswith("max=30\nend")
+
+
+def test_each_run_that_is_timed_starts_from_the_initial_state(command, tmp_path):
+    source = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
+        main (float[2] x, float[p] past) => (float[] y, float[] present) {
+            present = Concat<axis = 0>(past, x)
+            y = Add(present, x)
+        }""")
+    onnx.save(source, path := tmp_path / "model.onnx")
+    command(f"compile {path} --state pres*=past* -o {tmp_path}/model.treadle", status=1)
+    command(f"compile {path} --state present=past -o {tmp_path}/model.treadle")
+    for model in f"{path} --state auto", tmp_path / "model.treadle":
+        report = json.loads(command(f"bench {model} --seconds 0.01 --json"))
+        assert [entry["name"] for entry in report["inputs"]] == ["x"]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 from treadle import te, tir
 from treadle.dtype import FLOAT32
@@ -34,6 +35,24 @@ _KEYS = 64
 _MANY_KEYS = 512
 """Over more keys than this, the sums are compensated: each block is carried into a total."""
 _ZERO = tir.const(0, FLOAT32)
+
+
+class Operands(NamedTuple):
+    """What a task reads. With `held`, the bias hides the keys outside that range."""
+
+    query: te.Tensor
+    key: te.Tensor
+    value: te.Tensor
+    bias: te.Tensor | None
+    held: tuple[PrimExpr, PrimExpr] | None = None
+
+    def seen(self, mask: Mask, first: PrimExpr, last: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+        """The range of the keys that the queries from `first` to `last` have to read."""
+        counts = self.query.shape[1], self.key.shape[1]
+        low, high = mask.seen(first, *counts)[0], mask.seen(last, *counts)[1]
+        if self.held is None:
+            return low, high
+        return op.maximum(low, self.held[0]), op.minimum(high, self.held[1])
 
 
 @node("relax.treadle.tiled_attention")
@@ -69,7 +88,7 @@ class TiledAttention(Operator):
         tile = math.lcm(VECTORS * self.lanes, self.rows)
         tasks = [batch, heads, op.ceildiv(queries, tile)]
         with code.grid(tasks, key.shape[1] * depth * self.rows) as at:
-            TileTask(self, code, query, key, value, bias, at, tile).write(result)
+            TileTask(self, code, Operands(query, key, value, bias), at, tile).write(result)
         return code.tensors()[0]
 
     def finish(
@@ -98,25 +117,19 @@ class TiledAttention(Operator):
 
 
 class TileTask:
-    """Writes the code for the tile of queries `at` (batch, head, tile).
-
-    With `held`, the keys outside that range are hidden by the bias, and are not read.
-    """
+    """Writes the code for the tile of queries `at` (batch, head, tile)."""
 
     def __init__(
         self,
         attention: TiledAttention,
         code: Procedure,
-        query: te.Tensor,
-        key: te.Tensor,
-        value: te.Tensor,
-        bias: te.Tensor | None,
+        operands: Operands,
         at: Sequence[PrimExpr],
         tile: int,
-        held: tuple[PrimExpr, PrimExpr] | None = None,
     ) -> None:
-        self.attention, self.code, self.held = attention, code, held
-        self.query, self.key, self.value, self.bias = query, key, value, bias
+        self.attention, self.code, self.operands = attention, code, operands
+        query, key, value, self.bias, _ = operands
+        self.query, self.key, self.value = query, key, value
         self.mask = Mask(attention.causal_mask, attention.window_size)
         self.rows, self.width = attention.rows, VECTORS * attention.lanes
         (_, self.queries, heads, self.depth), (_, self.keys, groups, _) = query.shape, key.shape
@@ -137,10 +150,7 @@ class TileTask:
         self._start()
         with self.code.steps(self.count, self.rows) as row:
             self._fetch(result.buffer, self.first + row, self.rows, self.head)
-        low, _ = self.mask.seen(self.first, self.queries, self.keys)
-        _, high = self.mask.seen(self.first + self.count - 1, self.queries, self.keys)
-        if self.held:
-            low, high = op.maximum(low, self.held[0]), op.minimum(high, self.held[1])
+        low, high = self.operands.seen(self.mask, self.first, self.first + self.count - 1)
         with self.code.steps(high - low, self.block) as offset:
             start = self.code.let("start", low + offset)
             size = self.code.let("size", op.minimum(high - start, self.block))

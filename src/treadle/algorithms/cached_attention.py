@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te, tir
-from treadle.algorithms.attention import VECTORS, TiledAttention, TileTask
+from treadle.algorithms.attention import VECTORS, Operands, TiledAttention, TileTask
 from treadle.algorithms.lone_query import LoneQueryTask, heads_together
 from treadle.dtype import FLOAT32
 from treadle.ir.node import node
@@ -100,30 +100,32 @@ class CachedAttention(TiledAttention):
         bias: te.Tensor | None = None,
     ) -> te.Tensor:
         (batch, queries, heads, depth), code = query.shape, Procedure("attention")
-        k, v = (
+        readers: list[Any] = [
             _Reader(data, reader.section(bounds), *alignment[2:])
             for reader, (data, bounds) in zip(self.readers, (key, value), strict=True)
-        )
+        ]
+        k, v = readers
         result = code.output([batch, queries, heads, v.shape[3]], FLOAT32)
 
-        def operands(sequence: PrimExpr) -> dict[str, Any]:
+        def operands(sequence: PrimExpr) -> Operands:
             if not alignment:
-                return {"query": query, "key": k, "value": v, "bias": bias}
+                return Operands(query, k, v, bias)
             shift = code.let("shift", alignment[0](sequence))
-            length = op.minimum(alignment[1](sequence), k.section.shape[1])
-            moved = {"key": replace(k, shift=shift), "value": replace(v, shift=shift)}
-            return {"query": query, **moved, "bias": bias, "held": (shift, shift + length)}
+            end = shift + op.minimum(alignment[1](sequence), k.section.shape[1])
+            return Operands(
+                query, replace(k, shift=shift), replace(v, shift=shift), bias, (shift, end)
+            )
 
         def lone_queries() -> None:
             together = heads_together(heads, k.shape[2])
             with code.grid([batch, heads // together, queries], k.shape[1] * depth) as at:
-                LoneQueryTask(self, code, at=at, rows=together, **operands(at[0])).write(result)
+                LoneQueryTask(self, code, operands(at[0]), at, together).write(result)
 
         def tiles() -> None:
             tile = math.lcm(VECTORS * self.lanes, self.rows)
             tasks = [batch, heads, op.ceildiv(queries, tile)]
             with code.grid(tasks, k.shape[1] * depth * self.rows) as at:
-                TileTask(self, code, at=at, tile=tile, **operands(at[0])).write(result)
+                TileTask(self, code, operands(at[0]), at, tile).write(result)
 
         code.cases((queries < self.lanes // 2, lone_queries), (True, tiles))
         return code.tensors()[0]

@@ -10,8 +10,8 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
-from treadle import te, tir
-from treadle.algorithms.attention import TiledAttention
+from treadle import tir
+from treadle.algorithms.attention import Operands, TiledAttention
 from treadle.dtype import FLOAT32
 from treadle.kernels.definition import known
 from treadle.kernels.microkernels import RegisterTile, Shape
@@ -41,23 +41,18 @@ class LoneQueryTask:
         self,
         attention: TiledAttention,
         code: Procedure,
-        query: te.Tensor,
-        key: te.Tensor,
-        value: te.Tensor,
-        bias: te.Tensor | None,
+        operands: Operands,
         at: Sequence[PrimExpr],
         rows: int,
-        held: tuple[PrimExpr, PrimExpr] | None = None,
     ) -> None:
         self.attention, self.code, self.rows, self.lanes = attention, code, rows, attention.lanes
-        self.query, self.key, self.value, self.bias = query, key, value, bias
-        (_, queries, heads, self.depth), (_, self.keys, groups, _) = query.shape, key.shape
+        query, key, value, self.bias, _ = operands
+        self.query, self.key, self.value = query, key, value
+        (_, _, heads, self.depth), (_, self.keys, groups, _) = query.shape, key.shape
         self.batch, self.head, self.position = at[0], code.named("head", at[1] * rows), at[2]
         self.group = code.named("group", self.head // (heads // groups))
         mask = Mask(attention.causal_mask, attention.window_size)
-        low, high = mask.seen(self.position, queries, self.keys)
-        if held:
-            low, high = op.maximum(low, held[0]), op.minimum(high, held[1])
+        low, high = operands.seen(mask, self.position, self.position)
         self.low, self.high = code.named("low", low), code.named("high", high)
         self.features, width = value.shape[3], _VECTORS * self.lanes
         self.room = op.ceildiv(self.features, width) * width

@@ -7,7 +7,8 @@ has checked that it lies inside its tensor.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -177,7 +178,7 @@ class WriteSection(OnSection):
     ) -> te.Tensor:
         code = Procedure("write_section")
         result = code.output(data.shape, data.dtype)
-        with code.grid(data.shape) as i:
+        with _each(code, data.shape) as i:
             result[i] = data(*i)
         return self.write(code, result, bounds, values, indices)
 
@@ -200,12 +201,18 @@ class WriteSection(OnSection):
             case ScatterND(reduction=reduction):
                 picked = gathering.slices(view, indices[0], -1, 0)
             case _:
-                *rows, columns = section.shape or [ONE]
-                with code.grid(rows, columns) as row, code.grid(section.shape[-1:]) as column:
-                    result[section.source(row + column)] = values(*row, *column)
+                with _each(code, section.shape) as i:
+                    result[section.source(i)] = values(*i)
                 return code.tensors()[0]
         picked.store(code, result, section.source, values, reduction)
         return code.tensors()[0]
+
+
+@contextmanager
+def _each(code: Procedure, shape: Shape) -> Iterator[Index]:
+    """Over a box whose rows threads may share."""
+    with code.grid(shape[:-1], shapes.size(shape[-1:])) as row, code.grid(shape[-1:]) as column:
+        yield row + column
 
 
 @node("relax.treadle.overwrite_section")

@@ -16,7 +16,7 @@ RANDOM = np.random.default_rng(0)
 
 
 def parsed(text):
-    versions = 'ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]'
+    versions = 'ir_version: 10, opset_import: ["": 24, "com.microsoft": 1]'
     return onnx.parser.parse_model(f"<{versions}> main {text}")
 
 
@@ -115,6 +115,23 @@ def test_grouped_query_attention_keeps_a_length_for_each_sequence():
     for model, held in follow(source, TIES, first, feeds):
         np.testing.assert_equal(model.state["past_k"][0], held["past_k"][0])
     assert readers_of_state(source) == ["overwrite", "overwrite", "cached_attention"]
+
+
+def test_a_static_cache_is_scattered_into():
+    source = parsed("""(float[2, 4, n, 8] q, float[2, 2, n, 8] k, int64[2] at, bool[n, 9] mask,
+            float[2, 2, 9, 8] past_k) => (float[] y, float[] present_k) {
+        present_k = TensorScatter<mode = "circular">(past_k, k, at)
+        y = Attention(q, present_k, present_k, mask)
+    }""")
+    feeds = [
+        {"q": floats(2, 4, n, 8), "k": floats(2, 2, n, 8), "at": np.int64(at)}
+        | {"mask": np.tri(n, 9, 3, bool)}
+        for n, at in [(3, [0, 1]), (1, [3, 4]), (4, [4, 7])]
+    ]
+    first = {"past_k": np.zeros((2, 2, 9, 8), "f")}
+    for model, held in follow(source, {"present_k": "past_k"}, first, feeds):
+        np.testing.assert_equal(dict(model.state), held)
+    assert readers_of_state(source) == ["overwrite", "cached_attention"]
 
 
 RECURRENT = """(float[?, 3] x, float[2, ?, 3] state, float[p, 3] window)

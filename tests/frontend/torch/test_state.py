@@ -111,6 +111,19 @@ def test_buffers_follow_pytorch(steps, assert_same):
         assert (model.state["held0"] == before).all()
 
 
+def test_heads_that_repeat_before_the_transpose_are_read_in_place(assert_same):
+    def attend(held, x, at):
+        held[:, at] = x[:1, :, None]
+        repeated = held[:, :, :, None].expand(1, 50, 2, 2, 6).reshape(1, 50, 4, 6).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(x[None], repeated, repeated)
+
+    module, given = Buffers([attend]), inputs(4, 9, 2)
+    module.held0 = torch.randn(1, 50, 2, 6)
+    program = torch.export.export(copy.deepcopy(module), given)
+    assert_same(treadle.compile(program)(*given), module(*given))
+    assert made_whole(program, 50 * 6) == ([], 1)
+
+
 def test_buffers_in_one_memory_are_refused():
     module = Buffers([add_to_slice, lambda held, x, at: held * 2])
     module.held1 = module.held0[1]

@@ -9,14 +9,17 @@ from typing import Literal
 from treadle import relax, te, tir
 from treadle.dtype import INT64
 from treadle.errors import BadValueError
+from treadle.frontend.building.arrangement import positions, transpose
 from treadle.frontend.building.builder import Builder
 from treadle.frontend.building.gathering import gather, nonzero, top_k
 from treadle.frontend.building.integers import sizes
 from treadle.frontend.building.values import Value
 from treadle.frontend.onnx.registry import converts
 from treadle.relax import op
+from treadle.relax.op.gathering import IndexPut
+from treadle.relax.sections import Section
 from treadle.te.topi import sets
-from treadle.te.topi.shapes import Index, replaced, size
+from treadle.te.topi.shapes import Index, replaced, size, without
 from treadle.tir import PrimExpr, Select
 from treadle.tir.builtin import checked_index
 
@@ -95,20 +98,18 @@ def tensor_scatter(
     b.require(count <= cache.shape[at], "the update cannot be longer than the cache")
     starts = b.expand(write_indices or b.scalar(0, INT64), cache.shape[:1])
 
-    def tensor_scatter(old: te.Tensor, new: te.Tensor, firsts: te.Tensor) -> te.Tensor:
-        room, length = old.shape[at], new.shape[at]
-
+    def places(firsts: te.Tensor, length: PrimExpr, room: PrimExpr) -> te.Tensor:
         def element(i: Index) -> PrimExpr:
             if mode == "circular":
-                k = (i[at] - firsts(i[0])) % tir.op.maximum(room, 1)
-            else:
-                k = i[at] - checked_index(firsts(i[0]), room - length + 1, wrap=False)
-            is_new = tir.op.all(k >= 0, k < length)
-            return tir.op.if_then_else(is_new, new(*replaced(i, at, k)), old(*i))
+                return (firsts(i[0]) + i[1]) % tir.op.maximum(room, 1)
+            return checked_index(firsts(i[0]), room - length + 1, wrap=False) + i[1]
 
-        return te.tabulate(old.shape, element, "tensor_scatter")
+        return te.tabulate([*firsts.shape, length], element, "places")
 
-    return b.kernel(tensor_scatter, cache, update, starts)
+    order = [0, at, *without(range(cache.rank), [0, at])]
+    indices = positions(b, cache.shape[0], 1), b.kernel(places, starts, count, cache.shape[at])
+    write = Section.transposed(cache.shape, order).write
+    return b.call(write, cache, transpose(b, update, order), *indices, scatter=IndexPut())
 
 
 @converts("ReverseSequence")
