@@ -16,6 +16,7 @@ from treadle import te, tir
 from treadle.dtype import FLOAT32
 from treadle.ir.node import node
 from treadle.lowering.statements import finished
+from treadle.lowering.summation import GEMM_TERMS, SLACK
 from treadle.passes.peephole import Graph, dtype_of, extents
 from treadle.relax import op
 from treadle.relax.conversion import const
@@ -34,7 +35,7 @@ from treadle.tir.op import ceildiv, maximum, minimum
 
 _SEGMENT_BYTES = 16 << 10
 """Of a line of the result, which is summed in the first-level cache."""
-MOST_TERMS = 384
+MOST_TERMS = int(SLACK * GEMM_TERMS)
 """The parts are added plainly, so no more than the numeric contract allows may meet."""
 
 

@@ -23,11 +23,10 @@ from treadle.kernels.microkernels import (
 )
 from treadle.kernels.plan import PANEL_WIDTH, PLANS, Plan, Reading
 from treadle.kernels.words import Wording, Words
+from treadle.lowering.summation import GEMM_TERMS, GEMV_TERMS
 from treadle.target import Cpu
 from treadle.tir.dots import Dot
 
-_GEMM_TERMS, _GEMV_TERMS = 256, 64
-"""The blocks of the numeric contract."""
 _WORD_TERMS = 1024
 """Exact sums need no blocks, and a panel that is read to its end streams best."""
 _GEMV_VECTORS, _DOT_STREAMS = 4, 8
@@ -119,7 +118,7 @@ class _Planner:
         width = min(lanes, 1 << ((columns or lanes) - 1).bit_length())
         shape = Shape(min(shape.rows, self._rows or shape.rows), min(shape.vectors, width))
         most = _DOT_ROWS if length >= _SHORTEST_DOT * lanes else shape.rows
-        plan = self._plan(Reading.DOT, shape, lanes, width, _GEMV_TERMS * lanes)
+        plan = self._plan(Reading.DOT, shape, lanes, width, GEMV_TERMS * lanes)
         if is_narrow(lanes, columns, length):
             return [plan]
         one = replace(plan, rows=1, vectors=min(width, _DOT_STREAMS), prefetches=0, most_rows=1)
@@ -132,7 +131,7 @@ class _Planner:
 
         def reading(plan: Plan, streams: int, most_rows: int) -> Plan:
             terms = max(streams * b.packing // per_word, 2)
-            plan = replace(plan, depth_block=min(terms, _GEMV_TERMS), most_rows=most_rows)
+            plan = replace(plan, depth_block=min(terms, GEMV_TERMS), most_rows=most_rows)
             return self._within_columns(replace(plan, unroll=max(plan.unroll, b.packing)))
 
         one = replace(few, rows=1, vectors=_GEMV_VECTORS, prefetches=0)
@@ -159,7 +158,7 @@ class _Planner:
             shapes = [x for x in shapes if x.vectors * lanes == width] or [Shape(1, width // lanes)]
         if self._product.term.dot is Dot.NIBBLES:
             shapes = [with_room_to_unpack(self._cpu, shape) for shape in shapes]
-        shape, terms = choose("tile", shapes[:6]), _GEMV_TERMS if self._rows == 1 else _GEMM_TERMS
+        shape, terms = choose("tile", shapes[:6]), GEMV_TERMS if self._rows == 1 else GEMM_TERMS
         terms = _WORD_TERMS if self._of_words and reading is Reading.PANELS else terms
         plan = self._plan(reading, shape, lanes, shape.vectors * lanes, terms)
         narrows = reading is Reading.PACKED and columns is None

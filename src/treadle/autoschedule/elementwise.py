@@ -10,10 +10,8 @@ from treadle.arith import Facts
 from treadle.autoschedule.choices import choose
 from treadle.autoschedule.stages import Stage, extent_of, fused, share_out
 from treadle.dtype import FLOAT32
-from treadle.ir.traversal import find
 from treadle.kernels.definition import joined
 from treadle.kernels.transpose import SQUARE, Transpose
-from treadle.lowering.elementary import FLOAT32_FORMULAS
 from treadle.target import Cpu
 
 _MOST_DIFFERENCES = 2
@@ -40,8 +38,7 @@ def schedule_elementwise(stage: Stage, cpu: Cpu) -> None:
         sch.unroll(run)
     else:
         # The steps of a long formula wait for each other, so a long run interleaves several.
-        is_long = any(x.op in FLOAT32_FORMULAS for x in find(tir.Call, stage.store.value))
-        counts = (4, 2, 1) if is_long and not outer else (1, 2, 4)
+        counts = (4, 2, 1) if stage.has_long_formula and not outer else (1, 2, 4)
         widths = (n * lanes for n in counts if n * lanes <= extent)
         vectors, run = sch.split(run, [None, choose("vector width", widths)])
         sch.vectorize(run)

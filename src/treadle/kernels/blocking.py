@@ -12,11 +12,10 @@ from treadle.arith import Facts
 from treadle.kernels.contraction import Contraction
 from treadle.kernels.definition import Axes, Point, known
 from treadle.kernels.plan import Plan, Reading
+from treadle.lowering.summation import SLACK
 from treadle.te.procedure import Procedure
 from treadle.tir import PrimExpr, Var, builtin, op
 
-_SLACK = 1.5
-"""A sum that is up to so many blocks long stays whole."""
 _SUMS_BYTES = 48 << 10
 """Of the tiles that wait, in a task's scratch memory, for their next K-block."""
 _TASK_FMAS = 1 << 13
@@ -51,12 +50,12 @@ class DepthBlocks:
     def __init__(self, runs: Sequence[Axes], wanted: int, group: int = 1) -> None:
         """A piece keeps a `group` of terms whole, where it can."""
         cut, inside = len(runs) - 1, 1
-        while cut and (size := known(runs[cut].count)) and inside * size <= _SLACK * wanted:
+        while cut and (size := known(runs[cut].count)) and inside * size <= SLACK * wanted:
             cut, inside = cut - 1, inside * size
         self._outer, self._cut, self._inner = runs[:cut], runs[cut], runs[cut + 1 :]
         self._steps, size = max(wanted // inside, 1), known(self._cut.count)
         if size is not None:
-            pieces = 1 if inside * size <= _SLACK * wanted else math.ceil(size / self._steps)
+            pieces = 1 if inside * size <= SLACK * wanted else math.ceil(size / self._steps)
             unit = math.gcd(
                 size, self._steps, math.lcm(group, 16)
             )  # which keeps a line's vectors whole

@@ -14,6 +14,7 @@ from treadle.dtype import INT64
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite, walk
 from treadle.lowering.addresses import flat_offset
+from treadle.lowering.elementary import FLOAT32_FORMULAS
 from treadle.passes.peephole import same_extents
 from treadle.tir import BufferLoad, IntImm, IterVar, PrimExpr, Var
 
@@ -149,6 +150,11 @@ class Definition:
     @property
     def is_reduction(self) -> bool:
         return self.block.init is not None
+
+    @property
+    def has_long_formula(self) -> bool:
+        """Whether it calls an elementary function."""
+        return any(call.op in FLOAT32_FORMULAS for call in find(tir.Call, self.store))
 
     @property
     def is_empty(self) -> bool:

@@ -28,6 +28,13 @@ from treadle.lowering.statements import finished
 from treadle.lowering.wraparound import protect_values
 from treadle.tir import PrimFunc, Stmt
 
+_LONE_KERNELS: dict[str, type[Transpose | Lookup | Blend]] = {
+    SQUARE: Transpose,
+    LOOKUP: Lookup,
+    BLEND: Blend,
+}
+"""By their annotations, those that take in no other stage."""
+
 
 def expand_kernels(func: PrimFunc) -> PrimFunc:
     """A block that is no longer in plain loops, under the root, stays as it is."""
@@ -40,12 +47,9 @@ def expand_kernels(func: PrimFunc) -> PrimFunc:
             continue
         if LANES in stage.block.annotations:
             _expand_chain(stage, nests, position, local)
-        if (side := stage.block.annotations.get(SQUARE)) and (transpose := Transpose.of(stage)):
-            nests[position] = finished(transpose.loops(int(side)))
-        if (lanes := stage.block.annotations.get(LOOKUP)) and (lookup := Lookup.of(stage)):
-            nests[position] = finished(lookup.loops(int(lanes)))
-        if (lanes := stage.block.annotations.get(BLEND)) and (blend := Blend.of(stage)):
-            nests[position] = finished(blend.loops(int(lanes)))
+        for key, kind in _LONE_KERNELS.items():
+            if (lanes := stage.block.annotations.get(key)) and (kernel := kind.of(stage)):
+                nests[position] = finished(kernel.loops(int(lanes)))
         if TILES in stage.block.annotations and (window := Window.of(stage)):
             _expand_window(window, nests, position, local)
         product = Contraction.of(stage) if PLANS in stage.block.annotations else None
@@ -116,7 +120,7 @@ def _read(nest: Stmt) -> Definition | None:
 
 
 def _annotated(nest: Stmt) -> Definition | None:
-    is_plain = _notes(nest).keys().isdisjoint([BLEND, LANES, LOOKUP, PLANS, SQUARE, TILES])
+    is_plain = _notes(nest).keys().isdisjoint([LANES, PLANS, TILES, *_LONE_KERNELS])
     return None if is_plain else _protected(nest)
 
 

@@ -29,7 +29,6 @@ from treadle.kernels.operands import Columns, Piece, Rows
 from treadle.kernels.plan import Plan, Reading
 from treadle.kernels.prefetch import Lookahead, prefetch_results
 from treadle.kernels.words import Wording
-from treadle.lowering.elementary import FLOAT32_FORMULAS
 from treadle.lowering.summation import carry
 from treadle.te.procedure import Procedure
 from treadle.tir import PrimExpr, Stmt, op
@@ -70,10 +69,7 @@ class _Driver:
         self.lanes = min(plan.lanes, plan.width)
         """Of a vector of results."""
         self.is_ragged = not Facts().prove(self.columns.count % plan.width == 0)
-        is_quick = not any(
-            x.op in FLOAT32_FORMULAS
-            for x in find(tir.Call, (product.epilogue or product.stage).store)
-        )
+        is_quick = not (product.epilogue or product.stage).has_long_formula
         terms = known(product.depth.count) or math.inf
         self.is_shallow = (
             is_quick and terms <= min(_SHALLOW, self.depth.terms) and plan.reading is Reading.PANELS

@@ -17,6 +17,7 @@ from treadle.dtype import FLOAT32, INT32, INT64, DataType
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import find, rewrite, walk
 from treadle.kernels.definition import Axes, Definition, can_load_early, joined, known, stride_of
+from treadle.lowering.summation import GEMM_TERMS, GEMV_TERMS, SLACK
 from treadle.passes.peephole import same_extents
 from treadle.tir import BufferLoad, PrimExpr, Var, builtin, op
 
@@ -24,7 +25,7 @@ MOST_TAPS = 64
 """Along one axis, or of the channels in a group. Those of a line are unrolled."""
 LONGEST_WINDOW = 16
 """Along a line, of those that are worth unrolling for each filter of a tile."""
-MOST_TERMS, DEPTHWISE_TERMS = 256, 96
+MOST_TERMS, DEPTHWISE_TERMS = GEMM_TERMS, int(SLACK * GEMV_TERMS)
 """The numeric contract takes a longer sum in blocks. Filters that share an image have none."""
 _Literal = tir.IntImm | tir.FloatImm
 

@@ -23,11 +23,12 @@ from treadle.lowering.accumulators import Accumulator, Write, accumulators
 from treadle.lowering.statements import guarded, rewrite_statements, walk_statements, with_parts
 from treadle.tir import BufferLoad, For, ForKind, IntImm, PrimExpr, Stmt, Var, op
 
-_BLOCK_TERMS = 8, 64, 256
+GEMV_TERMS, GEMM_TERMS = 64, 256
+_BLOCK_TERMS = 8, GEMV_TERMS, GEMM_TERMS
 """The terms in a block, by how many factors of a term the tile reuses: those of a plain sum, of a
 GEMV and of a GEMM. The less a loop waits for memory, the less often it can afford to stop."""
 
-_SLACK = 1.5
+SLACK = 1.5
 """A sum that is up to so many blocks long stays whole."""
 _MOST_LOCAL = 1024
 """A GPU's thread has no room for more totals."""
@@ -124,7 +125,7 @@ class _Sum:
         """The loop to split, and how many of its steps make a block. None if the sum is short."""
         terms = 1.0
         for loop, length in zip(self.write.series[::-1], self._lengths[::-1], strict=True):
-            if terms * length > _SLACK * self._block:
+            if terms * length > SLACK * self._block:
                 steps = max(int(self._block // terms), 1)
                 if length < math.inf:  # so that the blocks are as equal as they can be
                     steps = math.ceil(length / math.ceil(length / steps))
@@ -145,7 +146,7 @@ class _Sum:
             return tir.const(True)
         if not self.write.inner.isdisjoint(tir.variables(*extents)):
             return tir.const(True)
-        return math.prod(extents, start=tir.index(1)) > int(_SLACK * self._block)
+        return math.prod(extents, start=tir.index(1)) > int(SLACK * self._block)
 
     def each(self, action: _Action, totals: tir.Buffer, loop: For) -> Stmt:
         """Do something with all the elements that one step of a loop adds to."""
