@@ -11,7 +11,8 @@ lm = treadle.LanguageModel(sys.argv[1], mesh=2, shard="auto", cache=False)
 lm.save(sys.argv[2])
 lm, sequence = (again := treadle.load(sys.argv[2])), again.sequence()
 logits = [sequence.feed(piece, all_logits=True) for piece in ([*range(3, 40)], [7], [9, 11])]
-found = np.concatenate(logits).tolist(), lm._decoder.page_bytes, lm.generate([5], temperature=2.0, max_new_tokens=8)
+drawn = lm.generate([5], temperature=2.0, max_new_tokens=8)
+found = np.concatenate(logits).tolist(), lm._decoder.page_bytes, drawn
 from mpi4py import MPI
 json.dump(found, open(f"{sys.argv[2]}.{MPI.COMM_WORLD.rank}", "w"))
 """

@@ -14,7 +14,7 @@ from treadle.runtime import paging
 SIZES = {"vocab_size": 97, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {"intermediate_size": 96, "num_key_value_heads": 2, "max_position_embeddings": 700}
 FAMILIES = {
-    "qwen2": GROUPED,
+    "qwen2": GROUPED | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
     "mistral": GROUPED | {"sliding_window": 70},
     "gemma2": GROUPED | {"sliding_window": 9, "head_dim": 24, "attn_logit_softcapping": 0.5},
     "gpt2": {"n_positions": 700},

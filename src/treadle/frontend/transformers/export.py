@@ -46,7 +46,8 @@ def from_decoder(model: Any, cache_dtype: str) -> Exported:
         if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
             raise UnsupportedError("it is not a decoder that gives logits")
         with torch.no_grad():
-            layers, vocabulary = _tried(model := _private(model), context)
+            context = _with_fixed_frequencies(model := _private(model), context)
+            layers, vocabulary = _tried(model, context)
             program = _exported(model, layers, cache_dtype)
         mod = from_exported_program(program, unwrap_unit_return_tuple=True)
         for kept in state_of(mod["main"]).values():
@@ -61,6 +62,17 @@ def _private(model: Any) -> Any:
     """A copy to change, in float32. It shares the memory of weights that are that already."""
     weights = {id(x): torch.nn.Parameter(x.detach().cpu(), False) for x in model.parameters()}
     return copy.deepcopy(model, weights).cpu().float().eval()
+
+
+def _with_fixed_frequencies(model: Any, context: int) -> int:
+    """Some rotary embeddings change with a text's length. The context ends where they would."""
+    for module in model.modules():
+        if (kind := getattr(module, "rope_type", None)) in ("dynamic", "longrope"):
+            module.rope_type, module.inv_freq = "default", module.original_inv_freq
+            if kind == "longrope":
+                first = module.config.rope_parameters["original_max_position_embeddings"]
+                context = min(context, first)
+    return context
 
 
 def _logits(model: Any, tokens: Any, positions: Any) -> Any:
