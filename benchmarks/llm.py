@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import logging
 import os
 import subprocess
 import sys
@@ -120,8 +121,7 @@ def compile_to(path: Path, name: str, quantize: str, target: str) -> int:
 def quantize_gguf(source: Path, path: Path, form: str) -> None:
     import llama_cpp
 
-    quiet = llama_cpp.llama_log_callback(lambda *_: None)
-    llama_cpp.llama_log_set(quiet, None)
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{form}")
     assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
