@@ -1,8 +1,10 @@
 """What `quantize=` does: weights become integers in blocks, and their products may round.
 
-A few activations are far larger than the rest, and a block's one scale would leave the others no
-digits. So each block of the depth is first rotated, in the weights and in the activations alike.
-That leaves the product as it was, and spreads an outlier evenly over its block.
+Each format first changes the basis of the depth, in the weights and in the activations alike, which
+leaves the product as it was. With 8 bits the trouble is that a few activations are far larger than
+the rest. So each block is rotated, which spreads an outlier evenly over it. With 4 bits only the
+weights' own error counts. So each channel of the depth is brought to the same size, and one with
+small weights, which often meets large activations, keeps its digits.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +45,8 @@ _SMALLEST = 32
 """A narrower weight saves little, and is often a model's last layer."""
 _CHUNK = 1 << 16
 """So many weights are quantised at a time, which keeps them in the cache."""
+_LEAST_UNIT = 2.0**-8
+"""No channel is enlarged by more than the inverse of this."""
 _SCALE = DataType("bfloat16")
 """It has float32's range. Its few digits cost nothing, since the steps are found after it."""
 
@@ -54,11 +58,13 @@ class Format:
     most: int
     peaks: tuple[float, ...]
     """The steps that a block's peak may be given. That with the least squared error is taken."""
+    rotates: bool
+    """If not, it equalises the channels."""
 
 
 FORMATS = {
-    "int8": Format(64, -127, 127, (-127,)),
-    "int4": Format(32, -8, 7, (-8, -7.4, -8.7)),
+    "int8": Format(64, -127, 127, (-127,), rotates=True),
+    "int4": Format(32, -8, 7, (-8, -7.4, -8.7), rotates=False),
 }
 _TABLES = FORMATS["int8"]
 """No sum averages an embedding's errors away. A product that is tied to one shares its bytes."""
@@ -121,21 +127,44 @@ def _inverse_hadamard(size: int) -> _Array:
     return reduce(np.kron, halves)
 
 
-def quantized(weights: _Array, form: Format, block: int) -> tuple[_Array, _Array]:
-    """The steps and the scales, for rotated blocks of the last axis. Zeros fill the last."""
+class _Quantized(NamedTuple):
+    """A weight with its depth last. Zeros fill the last block."""
+
+    steps: Constant
+    scales: Constant
+    block: int
+    units: Constant | None
+    """What each channel was divided by."""
+
+    def real(self, pick: Callable[[Constant], Expr] = lambda part: part, **options: bool) -> Expr:
+        parts = pick(self.steps), pick(self.scales), const(np.int8(0))
+        return dequantize_blocks(*parts, -1, FLOAT32, self.block, **options)
+
+
+def _quantized(weights: _Array, form: Format) -> _Quantized:
     *outer, depth = weights.shape
+    block = form.block if depth % form.block == 0 else _SMALLEST
     rows, blocks = weights.reshape(-1, depth), -(-depth // block)
+    units = None if form.rotates else _units(rows)
     steps = np.empty((len(rows), blocks * block), np.int8)
     scales = np.empty((len(rows), blocks), _SCALE.numpy)
     for first in range(0, len(rows), count := max(_CHUNK // depth, 16)):
         part = slice(first, first + count)
         real: _Array = np.zeros(steps[part].shape, np.float32)
-        real[:, :depth] = rows[part]
-        real = _inverse_hadamard(block) @ real.reshape(-1, block).T  # NumPy reduces columns fastest
+        real[:, :depth] = rows[part] if units is None else rows[part] / units
+        real = real.reshape(-1, block).T  # NumPy reduces fastest across its rows
+        real = _inverse_hadamard(block) @ real if form.rotates else np.ascontiguousarray(real)
         scale = _best_scale(real, form)
         steps[part] = _steps(real, scale, form).T.reshape(-1, blocks * block)
         scales[part] = scale.reshape(-1, blocks)
-    return steps.reshape(*outer, -1), scales.reshape(*outer, -1)
+    parts = const(steps.reshape(*outer, -1)), const(scales.reshape(*outer, -1))
+    return _Quantized(*parts, block, None if units is None else const(units))
+
+
+def _units(rows: _Array) -> _Array:
+    """The size of each column's weights, over that of the largest."""
+    sizes = np.sqrt(np.einsum("nk,nk->k", rows, rows, dtype=np.float64, casting="unsafe"))
+    return np.maximum(sizes / (sizes.max() or 1), _LEAST_UNIT).astype(np.float32)  # type: ignore[no-any-return]
 
 
 def _steps(real: _Array, scale: _Array, form: Format) -> _Array:
@@ -162,22 +191,17 @@ def _best_scale(real: _Array, form: Format) -> _Array:
 class _Quantizer:
     def __init__(self, form: Format, tied: Mapping[Constant, Constant]) -> None:
         self._form, self._tied = form, tied
-        self._done: dict[tuple[Constant, int, Format], list[Constant]] = {}
+        self._done: dict[tuple[Constant, int, Format], _Quantized] = {}
 
-    def _quantized(
-        self, call: Call, weight: Constant, axis: int, form: Format
-    ) -> tuple[list[Constant], int]:
-        """The steps, scales and zero point, with the axis last, and the size of their blocks."""
-        block = form.block if weight.data.shape[axis] % form.block == 0 else _SMALLEST
+    def _once(self, call: Call, weight: Constant, axis: int, form: Format) -> _Quantized:
         if (key := (weight, axis, form)) not in self._done:
             if not np.isfinite(array := weight.data.array).all():
                 where = origin(call.span) or call.op
                 raise BadValueError(
                     f"cannot quantise {where}: its weight holds a NaN or an infinity"
                 )
-            parts = quantized(np.moveaxis(array, axis, -1), form, block)
-            self._done[key] = [*map(const, parts), const(np.int8(0))]
-        return self._done[key], block
+            self._done[key] = _quantized(np.moveaxis(array, axis, -1), form)
+        return self._done[key]
 
     def layer(self, graph: Graph, call: Call) -> Expr | None:
         operator, (data, weight) = operator_of(call), call.args
@@ -204,26 +228,25 @@ class _Quantizer:
         own = (
             (self._tied[weight], 1, _TABLES) if weight in self._tied else (weight, axis, self._form)
         )
-        parts, block = self._quantized(call, *own)
-        real = dequantize_blocks(*parts, len(shape) - 1, FLOAT32, block, allows_rounding=True)
+        done = self._once(call, *own)
         order = list(range(len(shape) - 1))
         order.insert(axis, len(shape) - 1)
         rows = data if dtype_of(data) is FLOAT32 else op.astype(data, FLOAT32)
-        if short := -depth % block:
+        rows = rows if done.units is None else op.multiply(rows, done.units)
+        if short := -depth % done.block:
             rows = op.nn.pad(rows, [*[0] * (2 * len(extents(data)) - 1), short])
-        result = operator.replace(out_dtype=FLOAT32)(
-            hadamard(rows, block), op.permute_dims(real, order)
-        )
+        rows = hadamard(rows, done.block) if done.units is None else rows
+        real = op.permute_dims(done.real(allows_rounding=True), order)
+        result = operator.replace(out_dtype=FLOAT32)(rows, real)
         return result if dtype_of(call) is FLOAT32 else op.astype(result, dtype_of(call))
 
     def lookup(self, graph: Graph, call: Call) -> Expr | None:
         take, table = operator_of(call), table_of(call)
         if not (take and table and _is_large_float(table) and min(table.data.shape) >= _SMALLEST):
             return None
-        (steps, scales, zero), block = self._quantized(call, table, 1, _TABLES)
-        rows = (take(x, call.args[1]) for x in (steps, scales))
-        real: Expr = hadamard(dequantize_blocks(*rows, zero, -1, FLOAT32, block), block)
-        if (width := table.data.shape[1]) % block:
+        done = self._once(call, table, 1, _TABLES)
+        real: Expr = hadamard(done.real(lambda part: take(part, call.args[1])), done.block)
+        if (width := table.data.shape[1]) % done.block:
             real = op.strided_slice(real, [len(extents(call)) - 1], [0], [width])
         return real if dtype_of(call) is FLOAT32 else op.astype(real, dtype_of(call))
 

@@ -7,13 +7,13 @@ import numpy as np
 from treadle.algorithms.quantized.layer import Layer, in_blocks
 from treadle.algorithms.quantized.operands import Array, Weights
 from treadle.algorithms.quantized.products import BlockProduct, DequantizingProduct
-from treadle.algorithms.quantized.rows import quantize_rows
+from treadle.algorithms.quantized.rows import QuantizeRows
 from treadle.dtype import FLOAT32
 from treadle.kernels.microkernels import STEPS_IN_HALVES, microkernels_of
-from treadle.passes.peephole import extents
+from treadle.passes.peephole import dtype_of, extents, same_extents
 from treadle.passes.rules.identities import reshaped
 from treadle.relax import op
-from treadle.relax.expr import Expr
+from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import operator_of
 from treadle.tir.dots import Dot
 
@@ -36,15 +36,24 @@ def rounding_layer(layer: Layer) -> Expr | None:
     rotation = layer.graph.producer(data, "treadle.hadamard")
     rotates = bool(rotation and (operator := operator_of(rotation)) and operator["size"] == block)
     data = rotation.args[0] if rotation and rotates else data
+    units: list[Expr] = []
     if short := steps.shape[-1] - layer.depth:
         data = op.nn.pad(data, [*[0] * (2 * len(extents(data)) - 1), short])
+    elif (product := layer.graph.producer(data, "multiply")) and _scales_channels(product):
+        data, *units = product.args
     zero, tables = _parameters(weights)
     options = block, layer.cpu.lanes(FLOAT32), int(zero) if len(tables) == 1 else 1
-    records = layer.padded(quantize_rows(data, *options, rotates, dot is Dot.PAIRS), [0, 0])
+    records = layer.padded(QuantizeRows(*options, rotates, dot is Dot.PAIRS)(data, *units), [0, 0])
     words = (_two_in_a_byte(steps, 4) if nibbles else steps).view(np.int32)
     packing = 2 if nibbles else 1
     elements = in_blocks(words, block // 4 // packing)
     return layer.product(BlockProduct, records, elements, *tables, dot=dot.value, packing=packing)
+
+
+def _scales_channels(product: Call) -> bool:
+    (data, units), shape = product.args, extents(product)
+    fits = same_extents(extents(data), shape) and same_extents(extents(units), shape[-1:])
+    return fits and dtype_of(product) is FLOAT32
 
 
 def dequantizing_layer(layer: Layer) -> Expr:

@@ -91,8 +91,8 @@ class PanelProduct(Operator):
         shape: ShapeStructInfo,
         data: TensorStructInfo,
         panels: TensorStructInfo,
-        scales: TensorStructInfo = None,  # type: ignore[assignment]
-        zeros: TensorStructInfo = None,  # type: ignore[assignment]
+        scales: TensorStructInfo | None = None,
+        zeros: TensorStructInfo | None = None,
     ) -> StructInfo:
         return tensor(shape.values or (), self.dtype, data)
 
@@ -142,7 +142,7 @@ class IntegerProduct(PanelProduct):
 
 @node("relax.treadle.block_product")
 class BlockProduct(PanelProduct):
-    """Scaled sums of `dot` products, with the records of `quantize_rows` as its data.
+    """Scaled sums of `dot` products, with the records of `QuantizeRows` as its data.
 
     With no `zeros`, the records' offsets already hold the weights' one zero point.
     """
@@ -180,6 +180,6 @@ class DequantizingProduct(PanelProduct):
 
 padded_conv = define(PaddedConv)
 as_words = define(AsWords)
-integer_product = define(IntegerProduct)
-block_product = define(BlockProduct)
-dequantizing_product = define(DequantizingProduct)
+define(IntegerProduct)
+define(BlockProduct)
+define(DequantizingProduct)

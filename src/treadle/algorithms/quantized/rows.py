@@ -28,6 +28,7 @@ class QuantizeRows(Operator):
 
     The bytes are signed, and the offset is their sum times `-zero`. A NaN or an infinity makes the
     scale one. With `in_pairs`, no two bytes of a pair sum to more than 128 in magnitude.
+    The data are first multiplied by any `units`, one for each position on the axis.
     """
 
     block: int
@@ -40,17 +41,18 @@ class QuantizeRows(Operator):
     def _shape(self, shape: Shape) -> list[PrimExpr]:
         return [*shape[:-1], shape[-1] // self.block, tir.index(self.block // 4 + 2)]
 
-    def infer(self, data: TensorStructInfo) -> StructInfo:
+    def infer(self, data: TensorStructInfo, units: TensorStructInfo | None = None) -> StructInfo:
         return tensor(self._shape(data.extents or ()), INT32, data)
 
-    def lower(self, data: te.Tensor) -> te.Tensor:
+    def lower(self, data: te.Tensor, units: te.Tensor | None = None) -> te.Tensor:
         code, lanes = Procedure("quantize_rows"), min(self.lanes, self.block)
         records = code.output(self._shape(data.shape), INT32)
         blocks = int(data.shape[-1]) // self.block  # type: ignore[call-overload]
         with code.grid(data.shape[:-1], 2 * blocks * self.block) as row, code.loop(blocks) as block:
             values = code.scratch("values", FLOAT32, self.block)
             with code.across(self.block // lanes, lanes) as k:
-                values[k] = data(*row, block * self.block + k).astype(FLOAT32)
+                value = data(*row, at := block * self.block + k).astype(FLOAT32)
+                values[k] = value if units is None else value * units(at)
             starts = range(0, self.block, lanes)
             vectors: Sequence[PrimExpr] = [code.let("x", values[run_of(k, lanes)]) for k in starts]
             vectors = _rotated(code, vectors) if self.rotates else vectors
@@ -96,4 +98,4 @@ def _rotated(code: Procedure, vectors: Sequence[PrimExpr]) -> list[PrimExpr]:
     return rotated
 
 
-quantize_rows = define(QuantizeRows)
+define(QuantizeRows)
