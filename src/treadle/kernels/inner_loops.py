@@ -87,6 +87,11 @@ class Loops:
         add = partial(self.product.add, dot=Dot.HALVES if self.plan.in_halves else None)
         return RegisterTile(self.code, shape, self.plan.lanes, self.product.factor_dtype, add)
 
+    def _streams(self, shape: Shape) -> bool:
+        """One row reads panels of words in order, and is faster with no prefetching."""
+        is_in_order = self.product.term.dot is not None and self.plan.reading is Reading.PANELS
+        return is_in_order and shape.rows == 1
+
     def _add_line(self, tile: RegisterTile, existing: _Row, line: Line) -> None:
         if isinstance(tile, MatrixTile):
             self._add_squares(tile, existing, line)
@@ -98,7 +103,8 @@ class Loops:
         if length <= (_SHORT_GROUP // math.prod(tile.shape) if is_group else _SHORT_LINE):
             times = length
         with code.loop(line.length // times) as turn:
-            self.prefetch(line.position + turn * times, times, tir.index(0))
+            if not self._streams(tile.shape):
+                self.prefetch(line.position + turn * times, times, tir.index(0))
             with code.loop(times, "unroll") as copy:
                 step = turn * times + copy
                 tile.add_outer(
@@ -146,7 +152,7 @@ class Loops:
                 }
                 return self.a.at(self.top, existing(row), point, value)
 
-            if self.plan.prefetches:
+            if self.plan.prefetches and not self._streams(shape):
                 ahead = at(tir.index(0), tir.index(self.plan.width), term.scale)
                 prefetch_scales(code, ahead, self.plan.width)
             with tile.each() as place:
