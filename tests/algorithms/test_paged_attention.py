@@ -89,3 +89,14 @@ def test_a_nan_reaches_only_the_queries_that_see_it(target):  # noqa: F811
     got = attention.step([Run(attention.empty.grown(80), 0, 80)], [text])
     lost = [np.flatnonzero(np.isnan(got[:, head]).any(-1)).tolist() for head in (0, 1)]
     assert lost == [list(range(20, 30)), list(range(61, 71))]
+
+
+def test_the_error_does_not_grow_with_the_length(target):  # noqa: F811
+    """Every page is the same one, whose keys are equal and whose values are all 0.7."""
+    attention, length = Attention(target, 1, 1, 16, 16), 1 << 19
+    text = [np.full((length, 1, 16), value, "float32") for value in (0, 0, 0.7)]
+    attention.step([Run(first := attention.empty.grown(64), 0, 64)], [text])
+    long = Pages(first.page_bytes, first.pages * (length // 64), length)
+    for count in 1, 2:
+        got = attention.step([Run(long, length - count, length)], [text])
+        np.testing.assert_allclose(got, 0.7, rtol=2e-6)

@@ -3,7 +3,8 @@
 For each layer and each of its heads, a page has the keys as (feature, token) and then the values as
 (token, feature). Both products are then outer products with vectors along what the page holds, and
 the rows of a tile are queries: a task's tokens, times the heads that share the keys. So one kernel
-serves a prompt and a lone token, with a tile for each.
+serves a prompt and a lone token, with a tile for each. The pages' sums are added in float64, so the
+error does not grow with the length.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from functools import partial, reduce
 import numpy as np
 
 from treadle import te, tir
-from treadle.dtype import FLOAT32, HANDLE, DataType
+from treadle.dtype import FLOAT32, FLOAT64, HANDLE, DataType
 from treadle.kernels.microkernels import RegisterTile, Shape
 from treadle.kernels.prefetch import prefetch
 from treadle.kernels.shuffles import lane_sums, run_of
@@ -31,6 +32,7 @@ from treadle.tir.ir_builder import BufferVar
 FIRST_PEAK = tir.const(float(np.finfo("float32").min), FLOAT32)
 """It is finite, so that a block of masked keys has weights of zero and not NaN."""
 _ZERO, _HIDDEN = tir.const(0, FLOAT32), tir.const(-math.inf, FLOAT32)
+_WIDE_ZERO = tir.const(0, FLOAT64)
 _ROWS, _WIDEST = 6, 16
 
 
@@ -83,7 +85,7 @@ class PagedAttention:
         code, layout = Procedure("paged_attention"), self.layout
         (tokens, heads, _), count = self.query.shape, self.tiles.shape[0]
         result = code.output([tokens, heads, tir.index(layout.features)], FLOAT32)
-        parts = code.scratch("parts", FLOAT32, count, heads, layout.width + _WIDEST)
+        parts = code.scratch("parts", FLOAT64, count, heads, layout.width + _WIDEST)
         appended = tokens * 4 * layout.depth // op.maximum(count, 1)
         with code.grid([layout.heads, count], appended) as (head, number):
             self._append(code, self._tile(code, number), head)
@@ -143,23 +145,22 @@ class PagedAttention:
     ) -> None:
         """A segment has left its sums, then its peak and the total of its weights."""
         width, segments = self.layout.width, tile.position // SEGMENT + 1
-        peak, sums = (
-            code.scratch("peak", FLOAT32, 1),
-            code.scratch("sums", FLOAT32, width + _WIDEST),
-        )
+        peak = code.scratch("peak", FLOAT32, 1)
+        sums = code.scratch("sums", FLOAT64, width + _WIDEST)
         peak[0] = FIRST_PEAK
         with code.loop(segments) as k:
-            peak[0] = op.maximum(peak[0], parts[first + k, head, width])
+            peak[0] = op.maximum(peak[0], parts[first + k, head, width].astype(FLOAT32))
         with code.vectors(width + _WIDEST, self.lanes) as f:
-            sums[f] = _ZERO
+            sums[f] = _WIDE_ZERO
         with code.loop(segments) as k:
-            kept = code.let("kept", decay(parts[first + k, head, width] - peak[0]))
+            below = parts[first + k, head, width].astype(FLOAT32) - peak[0]
+            kept = code.let("kept", decay(below).astype(FLOAT64))
             with code.vectors(width, self.lanes) as f:
                 sums[f] += parts[first + k, head, f] * kept
             sums[width] += parts[first + k, head, width + 1] * kept
         share = code.let("share", 1.0 / sums[width])
         with code.vectors(self.layout.features, self.lanes) as f:
-            result[tile.token, head, f] = sums[f] * share
+            result[tile.token, head, f] = (sums[f] * share).astype(FLOAT32)
 
 
 class _Task:
@@ -175,15 +176,11 @@ class _Task:
         self.count = tir.index(group) if self.is_lone else tile.tokens * group
         room = math.ceil(most * group / self.rows) * self.rows
         self.queries = self._scratch("queries", room, self.layout.depth)
-        self.sums = self._scratch("sums", room, self.layout.width)
-        self.peaks, self.totals = (
-            self._scratch("peaks", room),
-            self._scratch("totals", room, self.lanes),
-        )
-        self.scores, self.kept = (
-            self._scratch("scores", self.rows, PAGE),
-            self._scratch("kept", self.rows),
-        )
+        self.sums = code.scratch("sums", FLOAT64, room, self.layout.width)
+        self.totals = code.scratch("totals", FLOAT64, room, self.lanes)
+        self.peaks = self._scratch("peaks", room)
+        self.scores = self._scratch("scores", self.rows, PAGE)
+        self.kept = code.scratch("kept", FLOAT64, self.rows)
 
     def write(self, result: BufferVar, parts: BufferVar, number: PrimExpr) -> None:
         code, tile = self.code, self.tile
@@ -233,9 +230,9 @@ class _Task:
             with code.vectors(self.layout.depth, self.lanes) as d:
                 self.queries[row, d] = attention.query(self.tile.token + token, head, d) * factor
             with code.vectors(self.layout.width, self.lanes) as f:
-                self.sums[row, f] = _ZERO
+                self.sums[row, f] = _WIDE_ZERO
             with code.loop(self.lanes, "vectorize") as lane:
-                self.totals[row, lane] = _ZERO
+                self.totals[row, lane] = _WIDE_ZERO
             self.peaks[row] = FIRST_PEAK
 
     def _score(self, top: PrimExpr, keys: BufferVar, ahead: BufferVar) -> None:
@@ -264,14 +261,13 @@ class _Task:
             vectors = (self.scores[row, run_of(k, lanes)] for k in range(0, PAGE, lanes))
             most = lane_sums(code, [code.let("most", reduce(_greater, vectors))], _greater)  # type: ignore[arg-type]
             peak = code.let("peak", _greater(self.peaks[top + row], most))
-            self.kept[row] = decay(self.peaks[top + row] - peak)
+            self.kept[row] = decay(self.peaks[top + row] - peak).astype(FLOAT64)
             self.peaks[top + row] = peak
+            with self._each_key() as key:
+                self.scores[row, key] = decay(self.scores[row, key] - peak)
             with code.loop(lanes, "vectorize") as lane:
-                self.totals[top + row, lane] *= self.kept[row]
-            with code.loop(PAGE // lanes, "unroll") as k, code.loop(lanes, "vectorize") as lane:
-                weight = code.let("weight", decay(self.scores[row, k * lanes + lane] - peak))
-                self.scores[row, k * lanes + lane] = weight
-                self.totals[top + row, lane] += weight
+                total = sum(self.scores[row, k + lane] for k in range(0, PAGE, lanes))
+                self.totals[top + row, lane] = self.totals[top + row, lane] * self.kept[row] + total
 
     def _mix(self, top: PrimExpr, start: PrimExpr, values: BufferVar, ahead: BufferVar) -> None:
         tile, width = self._tile(self.layout.width)
@@ -312,12 +308,15 @@ class _Task:
             def whole() -> None:
                 share = code.let("share", 1.0 / total)
                 with code.vectors(self.layout.features, self.lanes) as f:
-                    result[self.tile.token + token, head, f] = self.sums[row, f] * share
+                    result[self.tile.token + token, head, f] = (self.sums[row, f] * share).astype(
+                        FLOAT32
+                    )
 
             def part() -> None:
                 with code.vectors(width, self.lanes) as f:
                     parts[number, head, f] = self.sums[row, f]
-                parts[number, head, width], parts[number, head, width + 1] = self.peaks[row], total
+                parts[number, head, width] = self.peaks[row].astype(FLOAT64)
+                parts[number, head, width + 1] = total
 
             code.cases((not self.is_lone or self.tile.segment == WHOLE, whole), (True, part))
 
