@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -8,6 +9,12 @@ import pytest
 import treadle
 from treadle.errors import UnsupportedError
 from treadle.runtime.device import Device
+
+
+def pytest_collection_finish():
+    """Walking PyTorch and the collected tests again and again would take a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -69,7 +69,7 @@ def overloads():
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")
-        if namespace in ("aten", "prims", "quantized_decomposed"):
+        if namespace in ("aten", "prims", "quantized_decomposed", "treadle"):
             yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
