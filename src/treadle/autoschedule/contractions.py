@@ -35,6 +35,7 @@ _GEMV_STREAMS, _STREAMS = 4, 16
 """So many rows of a matrix are read side by side in place, for one row of results and for more."""
 _IN_PLACE_ROWS, _DOT_ROWS = 16, 48
 """With more rows, packing the other operand costs less than it saves."""
+_SHORT_ROW = 256
 _DEQUANTIZED_ROWS = 16
 _FEWEST_MATRIX_WORDS = 8
 _TINY = 1024
@@ -135,7 +136,11 @@ class _Planner:
             return self._within_columns(replace(plan, unroll=max(plan.unroll, b.packing)))
 
         one = replace(few, rows=1, vectors=_GEMV_VECTORS, prefetches=0)
-        plans = [reading(one, _GEMV_STREAMS, 1)]
+        # Short rows, as a batch's usually are, follow each other in a few pages.
+        has_short_rows = (
+            self._columns <= _SHORT_ROW if self._columns else self._product.batch.variables
+        )
+        plans = [reading(one, GEMV_TERMS // 2 if has_short_rows else _GEMV_STREAMS, 1)]
         if is_dense(b.value, b.side.variables[-1]):
             return [*plans, reading(few, _STREAMS, _IN_PLACE_ROWS)]
         return plans if self._rows == 1 else []
