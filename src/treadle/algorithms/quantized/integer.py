@@ -7,7 +7,6 @@ Those multiply the bytes as they are. What the zero points take away is correcte
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -56,21 +55,9 @@ def with_wanted_sign(cpu: Cpu, graph: Graph, call: Call) -> Expr | None:
 
 
 def integer_layer(layer: Layer, data: Quantized) -> Expr | None:
-    weights, dtype, given = layer.weights, dtype_of(layer.call), dtype_of(data.steps.source)
-    summed = set(range(len(data.steps.shape))[0 if layer.conv else -1 :])
-    if weights.block or data.blocks or data.varies & summed or given not in _BYTES:
+    if not _is_exact(layer, data):
         return None
-    if not (_is_byte(data.zero, given) and weights.has_zero_in_range):
-        return None
-    if (data.scale is None) != (weights.scale is None):
-        return None
-    largest = weights.steps[0].size * 255**2
-    if largest > (
-        _EXACT_FLOATS if layer.is_depthwise else INT32.limits[1] if data.scale else math.inf
-    ):
-        return None
-    if not data.scale and dtype is not INT32:
-        return None
+    weights, dtype = layer.weights, dtype_of(layer.call)
     zero = data.zero.expr if data.zero.varies else reshaped(data.zero.source, [])
     sums = (_depthwise_sums if layer.is_depthwise else _centered_sums)(layer, data, zero)
     if data.scale is None or weights.scale is None:
@@ -79,6 +66,22 @@ def integer_layer(layer: Layer, data: Quantized) -> Expr | None:
     unit = op.multiply(op.astype(scale, FLOAT32), const(weights.scale.ravel(), FLOAT32))
     real = op.multiply(sums if layer.is_depthwise else op.astype(sums, FLOAT32), unit)
     return real if dtype is FLOAT32 else op.astype(real, dtype)
+
+
+def _is_exact(layer: Layer, data: Quantized) -> bool:
+    """Whether the result is a sum of products of bytes, which fits its type, times a scale."""
+    weights, given = layer.weights, dtype_of(data.steps.source)
+    summed = set(range(len(data.steps.shape))[0 if layer.conv else -1 :])
+    if weights.block or data.blocks or data.varies & summed or given not in _BYTES:
+        return False
+    if not (_is_byte(data.zero, given) and weights.has_zero_in_range):
+        return False
+    largest = weights.steps[0].size * 255**2
+    if layer.is_depthwise and largest > _EXACT_FLOATS:
+        return False
+    if data.scale is None:  # an int32 result may wrap around
+        return weights.scale is None and dtype_of(layer.call) is INT32
+    return weights.scale is not None and largest <= INT32.limits[1]
 
 
 def _is_byte(zero: Part, dtype: DataType) -> bool:
