@@ -27,7 +27,7 @@ from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.passes.constant_arguments import with_constant_arguments_bound
 from treadle.passes.dense_layers import DenseLayer
 from treadle.passes.peephole import Graph, Rule, dtype_of, extents, peephole_pass, same_extents
-from treadle.passes.rules.identities import reshaped
+from treadle.passes.rules.identities import lengthened, reshaped
 from treadle.passes.tied_weights import table_of, tied_tables
 from treadle.relax import op
 from treadle.relax.block_builder import BlockBuilder
@@ -234,7 +234,7 @@ class _Quantizer:
         rows = data if dtype_of(data) is FLOAT32 else op.astype(data, FLOAT32)
         rows = rows if done.units is None else op.multiply(rows, done.units)
         if short := -depth % done.block:
-            rows = op.nn.pad(rows, [*[0] * (2 * len(extents(data)) - 1), short])
+            rows = lengthened(rows, len(extents(data)), short)
         rows = hadamard(rows, done.block) if done.units is None else rows
         real = op.permute_dims(done.real(allows_rounding=True), order)
         result = operator.replace(out_dtype=FLOAT32)(rows, real)

@@ -11,8 +11,7 @@ from treadle.algorithms.quantized.rows import QuantizeRows
 from treadle.dtype import FLOAT32
 from treadle.kernels.microkernels import STEPS_IN_HALVES, microkernels_of
 from treadle.passes.peephole import dtype_of, extents, same_extents
-from treadle.passes.rules.identities import reshaped
-from treadle.relax import op
+from treadle.passes.rules.identities import lengthened, reshaped
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import operator_of
 from treadle.tir.dots import Dot
@@ -38,7 +37,7 @@ def rounding_layer(layer: Layer) -> Expr | None:
     data = rotation.args[0] if rotation and rotates else data
     units: list[Expr] = []
     if short := steps.shape[-1] - layer.depth:
-        data = op.nn.pad(data, [*[0] * (2 * len(extents(data)) - 1), short])
+        data = lengthened(data, len(extents(data)), short)
     elif (product := layer.graph.producer(data, "multiply")) and _scales_channels(product):
         data, *units = product.args
     zero, tables = _parameters(weights)

@@ -17,7 +17,7 @@ from treadle.algorithms.quantized.products import IntegerProduct, as_words, padd
 from treadle.dtype import FLOAT32, INT32, DataType
 from treadle.kernels.microkernels import microkernels_of
 from treadle.passes.peephole import Graph, dtype_of, extents, scalar
-from treadle.passes.rules.identities import reshaped
+from treadle.passes.rules.identities import lengthened, reshaped
 from treadle.relax import op
 from treadle.relax.conversion import const
 from treadle.relax.expr import Call, Constant, Expr, ShapeExpr
@@ -159,7 +159,7 @@ def _sums(layer: Layer, image: Expr, steps: Array) -> Expr:
             dot, packing = Dot.S16_S8, 2
     words = in_blocks(steps, 4)
     if short := -steps.shape[-1] % 4:
-        image = op.nn.pad(image, [*[0] * (2 * len(pixels) + 1), short])
+        image = lengthened(image, len(pixels) + 1, short)
     if dot is Dot.S16_S8:  # which takes the high bytes, and after a shift the low ones
         image, words = op.astype(image, "int16"), np.ascontiguousarray(words[..., [2, 0, 3, 1]])
     data = as_words(image, ShapeExpr([*pixels, layer.groups, words.shape[-2] * packing]))

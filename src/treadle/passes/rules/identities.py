@@ -24,6 +24,11 @@ def reshaped(tensor: Expr, shape: Sequence[tir.ExprLike]) -> Call:
     return op.reshape(tensor, ShapeExpr(shape))
 
 
+def lengthened(tensor: Expr, rank: int, more: int) -> Call:
+    """With so many zeros at the end of its last axis."""
+    return op.nn.pad(tensor, [*[0] * (2 * rank - 1), more])
+
+
 def permutation(call: Call) -> list[int]:
     """For each axis of the result of a `permute_dims`, the operand's axis that it is."""
     rank = len(extents(call))
