@@ -46,6 +46,9 @@ _LIST_OPTIONS = ("keys", "mattr", "libs")
 class TargetKind:
     name: str
 
+    def __str__(self) -> str:
+        return self.name
+
 
 class Target:
     """A kind of machine and its options. "cpu" is the machine that the compiler runs on."""
