@@ -80,6 +80,23 @@ print(is_right(), len(os.listdir("/proc/self/task")) - before)
     assert python(PRELUDE + script, saved, TREADLE_NUM_THREADS="1") == "True 2"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_an_executable_with_its_own_number_of_threads_changes_no_other(python, saved):
+    script = """
+from dataclasses import replace
+from treadle.runtime import artifact
+def workers_started(threads):
+    before = len(os.listdir("/proc/self/task"))
+    own = treadle.Model(replace(artifact.read(sys.argv[1]), threads=threads))
+    assert np.allclose(own(*inputs)[1], expected, rtol=1e-5)
+    return len(os.listdir("/proc/self/task")) - before
+print(workers_started(3), workers_started(None), workers_started(3), end=" ")
+treadle.set_num_threads(2)
+print(workers_started(1), workers_started(None))
+"""
+    assert python(PRELUDE + script, saved, TREADLE_NUM_THREADS="1") == "2 0 0 0 1"
+
+
 def test_a_child_works_though_its_parent_was_in_the_middle_of_a_call(python, saved):
     script = """
 import signal, warnings

@@ -51,6 +51,8 @@ class Executable:
     """Whether a kernel names instructions itself, which may then be of any of the features."""
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     """What a language model needs beside its code, such as its tokenizer."""
+    threads: int | None = None
+    """How many threads run it, if not as many as the process uses. It is not saved."""
 
     @property
     def needed_features(self) -> list[str]:
@@ -116,7 +118,7 @@ class Executable:
                 "lacks: compile it again here, or for an older processor, as in 'llvm -mcpu=x86-64'"
             )
         exports = [name for f in self.stretches for name in (f.plan, f.run) if name]
-        imports = {**pool_symbols(self.pool), CALL_PYTHON: CALL_PYTHON_ADDRESS}
+        imports = {**pool_symbols(self.pool, self.threads), CALL_PYTHON: CALL_PYTHON_ADDRESS}
         if POLL.encode() in self.objects[0]:  # which has the stretches
             imports[POLL] = poll_address()
         return Library(self.objects, exports, imports)

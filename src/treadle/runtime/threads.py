@@ -1,4 +1,8 @@
-"""The process's one thread pool. Its code comes with the first executable that is loaded."""
+"""The process's thread pools. A pool's code comes with the first executable that needs it.
+
+Executables share one pool, whose size may change. Those that have a number of threads of their own
+share a pool of that size instead.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,11 @@ THREAD_COUNT = "treadle_threads_v1"
 _RESET, _RESIZE = "treadle_pool_reset_v1", "treadle_pool_resize_v1"
 MAX_THREADS = 256
 
-_pool: Library | None = None
+_pools: dict[int | None, tuple[Library, ctypes.c_int64]] = {}
+"""Each with its `THREAD_COUNT`, by its fixed size. The one whose size may change is under None."""
 _threads: int | None = None
 _default_limit = MAX_THREADS
 _lock = threading.RLock()
-_count = ctypes.c_int64(1)
 
 
 def num_threads() -> int:
@@ -56,30 +60,32 @@ def limit_default(n: int) -> None:
         _resize()
 
 
-def _resize() -> None:
-    if _pool is not None:
-        _count.value = num_threads()
-        _pool.function(_RESIZE, None, ctypes.c_int64)(_count)
+def _resize(size: int | None = None) -> None:
+    if size in _pools:
+        pool, count = _pools[size]
+        count.value = size or num_threads()
+        pool.function(_RESIZE, None, ctypes.c_int64)(count)
 
 
-def pool_symbols(pool_object: bytes) -> dict[str, int]:
-    """The addresses that kernels import. `pool_object` is loaded, for good, if no pool is yet."""
-    global _pool
+def pool_symbols(pool_object: bytes, size: int | None = None) -> dict[str, int]:
+    """The addresses that kernels import. `pool_object` is loaded, for good, if the pool is new."""
     with _lock:
-        if _pool is None:
+        if size not in _pools:
             num_threads()  # which refuses a bad setting before there is a pool
-            _pool = Library([pool_object], [PARALLEL_FOR, _RESET, _RESIZE], {})
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))
-            _pool.function(_RESET, None)()
-            _resize()
-        return {PARALLEL_FOR: _pool.address(PARALLEL_FOR), THREAD_COUNT: ctypes.addressof(_count)}
+            pool = Library([pool_object], [PARALLEL_FOR, _RESET, _RESIZE], {})
+            _pools[size] = pool, ctypes.c_int64()
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pools[size]))
+            pool.function(_RESET, None)()
+            _resize(size)
+        pool, count = _pools[size]
+        return {PARALLEL_FOR: pool.address(PARALLEL_FOR), THREAD_COUNT: ctypes.addressof(count)}
 
 
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    if _pool is not None:
-        _pool.function(_RESET, None)()
+    for pool, _ in _pools.values():
+        pool.function(_RESET, None)()
 
 
 os.register_at_fork(
