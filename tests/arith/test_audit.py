@@ -16,7 +16,7 @@ from treadle import tir
 from treadle.analysis.images import Image
 from treadle.arith import AffineMap, Facts, Poly, prover
 from treadle.codegen.gpu.arithmetic import Arithmetic
-from treadle.driver import build
+from treadle.driver.build import build
 from treadle.tir import Range
 
 FAMILIES = table.families()

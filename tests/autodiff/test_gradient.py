@@ -5,7 +5,7 @@ import pytest
 
 from treadle import Error, relax, te
 from treadle.autodiff import Gradient, register_te_gradient
-from treadle.driver import build
+from treadle.driver.build import build
 from treadle.relax import op
 from treadle.relax.well_formed import problems
 from treadle.testing.relax_nn import emit, emit_checkpoint

@@ -8,8 +8,6 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from treadle.driver import sources
-
 SCRIPT = """
 import os, sys
 import numpy as np
@@ -31,7 +29,9 @@ def folder(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TREADLE_TUNING_DIR", "tuning")
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sources, "_download", lambda repository, name, **options: tmp_path / name)
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda repository, name, **options: tmp_path / name
+    )
     model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
         main (float[2] x) => (float[2] y) { y = Mul(x, w) }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([3, 4]), "w"))

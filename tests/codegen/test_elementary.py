@@ -9,7 +9,7 @@ import pytest
 
 import tvm
 from treadle import te, tir
-from treadle.driver import build
+from treadle.driver.build import build
 from treadle.ir.transform import PassContext
 from treadle.runtime import host
 from treadle.runtime.machine import VirtualMachine

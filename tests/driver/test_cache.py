@@ -11,6 +11,7 @@ from tvm.script import relax as R
 import treadle
 import tvm
 from treadle.cli import main
+from treadle.driver import files
 from treadle.runtime import store
 from treadle.runtime.progress import reporting
 from tvm import relax
@@ -45,13 +46,13 @@ def test_the_key_covers_all_that_matters(folder, monkeypatch):
         assert compiles()
     monkeypatch.setattr(store, "_compiler", lambda: "another Treadle")
     assert compiles()
-    assert len(list(folder.iterdir())) == 7
+    assert len(list(folder.glob("*.cached"))) == 7
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b[:-1] + b"x", lambda b: b""])
 def test_a_damaged_entry_is_replaced(folder, damage):
     compiles()
-    [entry] = folder.iterdir()
+    [entry] = folder.glob("*.cached")
     entry.write_bytes(damage(entry.read_bytes()))
     assert [compiles(), compiles()] == [True, False]
 
@@ -64,19 +65,19 @@ def test_a_cache_that_cannot_be_written_is_skipped(folder):
 def test_writers_at_once_leave_one_whole_entry(folder):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(compiles, [2, 2, 2]))
-    assert len(list(folder.iterdir())) == 1
+    assert len(list(folder.glob("*.cached"))) == 1
     assert not compiles()
 
 
 def test_what_was_used_longest_ago_goes_first(folder, monkeypatch):
     compiles(1)
     compiles(2)
-    monkeypatch.setattr(store, "CAPACITY", 2.5 * next(folder.iterdir()).stat().st_size)
+    monkeypatch.setattr(store, "CAPACITY", 2.5 * next(folder.glob("*.cached")).stat().st_size)
     (folder / "notes.txt").touch()
     for path in folder.iterdir():
         os.utime(path, (0, 0))
     assert [compiles(1), compiles(3)] == [False, True]
-    others = {path.name for path in folder.iterdir() if path.suffix != ".cached"}
+    others = {path.name for path in folder.glob("*.*") if path.suffix != ".cached"}
     assert others == {"notes.txt"}
     assert [compiles(1), compiles(3), compiles(2)] == [False, False, True]
 
@@ -97,8 +98,8 @@ def test_what_runs_the_users_code_is_not_cached(folder, monkeypatch):
 
 def test_every_built_in_operator_can_be_cached(python):
     script = """
-import tvm.relax.transform, treadle.driver
-from treadle.driver.cache import IRModule, Op, _depends_on_user_code
+import tvm.relax.transform, treadle.driver.build
+from treadle.driver.customization import IRModule, Op, _depends_on_user_code
 calls = [tvm.relax.Call(Op.get(name), []) for name in Op.list_op_names()]
 main = tvm.relax.Function([], tvm.relax.Tuple(calls), tvm.relax.ObjectStructInfo())
 print(_depends_on_user_code(IRModule({"main": main})))
@@ -125,6 +126,53 @@ def test_the_key_covers_external_data(folder, scaling):
     assert treadle.compile(scaling)(ones).tolist() == [4, 5]
 
 
+def test_the_key_of_a_file_covers_its_bytes_and_the_options(folder, scaling, monkeypatch):
+    def builds(**options):
+        stages = []
+        with reporting(lambda stage, done, total: stages.append(stage)):
+            treadle.compile(scaling, **options)
+        return "Importing" in stages
+
+    monkeypatch.setattr(files, "_SLICE_BYTES", 16)
+    assert [builds(), builds(), builds(cache=False)] == [True, False, True]
+    assert [builds(quantize="int8"), builds(target="llvm -mcpu=generic")] == [True, True]
+    with tvm.transform.PassContext(opt_level=0):
+        assert [builds(), builds()] == [True, False]
+    with tvm.transform.PassContext():
+        assert not builds()
+    (folder / "tuning").mkdir()
+    (folder / "tuning" / "database_tuning_record.json").write_text("{}")
+    assert [builds(), builds()] == [True, False]
+    before = scaling.stat()
+    scaling.write_bytes(scaling.read_bytes().replace(b"Mul", b"Add"))
+    os.utime(scaling, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert treadle.compile(scaling)(np.ones(2, "float32")).tolist() == [3, 4]
+
+
+def test_a_file_that_changes_while_it_is_compiled_is_not_stored(folder, scaling):
+    ones, weights = np.ones(2, "float32"), scaling.with_name("weights")
+    first = weights.read_bytes()
+
+    def change(stage, done, total):
+        if stage == "Importing":
+            weights.write_bytes(np.float32([4, 5, 0]).tobytes())
+
+    with reporting(change):
+        assert treadle.compile(scaling)(ones).tolist() == [4, 5]
+    weights.write_bytes(first)
+    assert treadle.compile(scaling)(ones).tolist() == [2, 3]
+
+
+def test_a_hit_imports_no_compiler(folder, scaling, python):
+    script = """
+import sys, numpy as np, treadle
+print(treadle.compile(sys.argv[1])(np.ones(2, "float32")))
+print({"onnx", "google.protobuf", "treadle.ir.expr", "treadle.tir"} & sys.modules.keys())
+"""
+    treadle.compile(scaling)
+    assert python(script, scaling).splitlines() == ["[2. 3.]", "set()"]
+
+
 def test_a_full_disk_a_kill_and_a_crowd_of_processes_do_no_harm(folder, scaling, python):
     script = """
 import os, pathlib, resource, signal, sys, warnings, numpy as np, treadle
@@ -137,7 +185,7 @@ def in_children(*preparations):
             prepare()
             os._exit(0 if is_right() else 1)
     codes = [os.waitstatus_to_exitcode(os.wait()[1]) for _ in preparations]
-    print(codes, sorted(path.suffix for path in pathlib.Path(sys.argv[2]).iterdir()))
+    print(codes, sorted(path.suffix for path in pathlib.Path(sys.argv[2]).glob("*.*")))
 def fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 def die_while_writing():
@@ -165,5 +213,5 @@ def test_ctrl_c_stops_a_compile_and_leaves_nothing(folder, scaling, stage, capsy
         main(["compile", str(scaling)])
     assert stop.value.code == 130
     assert "Traceback" not in capsys.readouterr().err
-    assert not folder.exists()
+    assert not list(folder.glob("*.*"))
     assert treadle.compile(scaling)(np.ones(2, "float32")).tolist() == [2, 3]

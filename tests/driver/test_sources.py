@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import treadle
-from treadle.driver import sources
+from treadle.driver.files import local_path
 
 MODEL = onnx.parser.parse_model(
     """
@@ -45,7 +45,7 @@ def files(tmp_path, monkeypatch):
             raise OSError("404")
         return tmp_path / "model.onnx"
 
-    monkeypatch.setattr(sources, "_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
 
 
 @pytest.mark.parametrize(
@@ -99,8 +99,10 @@ def test_a_bad_source_is_named(files, source, message):
 )
 def test_an_address_has_the_hubs_grammar(files, monkeypatch, address, file, kind, revision):
     asked = []
-    monkeypatch.setattr(sources, "_download", lambda *a, **k: asked.append((a, k)) or "model.onnx")
-    sources.local_path(f"hf://{address}")
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *a, **k: asked.append((a, k)) or "model.onnx"
+    )
+    local_path(f"hf://{address}")
     assert asked == [(("owner/repo", file), {"repo_type": kind, "revision": revision})]
 
 

@@ -8,7 +8,7 @@ import pytest
 from treadle import relax, tir
 from treadle.arith.evaluation import evaluate
 from treadle.backend import link
-from treadle.driver import build
+from treadle.driver.build import build
 from treadle.ir.span import Span, source_names
 from treadle.passes import AnnotateTIROpPattern, FuseOps, LegalizeOps
 from treadle.relax.well_formed import problems

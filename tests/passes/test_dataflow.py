@@ -11,7 +11,7 @@ from tvm.script import tir as T
 
 import tvm
 from treadle import Error, passes, relax
-from treadle.driver import build
+from treadle.driver.build import build
 from treadle.driver.pipeline import get_pipeline
 
 X = np.arange(1, 4, dtype="float32")

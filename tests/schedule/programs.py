@@ -4,7 +4,7 @@ import numpy as np
 
 from treadle import te, tir
 from treadle.arith.evaluation import evaluate
-from treadle.driver import build
+from treadle.driver.build import build
 from treadle.ir.transform import PassContext
 from treadle.runtime.machine import VirtualMachine
 

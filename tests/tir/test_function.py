@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import treadle
-from treadle import driver, tir
+from treadle import tir
+from treadle.driver.build import build
 from treadle.ir.structural import assert_structural_equal
 from treadle.ir.traversal import find
 from treadle.runtime.machine import VirtualMachine
@@ -23,7 +24,7 @@ def shift(a: T.handle, by: T.int32):
 
 def run(func, *scalars):
     values = np.arange(6, dtype="int32")
-    VirtualMachine(driver.build(func))(values, *scalars)
+    VirtualMachine(build(func))(values, *scalars)
     return values.tolist()
 
 
@@ -83,5 +84,5 @@ def test_the_older_builder_takes_a_step():
     with ib.for_range(1, 7, step=2) as i:
         ib.buffer_ptr(buffer)[i] = i
     out = np.zeros(7, "int32")
-    VirtualMachine(driver.build(tir.PrimFunc([buffer], ib.get())))["main"](out)
+    VirtualMachine(build(tir.PrimFunc([buffer], ib.get())))["main"](out)
     assert out.tolist() == [0, 1, 0, 3, 0, 5, 0]

@@ -10,7 +10,6 @@ from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims
 from treadle.cli.opening import (
     locate,
     open_model,
-    progress_bar,
     require_sizes,
     require_source,
 )
@@ -30,6 +29,7 @@ from treadle.cli.options import (
 from treadle.cli.report import Record, described, show
 from treadle.errors import BadValueError, Error
 from treadle.ir.late import late
+from treadle.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
     from treadle.inspection.check import Check, Comparison

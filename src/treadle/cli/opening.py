@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +14,13 @@ from treadle.ir.late import late
 from treadle.runtime.artifact import is_artifact
 from treadle.runtime.distributed.shards import saved_mesh
 from treadle.runtime.model import model_of, read_saved
-from treadle.runtime.progress import reporting
+from treadle.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
     from treadle.driver.kernels import Kernels
 
 _kernels = late("treadle.driver.kernels:Kernels")
-_local_path = late("treadle.driver.sources:local_path")
+_local_path = late("treadle.driver.files:local_path")
 
 _FILE_SUFFIXES = ".onnx", ".pt2", ".py", ".treadle", ".so"
 _QUIET = {
@@ -102,10 +100,7 @@ def open_language_model(
             "config.json, or a file that `treadle compile` saved from one"
         )
     os.environ.update({name: x for name, x in _QUIET.items() if name not in os.environ})
-    with progress_bar(is_lazy=True):
-        return treadle.LanguageModel(
-            source, target=target, quantize=quantize, cache=cache, **sharding
-        )
+    return treadle.LanguageModel(source, target=target, quantize=quantize, cache=cache, **sharding)
 
 
 def _is_saved(path: Path) -> bool:
@@ -144,31 +139,3 @@ def require_sizes(model: treadle.Model, names: Iterable[str]) -> None:
         if name not in sizes:
             listed = ", ".join(sizes) or "none"
             raise BadKeyError(f"the model has no size named {name!r}; it has {listed}")
-
-
-@contextmanager
-def progress_bar(is_lazy: bool = False) -> Iterator[None]:
-    """Shows what the compiler reports, if there is a terminal. A lazy one waits for a report."""
-    bars: list[Any] = []
-
-    def update(stage: str, done: int, total: int | None) -> None:
-        if not bars:
-            bars.append(stack.enter_context(_bar()))
-        bars[0].update(*bars[0].task_ids, description=stage, completed=done, total=total)
-
-    with ExitStack() as stack:
-        if sys.stderr.isatty():
-            stack.enter_context(reporting(update))
-            if not is_lazy:
-                update("Starting", 0, None)
-        yield
-
-
-def _bar() -> Any:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TimeElapsedColumn
-
-    columns = "{task.description:<16}", BarColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=Console(stderr=True), transient=True)
-    bar.add_task("Starting", total=None)
-    return bar

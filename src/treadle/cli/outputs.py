@@ -16,8 +16,8 @@ from treadle.ir.late import late
 from treadle.runtime.artifact import is_artifact
 from treadle.runtime.distributed import shards
 
-_files_of = late("treadle.driver.sources:files_of")
-_tuning_directory = late("treadle.driver.tuned:directory")
+_files_of = late("treadle.driver.files:files_of")
+_tuning_directory = late("treadle.runtime.store:tuning_directory")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims
-from treadle.cli.opening import locate, open_kernels, progress_bar, require_sizes
+from treadle.cli.opening import locate, open_kernels, require_sizes
 from treadle.cli.options import (
     Dims,
     Inputs,
@@ -33,6 +33,7 @@ from treadle.inspection.tables import (
     signature,
 )
 from treadle.ir.late import late
+from treadle.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
     from treadle.driver.kernels import Kernels

@@ -8,7 +8,7 @@ import typer
 
 from treadle.cli import profile, report
 from treadle.cli.feeds import parse_dims
-from treadle.cli.opening import locate, progress_bar, require_source, set_threads
+from treadle.cli.opening import locate, require_source, set_threads
 from treadle.cli.options import (
     Dims,
     Inputs,
@@ -27,6 +27,7 @@ from treadle.cli.outputs import sparing
 from treadle.cli.ranks import parse_sharding
 from treadle.errors import Error
 from treadle.ir.late import late
+from treadle.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
     from treadle.driver.stages import Stages

@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 from treadle.cli.feeds import blaming_guesses, make_feed, parse_dims
-from treadle.cli.opening import locate, open_kernels, progress_bar, require_sizes
+from treadle.cli.opening import locate, open_kernels, require_sizes
 from treadle.cli.options import (
     Dims,
     Inputs,
@@ -25,6 +25,7 @@ from treadle.cli.report import Record, described, show, show_table
 from treadle.errors import BadValueError
 from treadle.ir.late import late
 from treadle.runtime.program import ValueSpec
+from treadle.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
     from treadle.driver.tune import Outcome
@@ -37,7 +38,7 @@ EXAMPLES = examples(
 _OTHER_SIZES: list[Callable[[int], int]] = [lambda n: math.ceil(n / 4), lambda n: 2 * n + 1]
 """From the sizes that are tuned for to those at which the model must not get slower."""
 
-_tune, _directory = late("treadle.driver.tune:tune"), late("treadle.driver.tuned:directory")
+_tune, _directory = late("treadle.driver.tune:tune"), late("treadle.runtime.store:tuning_directory")
 
 
 def tune(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treadle import driver
+from treadle.driver.build import build as build_executable
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.transform import Pass, Sequential
 from treadle.runtime.module import Module
@@ -39,7 +39,7 @@ def compile(
     if not isinstance(tir_pipeline, Pass):
         get_tir_pipeline(tir_pipeline or "default")
     last = [tir_pipeline] if isinstance(tir_pipeline, Pass) else []
-    return Executable(Module(driver.build(mod, target, relax_pipeline, last)))
+    return Executable(Module(build_executable(mod, target, relax_pipeline, last)))
 
 
 def build(mod: Any, target: Any = None, pipeline: Any = "default") -> Module:

@@ -1,5 +1,1 @@
-"""Pipelines, `compile` and the cache."""
-
-from treadle.driver.build import build
-
-__all__ = ["build"]
+"""Pipelines, `compile` and the cache. `model`, `cache` and `files` import no compiler."""

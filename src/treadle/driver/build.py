@@ -19,7 +19,7 @@ from treadle.ir.module import IRModule
 from treadle.ir.transform import Pass, PassContext, Sequential
 from treadle.relax.expr import Function
 from treadle.runtime.executable import Executable
-from treadle.runtime.progress import report
+from treadle.runtime.progress import progress_bar, report
 from treadle.target import Cpu, Gpu, Target
 
 _BINDINGS_FOR_WORKERS = 100
@@ -36,6 +36,7 @@ def as_module(program: IRModule | BaseFunc) -> IRModule:
 
 
 @rare_collections()
+@progress_bar(is_lazy=True)
 def build(
     program: IRModule | BaseFunc,
     target: Any = None,

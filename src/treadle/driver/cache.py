@@ -1,62 +1,69 @@
-"""Which builds the on-disk cache may hold, and under what key."""
+"""Finds a build in the on-disk cache. For a file, that imports no compiler and parses no graph."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from treadle.backend import nvrtc
-from treadle.ir.expr import Op
-from treadle.ir.module import IRModule
-from treadle.ir.serialization import digest
-from treadle.ir.transform import PassContext
-from treadle.ir.traversal import find
+from treadle.driver.files import Snapshot, digest
 from treadle.runtime import store
 from treadle.runtime.executable import Executable
 from treadle.target import Cpu, Gpu, Target
 
+if TYPE_CHECKING:
+    from treadle.ir.module import IRModule
+
 
 def cached(
-    mod: IRModule, target: Target, tuning: str, build: Callable[[], Executable]
+    source: Path | bytes | IRModule,
+    target: Target,
+    settings: object,
+    build: Callable[[], Executable],
 ) -> Executable:
-    """What `build` gives, from the cache if it is there. A damaged entry is built again.
+    """What `build` makes of a model, from the cache if it is there and whole.
 
-    `tuning` identifies the tuning records that `build` may use.
+    `source` is the model's file, the bytes of one, or a module. The `repr` of `settings` must cover
+    all else that the caller lets `build` depend on, and be the same in every process.
     """
-    if not is_cacheable(mod):
+    files = Snapshot()
+    if (surroundings := _surroundings(source, target, files)) is None:
         return build()
-    if (executable := store.read(path := store.entry(*_key(mod, target), tuning))) is None:
-        store.write(path, executable := build())
+    entry = store.entry(_content(source, files), _machine(target), settings, surroundings)
+    if (executable := store.read(entry)) is None:
+        with store.keeping_kernels():
+            executable = build()
+        if files.is_current:
+            store.write(entry, executable)
     return executable
 
 
-def is_cacheable(mod: IRModule) -> bool:
-    return not (PassContext.current().instruments or _depends_on_user_code(mod))
+def _content(source: Path | bytes | IRModule, files: Snapshot) -> object:
+    if isinstance(source, bytes):
+        return digest(source)
+    if isinstance(source, Path):
+        others = (source.parent / name for name in files.external_files(source))
+        return source.suffix.lower(), files.digest(source), *map(files.digest, others)
+    from treadle.ir import serialization
+
+    return serialization.digest(source)
 
 
-def _depends_on_user_code(mod: IRModule) -> bool:
-    """Whether a user's rule for an operator, which no key can cover, may shape the result."""
-
-    def is_ours(rule: object) -> bool:
-        return getattr(rule, "__module__", "").startswith("treadle.")
-
-    operators = map(Op.get, Op.list_op_names())
-    changed = {
-        op
-        for op in operators
-        if any(rule and not is_ours(rule) for rule in map(op.get_attr, ("definition", "FLegalize")))
-    }
-    if any(is_ours(op.get_attr("definition")) for op in changed):
-        return True  # a pass may bring this one in
-    return bool(changed) and not changed.isdisjoint(find(Op, *mod.functions.values()))
-
-
-def pass_options() -> tuple[object, ...]:
-    ctx = PassContext.current()
-    return ctx.opt_level, ctx.required_pass, ctx.disabled_pass, sorted(ctx.config.items())
-
-
-def _key(mod: IRModule, target: Target) -> list[object]:
-    key: list[object] = [digest(mod), Cpu.of(target).identity, pass_options()]
+def _machine(target: Target) -> list[object]:
+    machine = Cpu.of(target).identity
     if gpu := Gpu.of(target):
-        key += [gpu, nvrtc.architecture(gpu) if gpu.kind == "cuda" else ""]
-    return key
+        from treadle.backend import nvrtc
+
+        machine += [gpu, nvrtc.architecture(gpu) if gpu.kind == "cuda" else ""]
+    return machine
+
+
+def _surroundings(source: object, target: Target, files: Snapshot) -> object:
+    """The tuning records and pass options in force, or None where no key can cover a build."""
+    records = [files.digest(path) for path in sorted(store.tuning_directory().glob("*.json"))]
+    if "treadle.ir.expr" not in sys.modules:  # so the program can have changed nothing in it
+        return records, []
+    from treadle.driver.customization import customization
+
+    return None if (changed := customization(source, target)) is None else (records, changed)

@@ -12,12 +12,11 @@ from typing import Any
 from treadle.algorithms.paged_attention import PagedAttention
 from treadle.distributed.ranks import OWN_INPUTS
 from treadle.driver.build import build
-from treadle.driver.cache import is_cacheable, pass_options
+from treadle.driver.customization import customization
 from treadle.driver.garbage import rare_collections
 from treadle.driver.sharding import Sharding
 from treadle.errors import UnsupportedError
 from treadle.ir.module import IRModule
-from treadle.ir.transform import PassContext
 from treadle.ir.traversal import find
 from treadle.passes.peephole import extents
 from treadle.passes.quantize_weights import require_format, with_quantization
@@ -27,11 +26,12 @@ from treadle.runtime.distributed.collectives import require_workers
 from treadle.runtime.distributed.mpi import world
 from treadle.runtime.executable import Executable
 from treadle.runtime.model import DECODER, ENTRY
-from treadle.runtime.progress import report
+from treadle.runtime.progress import progress_bar, report
 from treadle.target import Target
 
 
 @rare_collections()
+@progress_bar(is_lazy=True)
 def compile_decoder(
     source: Any,
     target: Target,
@@ -60,10 +60,7 @@ def compile_decoder(
         executable = build(mod, target)
     sizes = {"context": exported.context, "vocabulary": exported.vocabulary}
     attachments[DECODER] = json.dumps(sizes | {"page_bytes": _page_bytes(mod)}).encode()
-    with PassContext():
-        defaults = pass_options()
-    is_plain = is_cacheable(mod) and pass_options() == defaults
-    return replace(executable, attachments=attachments), is_plain
+    return replace(executable, attachments=attachments), customization(mod, target) == []
 
 
 def _page_bytes(mod: IRModule) -> int:

@@ -1,30 +1,22 @@
-"""`treadle.compile`."""
+"""`treadle.compile`. It imports the compiler only if the cache does not have the model's file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.driver import tuned
-from treadle.driver.build import build
 from treadle.driver.cache import cached
+from treadle.driver.files import local_path
 from treadle.driver.garbage import rare_collections
-from treadle.driver.sharding import Sharding
-from treadle.driver.sources import exported, import_source
-from treadle.errors import BadTypeError, UnsupportedError
-from treadle.ir.module import IRModule
-from treadle.passes.tying import with_state
-from treadle.relax.state import STATE
-from treadle.runtime.distributed.collectives import require_workers
-from treadle.runtime.distributed.mpi import world
-from treadle.runtime.executable import Executable
-from treadle.runtime.model import ENTRY, Model, ShardedModel
-from treadle.runtime.progress import report
+from treadle.errors import BadTypeError
+from treadle.runtime.model import Model
+from treadle.runtime.progress import progress_bar
 from treadle.target import Cpu, Gpu, Target
 
 
 @rare_collections()
+@progress_bar(is_lazy=True)
 def compile(
     source: Any,
     example_inputs: Any = None,
@@ -54,34 +46,19 @@ def compile(
     """
     if not isinstance(dims, Mapping | None):
         raise BadTypeError(f"`dims` is a dict from a size's name to its value, not {dims!r}")
-    chosen = Target(target)
+    chosen, sizes = Target(target), dict(dims or {})
     Cpu.of(chosen), Gpu.of(chosen)  # a wrong target is refused before the model is read
-    report("Importing", 0, 1)
-    mod = import_source(exported(source, example_inputs), dims or {}, quantize)
-    mod = with_state(mod, state)
-    if (sharding := Sharding.of(mod, mesh, shard)) is not None:
-        if STATE in mod[ENTRY].attrs:
-            raise UnsupportedError("a model that keeps state cannot be spread over a mesh")
-        return _compile_part(sharding, target, cache)
-    return Model(_executable(mod, partial(build, mod, target), chosen, cache))
 
+    def compiled(cache: bool) -> Model:
+        from treadle.driver.modules import compile_module, imported
 
-def _compile_part(sharding: Sharding, target: Any, cache: bool) -> Model:
-    rank = require_workers(sharding.mesh.shape).rank  # which settles the threads that a rank has
+        mod = imported(source, example_inputs, sizes, quantize, state)
+        return compile_module(mod, chosen, cache, mesh, shard)
 
-    def make() -> Executable:
-        return build(sharding.for_rank(rank, Target(target)), target)
-
-    key = sharding.mod.with_attr("rank", rank)
-    with world().together():
-        executable = _executable(key, make, Target(target), cache)
-    return ShardedModel(executable, sharding.mesh.shape)
-
-
-def _executable(
-    mod: IRModule, make: Callable[[], Executable], target: Target, cache: bool
-) -> Executable:
-    if not cache:
-        return make()
-    with tuned.database() as records:  # read once, so that the key and the build see the same
-        return cached(mod, target, records.fingerprint(Cpu.of(target)), make)
+    if isinstance(source, str | os.PathLike):
+        source = local_path(source)
+        is_script = source.suffix.lower() == ".py"  # whose text alone does not decide its model
+        if cache and not is_script and all(x is None for x in (example_inputs, mesh, shard)):
+            settings = sizes, quantize, dict(state) if isinstance(state, Mapping) else state
+            return Model(cached(source, chosen, settings, lambda: compiled(False)._executable))
+    return compiled(cache)

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
 from numbers import Integral
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from treadle import tir
+from treadle.driver.files import HUB, local_path
 from treadle.errors import BadKeyError, BadTypeError, BadValueError, Error, UnsupportedError
 from treadle.ir.expr import BaseFunc
 from treadle.ir.late import late
@@ -23,56 +24,12 @@ from treadle.relax.sizes import used_sizes
 from treadle.runtime import artifact
 from treadle.runtime.model import ENTRY
 
-_HUB = "hf://"
-
-# These import onnx, torch and huggingface_hub, which are slow to load.
+# These import onnx and torch, which are slow to load.
 _from_onnx_file = late("treadle.frontend.onnx:from_file")
-_external_files = late("treadle.frontend.onnx.files:external_files")
 _from_onnx = late("treadle.frontend.onnx:from_onnx")
 _read_program = late("treadle.frontend.torch:read_program")
 _from_program = late("treadle.frontend.torch:from_exported_program")
 _export = late("treadle.frontend.torch.modules:export")
-_download = late("huggingface_hub:hf_hub_download")
-_parse_address = late("huggingface_hub:parse_hf_uri")
-
-
-def local_path(source: str | os.PathLike[str]) -> Path:
-    """The file that a path or an `hf://` address names, downloaded if need be."""
-    if "\0" in str(source):
-        raise BadValueError(f"{source!r} cannot be the name of a file")
-    if not (isinstance(source, str) and source.startswith(_HUB)):
-        return Path(source)
-    address = _address(source)
-    file = PurePosixPath(address.path_in_repo)
-    path = _downloaded(address, file)
-    for name in _external_files(path) if file.suffix.lower() == ".onnx" else ():
-        _downloaded(address, file.parent / name)
-    return path
-
-
-def _address(text: str) -> Any:
-    form = f"an address looks like {_HUB}[TYPE/]OWNER/REPO[@REVISION]/FILE"
-    try:
-        address = _parse_address(text)
-    except ValueError as error:
-        raise BadValueError(f"{form}: {error}") from None
-    if address.is_bucket or not address.path_in_repo:
-        raise BadValueError(f"{form}, and {text!r} names no file of a repository")
-    return address
-
-
-def _downloaded(address: Any, file: PurePosixPath) -> Path:
-    try:
-        options = {"repo_type": address.type, "revision": address.revision}
-        return Path(_download(address.id, str(file), **options))
-    except Exception as error:  # the hub raises its HTTP client's errors as well as its own
-        raise Error(f"cannot download {file} of {_HUB}{address.id}: {error}") from error
-
-
-def files_of(path: Path) -> list[Path]:
-    """A model's file, and those in which it says that it keeps its weights."""
-    is_onnx = path.suffix.lower() not in (".py", ".pt2")
-    return [path, *(path.parent / name for name in (_external_files(path) if is_onnx else ()))]
 
 
 def import_source(source: Any, dims: Mapping[str, int], quantize: str | None = None) -> IRModule:
@@ -115,7 +72,7 @@ def _imported(source: Any, dims: Mapping[str, int]) -> IRModule:
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].export.ExportedProgram):
         return _from_program(source, dims=dims)  # type: ignore[no-any-return]
     raise BadTypeError(
-        f"cannot compile a {type(source).__name__}: give a path, an {_HUB} address, an "
+        f"cannot compile a {type(source).__name__}: give a path, an {HUB} address, an "
         "onnx.ModelProto, a torch.nn.Module, what torch.export.export makes of one, or an IRModule"
     )
 

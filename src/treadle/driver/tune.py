@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from treadle.driver import tuned
 from treadle.driver.kernels import Kernels
+from treadle.runtime import store
 from treadle.runtime.progress import report
 from treadle.tuning.confirmation import FEWEST_RUNS, Confirmation, confirm
 from treadle.tuning.database import Database
@@ -41,7 +41,8 @@ def tune(kernels: Kernels, feed: Feed, others: Sequence[Feed], seconds: float) -
     probed, deadline = kernels.probed, time.monotonic() + seconds
     report("Profiling", 0, 1)
     profile = Profile.measure(probed, kernels.mod, feed, _PROFILE_SHARE * seconds)
-    adopted, log = Database.at(tuned.directory()), Database.at(tuned.directory() / _TRIALS)
+    folder = store.tuning_directory()
+    adopted, log = Database.at(folder), Database.at(folder / _TRIALS)
     tasks = tasks_of_profile(profile, kernels.mod, kernels.cpu, adopted)
     confirming = max(_CONFIRMATION_SHARE * seconds, FEWEST_RUNS * profile.typical.seconds)
     start = time.monotonic()

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-
 from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.runtime import store
@@ -13,14 +10,10 @@ from treadle.tuning.database import Database
 from treadle.tuning.replay import apply_database
 
 
-def directory() -> Path:
-    return Path(os.environ.get("TREADLE_TUNING_DIR") or store.directory() / "tuning").expanduser()
-
-
 def database() -> Database:
     """That of the innermost `with` statement, or else the one that `treadle tune` fills."""
     current = Database.current()
-    return Database.at(directory()) if current is None else current
+    return Database.at(store.tuning_directory()) if current is None else current
 
 
 def ApplyTunedSchedules(cpu: Cpu) -> Pass:

@@ -11,8 +11,8 @@ from typing import Any
 
 import onnx
 
+from treadle.driver.files import local_path
 from treadle.driver.model import compile
-from treadle.driver.sources import local_path
 from treadle.dtype import DataType
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.frontend.onnx.files import parse_model, read_external_data, read_without_external_data

@@ -49,7 +49,7 @@ class PassContext:
         self.instruments = list(instruments or ())
         self.config = dict(config or {})
         if self.config.keys() - self._options.keys():
-            for package in "driver", "passes.tvm_api":  # whose code declares the options it reads
+            for package in "driver.build", "passes.tvm_api":  # which declare what they read
                 load(f"treadle.{package}")
         for key in self.config.keys() - self._options.keys():
             raise BadKeyError(f"there is no option {key!r}; there are {sorted(self._options)}")
@@ -69,6 +69,16 @@ class PassContext:
         if not cls._stack.get():
             cls._stack.set((cls(),))
         return cls._stack.get()[-1]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments that make this context again, without its instruments."""
+        return {
+            "opt_level": self.opt_level,
+            "required_pass": self.required_pass,
+            "disabled_pass": self.disabled_pass,
+            "config": dict(sorted(self.config.items())),
+        }
 
     def __enter__(self) -> Self:
         self.current()

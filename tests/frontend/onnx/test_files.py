@@ -13,7 +13,6 @@ from onnx import numpy_helper
 
 import treadle
 from treadle.cli import main
-from treadle.driver import sources
 from treadle.frontend.onnx import from_onnx, read_model
 
 
@@ -67,7 +66,7 @@ def test_the_hub_gives_the_weights_too(path, tmp_path, monkeypatch, shared):
             link.symlink_to(os.path.relpath(target, link.parent))
         return chain[0]
 
-    monkeypatch.setattr(sources, "_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert_works(address := "hf://owner/repo@0123/model/model.onnx")
     with pytest.raises(SystemExit, match="0"):
         main(["run", address, "--check"])

@@ -16,7 +16,7 @@ from tvm.relax import transform as passes
 from treadle import Error, tir
 from treadle.arith.evaluation import evaluate
 from treadle.backend import link
-from treadle.driver import build
+from treadle.driver.build import build
 from treadle.driver.pipeline import get_pipeline
 from treadle.ir.transform import PassContext
 from treadle.relax.dpl.shorthand import make_fused_bias_activation_pattern
