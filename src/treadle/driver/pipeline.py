@@ -12,6 +12,7 @@ from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.ir.names import NameSupply
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo, Sequential
+from treadle.passes.dataflow import AllowEscapingVars
 from treadle.passes.fold_constant import FoldQuantizedWeights
 from treadle.passes.legalize_ops import ApplyUserLowerings
 from treadle.passes.narrow_weights import KeepWeightsNarrow
@@ -20,7 +21,7 @@ from treadle.passes.python_calls import KeepPythonCalls
 from treadle.passes.quantize_weights import QuantizeWeights
 from treadle.passes.splitting import SplitProducts
 from treadle.passes.state_updates import ComposeStateUpdates, UpdateStateInPlace
-from treadle.passes.symbols import ExposeEntryPoints
+from treadle.passes.symbols import ExposeEntryPoints, ResolveKernelNames
 from treadle.runtime.device import GPUS
 from treadle.target import Cpu, Gpu, Target
 
@@ -34,10 +35,15 @@ _apply_database = late("treadle.tuning.passes:MetaScheduleApplyDatabase")
 _choose_for_gpu = late("treadle.autoschedule.gpu:ChooseAlgorithms")
 
 
+def _opening_passes() -> list[Pass]:
+    """They spell out what a module leaves to its build, so every build starts with them."""
+    return [ExposeEntryPoints(), ResolveKernelNames(), AllowEscapingVars()]
+
+
 def simplifying_passes() -> list[Pass]:
     """From operators as they were written to the fewest. Sharding comes after these."""
     return [
-        ExposeEntryPoints(),
+        *_opening_passes(),
         KeepPythonCalls(),
         passes.LambdaLift(),
         passes.InlinePrivateFunctions(),
@@ -97,7 +103,7 @@ def build_passes(target: Target, pipeline: Pass | str | None = "default") -> lis
         raise BadTypeError(f"a pipeline is a pass or a name, not {type(pipeline).__name__}")
     chosen = get_pipeline(pipeline) if isinstance(pipeline, str) else pipeline
     return [
-        ExposeEntryPoints(),
+        *_opening_passes(),
         *([] if chosen is None else [chosen]),
         passes.LambdaLift(),
         passes.RealizeVDevice(),

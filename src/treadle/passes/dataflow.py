@@ -25,6 +25,7 @@ from treadle.relax.functor import Mutator
 from treadle.relax.op.core import CallPurePacked, InvokeClosure, InvokePureClosure
 from treadle.relax.op.definition import operator_of
 from treadle.relax.struct_info import StructInfo
+from treadle.relax.usage import parts, uses
 from treadle.relax.well_formed import FORCE_PURE
 
 
@@ -70,6 +71,28 @@ def ToNonDataflow() -> Pass:
     """Make each dataflow block an ordinary one, and its variables ordinary too."""
     info = PassInfo(0, "ToNonDataflow")
     return FunctionPass(Function, lambda func, mod, ctx: without_dataflow(func), info)
+
+
+def AllowEscapingVars() -> Pass:
+    """Drop the dataflow blocks of a function that uses one's variable outside it.
+
+    Such a function is not well formed, but its meaning is plain, and TVM builds it.
+    """
+
+    def allow(func: Function, mod: IRModule, ctx: PassContext) -> Function:
+        escapes = any(_has_escape(part) for part in parts(func) if isinstance(part, SeqExpr))
+        return without_dataflow(func) if escapes else func
+
+    return FunctionPass(Function, allow, PassInfo(0, "AllowEscapingVars"))
+
+
+def _has_escape(sequence: SeqExpr) -> bool:
+    ended: set[Var] = set()
+    for block in sequence.blocks:
+        if ended and not ended.isdisjoint(uses(block)):
+            return True
+        ended.update(b.var for b in block.bindings if isinstance(b.var, DataflowVar))
+    return not ended.isdisjoint(uses(sequence.body))
 
 
 def without_dataflow(func: Function) -> Function:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from treadle import tir
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
@@ -9,8 +11,12 @@ from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.ir.traversal import find
 from treadle.passes.dead_code import is_exposed
 from treadle.passes.outlining import PRIMITIVE
-from treadle.relax.expr import Function
+from treadle.relax.expr import Call, Expr, ExternFunc, Function
+from treadle.relax.functor import Mutator
+from treadle.relax.op.core import CallDPSPacked, CallPurePacked, CallTIR
+from treadle.relax.op.definition import operator_of
 from treadle.relax.substitution import name_public_functions
+from treadle.relax.usage import parts
 
 
 def NormalizeGlobalVar() -> Pass:
@@ -52,3 +58,40 @@ def ExposeEntryPoints() -> Pass:
         return mod
 
     return ModulePass(expose, PassInfo(0, "ExposeEntryPoints"))
+
+
+def ResolveKernelNames() -> Pass:
+    """Where a call by name means one of the module's own kernels, refer to that kernel.
+
+    As in TVM, a kernel comes before a registered function of the same name.
+    """
+
+    def resolve(mod: IRModule, ctx: PassContext) -> IRModule:
+        kernels = {
+            func.attrs.get("global_symbol", var.name_hint): var
+            for var, func in mod.functions.items()
+            if isinstance(func, tir.PrimFunc)
+        }
+        graphs = (func for func in mod.functions.values() if isinstance(func, Function))
+        externs = (part for func in graphs for part in parts(func) if isinstance(part, ExternFunc))
+        is_needed = kernels and any(extern.global_symbol in kernels for extern in externs)
+        return _KernelResolver(mod, kernels).visit_module() if is_needed else mod
+
+    return ModulePass(resolve, PassInfo(0, "ResolveKernelNames"))
+
+
+class _KernelResolver(Mutator):
+    def __init__(self, mod: IRModule, kernels: Mapping[str, GlobalVar]) -> None:
+        super().__init__(mod)
+        self._kernels = kernels
+
+    def visit_expr(self, expr: Expr) -> Expr:
+        if isinstance(expr, ExternFunc):
+            return self._kernels.get(expr.global_symbol, expr)
+        match expr := super().visit_expr(expr):
+            case Call(args=[GlobalVar() as kernel, *args]):
+                if isinstance(operator_of(expr), CallDPSPacked):
+                    return CallTIR().call(expr.args, expr.sinfo_args)
+                if isinstance(operator_of(expr), CallPurePacked):
+                    return Call(kernel, args)
+        return expr

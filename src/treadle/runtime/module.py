@@ -62,6 +62,8 @@ class Module:
         """The modules of device code. Code for a CPU has none."""
         return tuple(map(DeviceModule, self.executable.device_code))
 
+    imported_modules = imports
+
     def get_function(self, name: str, query_imports: bool = False) -> Callable[..., Any]:
         if name not in self._functions:
             if name in self._BY_NAME and name not in self.executable.functions:

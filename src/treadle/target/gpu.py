@@ -18,8 +18,6 @@ _SWITCHES = "tensor-cores", "graphs"
 _IGNORED = """device image_base_address_alignment l2_cache_size_bytes libs max_function_args mcpu
     model registers_per_block target_device_type texture_spatial_limit thread_warp_size"""
 _OPTIONS = frozenset(["arch", *_LIMITS, *_SWITCHES, *_IGNORED.split()])
-_SHARED_BYTES = {"cuda": 48 << 10, "opencl": 32 << 10}
-"""What every device of a kind grants a block."""
 _FIRST_WITH_TENSOR_CORES = 80
 """The oldest architecture that multiplies 16×16 by 16×8 in both 16-bit floats."""
 
@@ -45,7 +43,7 @@ class Gpu:
             raise BadValueError(
                 f"a GPU has no option {option!r}; it has {', '.join(sorted(_OPTIONS))}"
             )
-        threads, block, shared = (_limit(name, options.get(name)) for name in _LIMITS)
+        threads, block, _ = (_limit(name, options.get(name)) for name in _LIMITS)
         tensor_cores, graphs = (_switch(name, options.get(name, False)) for name in _SWITCHES)
         arch = str(options.get("arch", "")) if kind == "cuda" else ""
         if arch:
@@ -54,7 +52,8 @@ class Gpu:
             if tensor_cores and int(number[1]) < _FIRST_WITH_TENSOR_CORES:
                 raise BadValueError(f"-tensor-cores needs sm_80 or later, not {arch}")
         most_threads = min(filter(None, [threads, block]), default=target.max_num_threads)
-        return cls(kind, most_threads, shared or _SHARED_BYTES[kind], arch, tensor_cores, graphs)
+        shared = target.max_shared_memory_per_block
+        return cls(kind, most_threads, shared, arch, tensor_cores, graphs)
 
     @classmethod
     def of_kernel(cls, attrs: Any, default: Gpu | None) -> Gpu | None:

@@ -7,11 +7,13 @@ import shlex
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, ClassVar, Self
 
 from treadle.errors import BadTypeError, BadValueError
 from treadle.runtime.device import DEVICE_TYPES, GPUS, Device
 from treadle.runtime.device import device as named_device
+from treadle.target.tags import tags
 
 _KINDS = {
     "llvm": ("cpu",),
@@ -23,23 +25,8 @@ _KINDS = {
 }
 """Each kind that a program may name, with its default keys. `llvm`, `c` and `GPUS` are built."""
 
-_NVIDIA = {
-    53: "jetson-nano",
-    61: "geforce-gtx-1080 geforce-gtx-1080-ti",
-    70: "nvidia-v100",
-    75: "nvidia-t4 geforce-rtx-2070 geforce-rtx-2080 geforce-rtx-2080-ti",
-    80: "nvidia-a100",
-    86: "nvidia-a10 geforce-rtx-3070 geforce-rtx-3080 geforce-rtx-3090 geforce-rtx-3090-ti",
-    89: "geforce-rtx-4080 geforce-rtx-4090",
-    90: "nvidia-h100",
-}
-_TAGS = {
-    f"nvidia/{name}": {"kind": "cuda", "arch": f"sm_{arch}", "tag": f"nvidia/{name}"}
-    for arch, names in _NVIDIA.items()
-    for name in names.split()
-}
-
-_LIST_OPTIONS = ("keys", "mattr", "libs")
+_LIST_OPTIONS = ("keys", "mattr", "libs", "cl-opt")
+_BOOLEANS = {"true": True, "false": False}
 
 
 @dataclass(frozen=True)
@@ -50,21 +37,36 @@ class TargetKind:
         return self.name
 
 
+def _attribute(name: str, default: Any) -> Any:
+    return property(lambda self: type(default)(self.attrs.get(name, default)))
+
+
 class Target:
     """A kind of machine and its options. "cpu" is the machine that the compiler runs on."""
 
     _stack: ClassVar[ContextVar[tuple[Target, ...]]] = ContextVar("targets", default=())
+
+    arch: str = _attribute("arch", "")
+    device_name: str = _attribute("device", "")
+    l2_cache_size_bytes: int = _attribute("l2_cache_size_bytes", 0)
+    libs: list[str] = _attribute("libs", [])
+    mattr: list[str] = _attribute("mattr", [])
+    max_function_args: int = _attribute("max_function_args", 0)
+    mcpu: str = _attribute("mcpu", "")
+    model: str = _attribute("model", "unknown")
 
     def __init__(self, target: Any, host: Any = None) -> None:
         config = _config(target)
         name = config.pop("kind", None)
         name = "llvm" if name == "cpu" else name
         if not isinstance(name, str) or name not in _KINDS:
-            raise BadValueError(f"there is no target {name!r}; there are cpu, {', '.join(_KINDS)}")
+            known = get_close_matches(str(name), tags()) or ["cpu", *_KINDS]
+            raise BadValueError(f"there is no target {name!r}; there are {', '.join(known)}")
         own_host = config.pop("host", None)
         self.host: Target | None = Target(host or own_host) if host or own_host else None
         self.kind = TargetKind(name)
-        self.keys = list(config.pop("keys", _KINDS[name]))
+        device = [str(config["device"])] if "device" in config else []
+        self.keys = list(config.pop("keys", dict.fromkeys([*device, *_KINDS[name]])))
         self.tag = config.pop("tag", "")
         self.attrs = dict(sorted(config.items()))
 
@@ -102,21 +104,15 @@ class Target:
         self._stack.set(self._stack.get()[:-1])
 
     @property
-    def mcpu(self) -> str:
-        return str(self.attrs.get("mcpu", ""))
-
-    @property
-    def mattr(self) -> list[str]:
-        return list(self.attrs.get("mattr", ()))
-
-    @property
-    def arch(self) -> str:
-        return str(self.attrs.get("arch", ""))
-
-    @property
     def max_num_threads(self) -> int:
         """In a block. By default, as many as every device of the kind grants."""
         return int(self.attrs.get("max_num_threads", 1024 if "cuda" in self.keys else 256))
+
+    @property
+    def max_shared_memory_per_block(self) -> int:
+        """In bytes. By default, as many as every device of the kind grants."""
+        granted = (48 if "cuda" in self.keys else 32) << 10
+        return int(self.attrs.get("max_shared_memory_per_block", granted))
 
     @property
     def thread_warp_size(self) -> int:
@@ -135,7 +131,7 @@ class Target:
         return {"kind": self.kind.name, "tag": self.tag, "keys": self.keys, **self.attrs, **host}
 
     def get_target_device_type(self) -> int:
-        return DEVICE_TYPES.get(self.keys[0], DEVICE_TYPES["cpu"])
+        return DEVICE_TYPES.get(_KINDS[self.kind.name][0], DEVICE_TYPES["cpu"])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Target) and self.export() == other.export()
@@ -153,7 +149,9 @@ def _config(target: Any) -> dict[str, Any]:
     if isinstance(target, Target):
         return target.export()
     if isinstance(target, Mapping):
-        return {k: _option(k, v) if k in _LIST_OPTIONS else v for k, v in target.items()}
+        tagged = {} if "kind" in target else tags().get(target.get("tag", ""), {})
+        given = {**tagged, **target}
+        return {k: _option(k, v) if k in _LIST_OPTIONS else v for k, v in given.items()}
     if not isinstance(target, str):
         raise BadTypeError(f"a target is a string or a dict, not {type(target).__name__}")
     try:
@@ -162,12 +160,14 @@ def _config(target: Any) -> dict[str, Any]:
         kind, *options = shlex.split(target)
     except ValueError as error:
         raise BadValueError(f"cannot read the target {target!r}: {error}") from None
-    config: dict[str, Any] = dict(_TAGS.get(kind, {"kind": kind}))
-    for option in options:
-        if not option.startswith("-"):
+    config = _config({"tag" if kind in tags() else "kind": kind})
+    while options:
+        if not (option := options.pop(0)).startswith("-"):
             raise BadValueError(f"a target's option looks like -name=value, not {option!r}")
         key, has_value, value = option.lstrip("-").partition("=")
-        config[key] = _option(key, value) if has_value or key in _LIST_OPTIONS else True
+        if not has_value and options and not options[0].startswith("-"):
+            value = options.pop(0)
+        config[key] = _option(key, value) if has_value or value or key in _LIST_OPTIONS else True
     return config
 
 
@@ -175,6 +175,6 @@ def _option(key: str, value: Any) -> Any:
     if key in _LIST_OPTIONS:
         items = value.split(",") if isinstance(value, str) else value
         if not (isinstance(items, list | tuple) and all(isinstance(x, str) for x in items)):
-            raise BadTypeError(f"a target's {key} is a list of strings, not {value!r}")
+            raise BadValueError(f"a target's {key} is a list of strings, not {value!r}")
         return list(filter(None, items))
-    return int(value) if value.isdecimal() else value
+    return int(value) if value.isdecimal() else _BOOLEANS.get(value.lower(), value)

@@ -85,5 +85,5 @@ def test_a_target_is_needed():
 def test_targets_by_tag_and_from_a_device(gpu):
     tagged = Target("nvidia/nvidia-a100")
     assert (tagged.kind.name, tagged.arch, tagged.max_num_threads) == ("cuda", "sm_80", 1024)
-    assert tvm.target.cuda(arch="sm_90") == Target("cuda -arch=sm_90")
+    assert tvm.target.cuda(arch="sm_90") == Target("cuda -arch=sm_90 -model=unknown")
     assert Target.from_device(gpu).max_num_threads == gpu.max_threads_per_block
