@@ -9,6 +9,7 @@ import pytest
 
 import treadle
 from treadle.runtime import extensions, host
+from treadle.runtime.systems import linux
 
 ARM = "aarch64-unknown-linux-gnu"
 UNIT = "system.slice/a unit.service"
@@ -60,8 +61,8 @@ def test_the_least_quota_above_the_process_holds(
         (path := tmp_path / "mount" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path / "mount")
+    monkeypatch.setattr(linux, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(linux, "_CGROUPS", tmp_path / "mount")
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64))
     assert (host.usable_cores(), library_cores()) == (cores, cores)
 
@@ -76,15 +77,15 @@ def test_a_shared_cache_is_divided_among_its_cores(sharers, siblings, kib, tmp_p
     for name, text in {**files, "topology/thread_siblings": siblings}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(host, "_FIRST_CPU", tmp_path)
+    monkeypatch.setattr(linux, "_FIRST_CPU", tmp_path)
     assert (host.cache_bytes(1), host.cache_bytes(2)) == (None, kib << 10)
 
 
 def test_arm_linux_is_asked_for_the_extensions_that_llvm_does_not_report(monkeypatch):
-    assert host._auxiliary(6) == os.sysconf("SC_PAGESIZE")  # AT_PAGESZ
+    assert linux._auxiliary(6) == os.sysconf("SC_PAGESIZE")  # AT_PAGESZ
     monkeypatch.setattr(host, "triple", lambda: ARM)
     monkeypatch.setattr(host.llvm, "get_host_cpu_features", lambda: {"neon": True, "crc": True})
-    monkeypatch.setattr(host, "_auxiliary", {16: 0x10119FFF, 26: 0}.get)  # a Neoverse N1's
+    monkeypatch.setattr(linux, "_auxiliary", {16: 0x10119FFF, 26: 0}.get)  # a Neoverse N1's
     found = host.features.__wrapped__()
 
     def missing(*features):

@@ -205,9 +205,12 @@ app.command(epilog=tune.EXAMPLES)(tune.tune)
 def main(argv: list[str] | None = None) -> None:
     """Run the command and exit. An error of the user's is shown as its message alone."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may be in any alphabet
+        # A name may be in any alphabet, and Windows would give a pipe a code page of 256 letters.
+        encoding = "utf-8" if sys.platform == "win32" else None
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
-        app(argv, prog_name="treadle", obj=sys.argv[1:] if argv is None else argv)
+        given = sys.argv[1:] if argv is None else argv
+        app(given, prog_name="treadle", obj=given)  # else Typer expands `*` and `$X` on Windows
     except Error as error:
         print("error:", escaped(str(error)), file=sys.stderr)
         sys.exit(1)

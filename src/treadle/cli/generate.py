@@ -177,7 +177,8 @@ def _chat(conversation: _Conversation) -> None:
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import_module("readline")  # which gives `input` editing and history
-    _note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+    ending = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+    _note(f"Ctrl-C stops an answer, and {ending} ends the chat.")
     with suppress(EOFError):
         while True:
             try:

@@ -20,6 +20,7 @@ from treadle.runtime.interrupts import POLL, poll_address
 from treadle.runtime.native import Library
 from treadle.runtime.program import Routine, Stretch
 from treadle.runtime.stretch import Memory, NativeFunction
+from treadle.runtime.systems.triples import platform_of
 from treadle.runtime.tensor import tensor
 from treadle.runtime.threads import pool_symbols
 from treadle.runtime.weights import gathered
@@ -122,8 +123,3 @@ class Executable:
         if POLL.encode() in self.objects[0]:  # which has the stretches
             imports[POLL] = poll_address()
         return Library(self.objects, exports, imports)
-
-
-def platform_of(triple: str) -> tuple[str, bool]:
-    """The architecture, and whether the system is Linux."""
-    return triple.split("-")[0].replace("arm64", "aarch64"), "linux" in triple

@@ -8,48 +8,40 @@ would raise the handler's exception on entering it, where nothing can catch that
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
-import time
 from functools import cache
 
 from treadle.runtime.native import Library
+from treadle.runtime.systems import system
 
 POLL = "treadle_poll_v1"
 INTERRUPTED = "a signal's handler has stopped the loop"
 """The message of the failure that `reraise` stands in for."""
 
-_INTERVAL_NANOSECONDS = 50_000_000
+_INTERVAL_MILLISECONDS = 50
 _PYTHON = "PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch"
 
 _SOURCE = f"""
+{system.clock_source}
 @state = external global {{ i64, i64, ptr, ptr, ptr }}
-declare i64 @pthread_self()
-declare i32 @clock_gettime(i32, ptr)
 declare i32 @PyGILState_Ensure()
 declare void @PyGILState_Release(i32)
 declare i32 @PyErr_CheckSignals()
 declare void @PyErr_Fetch(ptr, ptr, ptr)
 
 define i32 @{POLL}() nounwind {{
-  %time = alloca [2 x i64]
-  %self = call i64 @pthread_self()
+  %self = call i64 @this_thread()
   %main = load i64, ptr @state
   %is_main = icmp eq i64 %self, %main
   br i1 %is_main, label %clock, label %fine
 clock:
-  call i32 @clock_gettime(i32 {time.CLOCK_MONOTONIC}, ptr %time)
-  %fraction_at = getelementptr i64, ptr %time, i64 1
-  %seconds = load i64, ptr %time
-  %fraction = load i64, ptr %fraction_at
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %fraction
+  %now = call i64 @milliseconds()
   %due_at = getelementptr i64, ptr @state, i64 1
   %due = load i64, ptr %due_at
   %is_early = icmp slt i64 %now, %due
   br i1 %is_early, label %fine, label %handle
 handle:
-  %next = add i64 %now, {_INTERVAL_NANOSECONDS}
+  %next = add i64 %now, {_INTERVAL_MILLISECONDS}
   store i64 %next, ptr %due_at
   %gil = call i32 @PyGILState_Ensure()
   %status = call i32 @PyErr_CheckSignals()
@@ -84,4 +76,4 @@ def reraise() -> None:
     ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, _state[2:]))
 
 
-os.register_at_fork(after_in_child=lambda: _state.__setitem__(0, threading.get_ident()))
+system.register_at_fork(after_in_child=lambda: _state.__setitem__(0, threading.get_ident()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from treadle.errors import BadValueError
+from treadle.runtime.systems import system
 
 FAULT_VALUES = 6
 
@@ -67,7 +67,7 @@ def uninterrupted() -> Iterator[None]:
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    jit = system.create_jit()
     # It is never destroyed: workers may still be in its code while the interpreter exits.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(jit))
     return jit
@@ -85,7 +85,7 @@ class Library:
             (builder.add_ir if isinstance(image, str) else builder.add_object_img)(image)
         for name in exports:
             builder.export_symbol(name)
-        for name, address in imports.items():
+        for name, address in {**system.c_symbols(), **imports}.items():
             builder.import_symbol(name, address)
         try:
             self._tracker = builder.link(_jit(), f"treadle{next(_serial)}")
@@ -115,6 +115,6 @@ def _renew_llvm_lock() -> None:
 
 
 # A child would otherwise inherit LLVM in the middle of another thread's call, and its lock held.
-os.register_at_fork(
+system.register_at_fork(
     before=_hold_llvm, after_in_parent=_release_llvm, after_in_child=_renew_llvm_lock
 )

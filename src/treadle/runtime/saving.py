@@ -2,13 +2,12 @@
 
 The content goes into a draft in the same folder, which is then renamed over the file. On Linux a
 draft has no name until it is complete, so a killed process leaves none. A draft that has a name is
-locked by its writer, and the next save into that folder removes those whose writers have died.
+claimed by its writer, and a later save into that folder removes those whose writers have died.
 """
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import shutil
 import stat
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from treadle.errors import BadValueError, Error
+from treadle.runtime.systems import system
 
 _DRAFT = ".treadle-{}.partial"
 _OPEN_FILES = "/proc/self/fd"
@@ -46,14 +46,16 @@ def replacing(
             return
         if old and not os.access(target, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        with _draft(target.parent, 0o600 if old else mode) as (file, named):
+        with _draft(target.parent, 0o600 if old else mode) as (file, name):
             if old:
-                _inherit(file.fileno(), target, old)
+                system.copy_permissions(target, name, file.fileno())
             yield file
             file.flush()
             if is_durable:
-                os.fsync(file.fileno())
-            named().replace(target)
+                system.flush(file.fileno())
+            if not name.exists():  # any `src_dir_fd` makes Python ask the system to follow the link
+                os.link(f"{_OPEN_FILES}/{file.fileno()}", name, src_dir_fd=file.fileno())
+            system.rename(file, name, target)
 
 
 @contextmanager
@@ -93,25 +95,20 @@ def _status(path: str | os.PathLike[str]) -> os.stat_result | None:
 
 
 @contextmanager
-def _draft(folder: Path, mode: int) -> Iterator[tuple[BinaryIO, Callable[[], Path]]]:
-    """An empty file, and a function that gives its name once it needs one."""
-
-    def named() -> Path:
-        if not name.exists():  # any `src_dir_fd` makes Python ask the system to follow the link
-            os.link(f"{_OPEN_FILES}/{descriptor}", name, src_dir_fd=descriptor)
-        return name
-
+def _draft(folder: Path, mode: int) -> Iterator[tuple[BinaryIO, Path]]:
+    """An empty file, and the name that it has or is to get."""
     _remove_abandoned(folder)
-    if (unnamed := _unnamed(folder, mode)) is not None:
-        descriptor, name = _locked(unnamed), _fresh_name(folder)
+    if (descriptor := _unnamed(folder, mode)) is not None:
+        system.claim(descriptor)
+        name = _fresh_name(folder)
     else:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         descriptor, name = _claimed(folder, lambda name: os.open(name, flags, mode))
-    with open(descriptor, "wb") as file:
-        try:
-            yield file, named
-        finally:
-            _remove(name)
+    try:
+        with open(descriptor, "wb") as file:
+            yield file, name
+    finally:
+        _remove(name)
 
 
 def _unnamed(folder: Path, mode: int) -> int | None:
@@ -123,9 +120,9 @@ def _unnamed(folder: Path, mode: int) -> int | None:
 
 
 def _claimed(folder: Path, create: Callable[[Path], int]) -> tuple[int, Path]:
-    """A new draft, locked. Another save may take one for abandoned just before it is locked."""
+    """A new draft. Another save may take one for abandoned just before it is claimed."""
     while True:
-        descriptor = _locked(create(name := _fresh_name(folder)))
+        system.claim(descriptor := create(name := _fresh_name(folder)))
         if name.exists():
             return descriptor, name
         os.close(descriptor)
@@ -135,21 +132,10 @@ def _fresh_name(folder: Path) -> Path:
     return folder / _DRAFT.format(os.urandom(8).hex())
 
 
-def _locked(descriptor: int) -> int:
-    with suppress(OSError):  # where there are no locks, no draft is ever taken for abandoned
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    return descriptor
-
-
 def _remove_abandoned(folder: Path) -> None:
     for name in folder.glob(_DRAFT.format("[0-9a-f]" * 16)):
-        with suppress(OSError):
-            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                _remove(name)
-            finally:
-                os.close(descriptor)
+        with suppress(OSError), system.unclaimed(name):
+            _remove(name)
 
 
 def _remove(name: Path) -> None:
@@ -158,23 +144,3 @@ def _remove(name: Path) -> None:
             shutil.rmtree(name)
         else:
             name.unlink()
-
-
-def _inherit(descriptor: int, path: Path, old: os.stat_result) -> None:
-    """Give a draft the owner, the group, the access list and the mode of the file at `path`."""
-    for owner in old.st_uid, -1:  # only root may give a file away
-        with suppress(OSError):
-            os.fchown(descriptor, owner, old.st_gid)
-            break
-    with suppress(OSError, AttributeError):  # only Linux has these functions
-        for attribute in os.listxattr(descriptor):  # such as the folder's default access list
-            with suppress(OSError):
-                os.removexattr(descriptor, attribute)
-        for attribute in os.listxattr(path):
-            with suppress(OSError):
-                os.setxattr(descriptor, attribute, os.getxattr(path, attribute))
-    mode, new = stat.S_IMODE(old.st_mode), os.fstat(descriptor)
-    if new.st_gid != old.st_gid:  # another group gets only what everybody had
-        mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
-    with suppress(PermissionError):  # from a file system that has no modes
-        os.fchmod(descriptor, mode)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from treadle.dtype import DataType
 from treadle.errors import BadDtypeError, BadKeyError, BadValueError, Error
 from treadle.runtime.calling import ArrayFunction
 from treadle.runtime.program import NO_ROOM, Routine, StateSpec
+from treadle.runtime.systems import system
 from treadle.runtime.tensor import aligned_empty, as_array
 
 _NO_ROOM = re.compile(NO_ROOM.replace("%d", r"(\d+)") + "$")
@@ -187,5 +187,4 @@ def _unlock_all() -> None:
         state._lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_all)
+system.register_at_fork(after_in_child=_unlock_all)

@@ -14,6 +14,7 @@ import threading
 from treadle.errors import BadTypeError, BadValueError
 from treadle.runtime import host
 from treadle.runtime.native import Library
+from treadle.runtime.systems import system
 
 PARALLEL_FOR = "treadle_parallel_for_v1"
 THREAD_COUNT = "treadle_threads_v1"
@@ -88,7 +89,7 @@ def _after_fork() -> None:
         pool.function(_RESET, None)()
 
 
-os.register_at_fork(
+system.register_at_fork(
     before=lambda: _lock.acquire(),
     after_in_parent=lambda: _lock.release(),
     after_in_child=_after_fork,

@@ -9,6 +9,7 @@ from treadle.dtype import DataType
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.runtime import host
 from treadle.runtime.device import GPUS
+from treadle.runtime.systems.triples import WINDOWS, platform_of
 from treadle.target.extensions import amended
 from treadle.target.processors import AARCH64, X86
 from treadle.target.target import Target
@@ -47,9 +48,12 @@ class Cpu:
             )
         triple = str(target.attrs.get("mtriple", host.triple()))
         name = target.mcpu or ("native" if triple == host.triple() else "generic")
-        if not _architecture(triple):
+        architecture, system = platform_of(triple)
+        if architecture not in ("x86_64", "aarch64"):
             raise UnsupportedError(f"Treadle builds for x86-64 and AArch64, not for {triple!r}")
-        is_local = _architecture(triple) == _architecture(host.triple())
+        if (architecture, system) == ("aarch64", WINDOWS):
+            raise UnsupportedError("on Windows Treadle needs x86-64: use a Python for x64")
+        is_local = architecture == platform_of(host.triple()).architecture
         if name == "native" and not is_local:
             raise BadValueError(f"-mcpu=native means this machine, which is not a {triple}")
         is_x86, is_native = triple.startswith("x86"), name == "native"
@@ -92,10 +96,6 @@ class Cpu:
     def lanes(self, dtype: DataType) -> int:
         """How many values of a scalar type fill a vector register."""
         return self.vector_bytes // dtype.itemsize
-
-
-def _architecture(triple: str) -> str | None:
-    return {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}.get(triple.partition("-")[0])
 
 
 def _vector_bytes(features: Collection[str]) -> int:

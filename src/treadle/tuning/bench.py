@@ -14,12 +14,15 @@ from dataclasses import dataclass, field
 from treadle import tir
 from treadle.analysis.nest import sizes_of
 from treadle.errors import Error
+from treadle.runtime.systems import system
 from treadle.runtime.threads import num_threads
 from treadle.target import Cpu
 from treadle.tuning.records import Record, Workload
 
 Times = list[list[float]]
 """For each schedule, the seconds that a call took in each round."""
+HUNG = 124
+"""The status with which a worker ends itself when a schedule takes too long."""
 
 
 class TrialError(Error):
@@ -69,11 +72,11 @@ class Bench:
             pickle.dump(Request(subject, records, rounds), worker.stdin)
             worker.stdin.flush()
             answer: Times | str = pickle.load(worker.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        except (EOFError, OSError, pickle.UnpicklingError):
             status = worker.wait()
             self.close()
             ending = signal.strsignal(-status) if status < 0 else f"status {status}"
-            answer = "it hung" if status == -signal.SIGALRM else f"it crashed ({ending})"
+            answer = "it hung" if status == HUNG else f"it crashed ({ending})"
         if isinstance(answer, str):
             raise TrialError(answer)
         return answer
@@ -84,11 +87,11 @@ class Bench:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            process_group=0,  # Ctrl-C is for the search to handle
+            **system.own_process_group,  # Ctrl-C is for the search to handle
         )
 
     def close(self) -> None:
         worker, self._worker = self._worker, None
         if worker is not None:
-            with suppress(BrokenPipeError), worker:
+            with suppress(OSError), worker:
                 worker.kill()

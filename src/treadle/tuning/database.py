@@ -5,7 +5,6 @@ Every line carries its format's version. One that is torn, or from a later relea
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import logging
@@ -146,14 +145,16 @@ def _read(path: Path | None, take: Callable[[dict[str, Any]], None]) -> None:
 
 
 def _append(path: Path | None, line: dict[str, Any]) -> None:
+    from filelock import FileLock  # which a build that only reads the records does without
+
     if path is None:
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            size = file.seek(0, os.SEEK_END)
-            is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        with FileLock(f"{path}.lock"), path.open("a+b") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            is_torn = file.read(1) not in (b"", b"\n")
+            file.seek(0, os.SEEK_END)
             file.write(b"\n" * is_torn + json.dumps({"version": VERSION} | line).encode() + b"\n")
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None

@@ -8,9 +8,8 @@ from __future__ import annotations
 import math
 import os
 import pickle
-import resource
-import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -25,9 +24,10 @@ from treadle.backend import link
 from treadle.errors import BadValueError, Error
 from treadle.ir.module import IRModule
 from treadle.runtime.executable import Executable
+from treadle.runtime.systems import system
 from treadle.runtime.tensor import aligned_empty
 from treadle.runtime.threads import set_num_threads
-from treadle.tuning.bench import Request, Subject, Times, symbolic_sizes
+from treadle.tuning.bench import HUNG, Request, Subject, Times, symbolic_sizes
 from treadle.tuning.comparison import agree
 from treadle.tuning.records import Record
 
@@ -40,13 +40,30 @@ _GRACE_SECONDS, _SLOWDOWN = 3, 15
 """A candidate hangs if it takes this much longer than that many times the default."""
 
 
+class _Watchdog(threading.Thread):
+    """Ends the process when its time is up, even inside native code, which releases the GIL."""
+
+    _deadline = math.inf
+
+    def allow(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def run(self) -> None:
+        while time.monotonic() < self._deadline:
+            time.sleep(0.25)
+        os._exit(HUNG)
+
+
+_watchdog = _Watchdog(daemon=True)
+
+
 class _Rig:
     """Operands for one kernel, what its default schedule makes of them, and its candidates."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         set_num_threads(subject.threads)
-        self._allow(_DEFAULT_SECONDS)
+        _watchdog.allow(_DEFAULT_SECONDS)
         start, default = time.monotonic(), Record(subject.workload)
         executable = self._built(default)
         # Signs exercise more of a kernel, but would leave nothing to compare after a logarithm.
@@ -70,7 +87,7 @@ class _Rig:
 
     def _function(self, record: Record) -> Callable[..., Any]:
         if (key := (record.workload, record.steps)) not in self._checked:
-            self._allow(self._patience)
+            _watchdog.allow(self._patience)
             executable = self._built(record)
             if not agree(self._results(executable), self._expected):
                 raise BadValueError("its result differs from the default schedule's")
@@ -100,16 +117,11 @@ class _Rig:
         ]
 
     def _time(self, function: Callable[..., Any], calls: int) -> float:
-        self._allow(self._patience)
+        _watchdog.allow(self._patience)
         start = time.perf_counter()
         for arguments in islice(self._arguments, calls):
             function(arguments)
         return (time.perf_counter() - start) / calls
-
-    @staticmethod
-    def _allow(seconds: float) -> None:
-        """The alarm has no handler, so it ends the process even inside native code."""
-        signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
 def _operands(subject: Subject, least: float) -> Iterator[Any]:
@@ -136,12 +148,12 @@ def _copy(operand: Any) -> Any:
 
 
 def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    system.silence_crashes()
+    _watchdog.start()
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a kernel may print
     rig = None
-    with suppress(EOFError, BrokenPipeError):  # the search has ended
+    with suppress(EOFError, OSError):  # the search has ended
         while True:
             request: Request = pickle.load(sys.stdin.buffer)
             answer: Times | str
@@ -152,7 +164,7 @@ def main() -> None:
                 answer = rig.race(request.records, request.rounds)
             except (Error, MemoryError) as error:
                 answer = str(error)
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            _watchdog.allow(math.inf)
             pickle.dump(answer, answers)
             answers.flush()
 

@@ -22,9 +22,11 @@ from treadle.errors import BadTypeError, BadValueError, Error, UnsupportedError
 from treadle.runtime import host
 from treadle.runtime.artifact import checked_path
 from treadle.runtime.callbacks import CALL_PYTHON
-from treadle.runtime.executable import Executable, platform_of
+from treadle.runtime.executable import Executable
 from treadle.runtime.model import ENTRY, Model
 from treadle.runtime.saving import replacing, scratch_folder
+from treadle.runtime.systems import system
+from treadle.runtime.systems.triples import LINUX, platform_of
 from treadle.runtime.tensor import ALIGNMENT
 from treadle.target import Cpu
 
@@ -43,6 +45,7 @@ def export_library(model: Model, path: str | os.PathLike[str]) -> Path:
     """
     if not isinstance(model, Model):
         raise BadTypeError(f"expected a treadle.Model, not {type(model).__name__}")
+    system.require_posix("linking a C library")
     executable, library = model._executable, checked_path(path)
     if library.suffix != ".so":
         raise BadValueError(f"the name of a library ends in .so, and {library.name!r} does not")
@@ -93,8 +96,8 @@ def _link(executable: Executable, prefix: str, folder: Path) -> Path:
 
 
 def _compiler(triple: str) -> list[str]:
-    architecture, is_linux = platform_of(triple)
-    if not is_linux:
+    architecture, target_system = platform_of(triple)
+    if target_system != LINUX:
         raise UnsupportedError(f"Treadle links libraries for Linux only, not for {triple}")
     is_native = platform_of(triple) == platform_of(host.triple())
     try:

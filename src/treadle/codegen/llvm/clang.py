@@ -27,7 +27,7 @@ def create_llvm(
     """Compile C++ source text. The IR is returned, and also written to `output` if given."""
     command = [cc or find_clang()[0], "-x", "c++", "-O2", *options, "-S", "-emit-llvm", "-o-", "-"]
     try:
-        done = subprocess.run(command, input=inputs, capture_output=True, text=True, check=False)
+        done = subprocess.run(command, input=inputs, capture_output=True, encoding="utf-8")
     except OSError as error:
         raise BadValueError(f"cannot compile with {command[0]}: {error}") from None
     if done.returncode:

@@ -8,7 +8,7 @@ from treadle import tir
 from treadle.codegen.llvm.builder import FunctionBuilder, Value
 from treadle.codegen.llvm.conversions import cast, rounded
 from treadle.codegen.llvm.types import constant, mangled, register_type
-from treadle.dtype import BOOL, INT32, DataType
+from treadle.dtype import BOOL, FLOAT64, INT32, DataType
 from treadle.errors import UnsupportedError
 from treadle.ir.expr import Op
 
@@ -57,14 +57,15 @@ def _reciprocal(out: FunctionBuilder, dtype: DataType, x: Value) -> Value:
 
 
 def _scaled(out: FunctionBuilder, dtype: DataType, x: Value, exponent: Value) -> Value:
-    """`ldexp`. Lowering has made its exponent an int32."""
-    kind, counts = register_type(dtype.scalar), INT32.with_lanes(dtype.lanes)
-    symbol = "@ldexpf" if kind == "float" else "@ldexp"
+    """`ldexp`, on doubles since Windows has no `ldexpf`. The exponent is an int32 by now."""
+    wide, counts = FLOAT64.with_lanes(dtype.lanes), INT32.with_lanes(dtype.lanes)
+    x = out.convert("fpext", x, register_type(dtype), register_type(wide))
     pairs = (
-        [(kind, out.lane(x, dtype, lane)), ("i32", out.lane(exponent, counts, lane))]
+        [("double", out.lane(x, wide, lane)), ("i32", out.lane(exponent, counts, lane))]
         for lane in range(dtype.lanes)
     )
-    return out.from_lanes([out.call(symbol, kind, pair, pure=True) for pair in pairs], dtype)
+    scaled = out.from_lanes([out.call("@ldexp", "double", pair, pure=True) for pair in pairs], wide)
+    return out.convert("fptrunc", scaled, register_type(wide), register_type(dtype))
 
 
 def _leading_zeros(out: FunctionBuilder, dtype: DataType, x: Value) -> Value:
@@ -73,7 +74,7 @@ def _leading_zeros(out: FunctionBuilder, dtype: DataType, x: Value) -> Value:
 
 
 _ROUNDINGS = "floor ceil trunc round nearbyint"
-_FROM_LIBM = """exp exp2 exp10 log log2 log10 log1p erf sin cos tan asin acos atan sinh cosh tanh
+_FROM_LIBM = """exp exp2 log log2 log10 log1p erf sin cos tan asin acos atan sinh cosh tanh
     asinh acosh atanh erfc lgamma expm1"""
 
 _ON_FLOATS: dict[tuple[str, int], _Emitter] = {
@@ -82,6 +83,7 @@ _ON_FLOATS: dict[tuple[str, int], _Emitter] = {
     **{(name, 2): _libm(name) for name in ("atan2", "hypot")},
     **{(name, 2): _llvm(name) for name in ("copysign", "pow")},
     ("rsqrt", 1): lambda out, dtype, x: _reciprocal(out, dtype, out.intrinsic("sqrt", dtype, x)),
+    ("exp10", 1): lambda out, dtype, x: out.intrinsic("pow", dtype, constant(10, dtype), x),
     ("isnan", 1): lambda out, dtype, x: out.plain("fcmp uno", dtype, x, x),
     ("fmod", 2): _instruction("frem"),
     ("ldexp", 2): _scaled,

@@ -20,6 +20,7 @@ from treadle.codegen.llvm.workers import (
 from treadle.errors import BadValueError, InternalError, UnsupportedError
 from treadle.ir.transform import PassContext
 from treadle.runtime.native import uninterrupted
+from treadle.runtime.systems.triples import object_format
 from treadle.target import Cpu
 
 _LINES_FOR_A_WORKER = 4000
@@ -93,7 +94,7 @@ def _job(units: Sequence[Unit], cpu: Cpu, level: int, form: str) -> dict[str, An
         "units": [([unit.text, *unit.imports], unit.vectorizes) for unit in units],
         "form": form,
         "level": level,
-        "triple": cpu.triple,
+        **object_format(cpu.triple),
         "cpu": "x86-64" if cpu.is_x86 else "generic",
         "features": ",".join(f"+{feature}" for feature in sorted(cpu.features)),
     }

@@ -11,6 +11,7 @@
 ; join the loop (31), and how many have joined and not yet left (0 to 30).
 ;
 ; The functions that artifacts import or that the loader calls carry a version in their names.
+; What differs between systems is in threads_posix.ll and threads_windows.ll.
 
 %share = type { i64, i64, [112 x i8] }      ; the next iteration and the end, on lines of their own
 
@@ -19,8 +20,6 @@
 @wanted = private global i64 1, align 8     ; threads to use, the caller among them
 @started = private global i64 1, align 8    ; threads that exist, the caller among them
 @sleepers = private global i64 0, align 128
-@mutex = private global [128 x i8] zeroinitializer, align 128
-@wakeup = private global [128 x i8] zeroinitializer, align 128
 
 ; The current loop. These are written while the gate is closed and no worker is inside.
 @task = private global ptr null, align 128
@@ -29,37 +28,27 @@
 @status = private global i32 0, align 8
 @shares = private global [256 x %share] zeroinitializer, align 128
 
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_detach(i64)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
-declare i32 @sched_yield()
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare i64 @llvm.smin.i64(i64, i64)
 
 ; Start afresh, with no workers: at load, and in the child of a fork, which inherits none.
-define void @treadle_pool_reset_v1() {
+define void @treadle_pool_reset_v1() nounwind {
   store i64 0, ptr @gate
   store i32 0, ptr @busy
   store i64 1, ptr @started
   store i64 0, ptr @sleepers
-  call i32 @pthread_mutex_init(ptr @mutex, ptr null)
-  call i32 @pthread_cond_init(ptr @wakeup, ptr null)
+  call void @reset_lock()
   ret void
 }
 
-define void @treadle_pool_resize_v1(i64 %threads) {
+define void @treadle_pool_resize_v1(i64 %threads) nounwind {
   %most = call i64 @llvm.smin.i64(i64 %threads, i64 256)
   store atomic i64 %most, ptr @wanted monotonic, align 8
   ret void
 }
 
 ; Run task(closure, begin, end) over [0, count), and return the statuses or-ed together.
-define i32 @treadle_parallel_for_v1(ptr %task, ptr %closure, i64 %count) {
+define i32 @treadle_parallel_for_v1(ptr %task, ptr %closure, i64 %count) nounwind {
 entry:
   %wanted = load atomic i64, ptr @wanted monotonic, align 8
   %useful = call i64 @llvm.smin.i64(i64 %wanted, i64 %count)
@@ -97,9 +86,9 @@ open:
   %all_awake = icmp eq i64 %asleep, 0
   br i1 %all_awake, label %work, label %wake
 wake:
-  call i32 @pthread_mutex_lock(ptr @mutex)
-  call i32 @pthread_cond_broadcast(ptr @wakeup)
-  call i32 @pthread_mutex_unlock(ptr @mutex)
+  call void @lock()
+  call void @wake_all()
+  call void @unlock()
   br label %work
 work:
   call void @work(i64 0, i64 %useful)
@@ -121,14 +110,14 @@ release:
 }
 
 ; Wait a moment. Now and then offer the core, in case the thread that we wait for needs it.
-define private i64 @spin(i64 %spins) alwaysinline {
+define private i64 @spin(i64 %spins) alwaysinline nounwind {
 entry:
   %more = add i64 %spins, 1
   %phase = and i64 %more, 1023
   %long = icmp eq i64 %phase, 0
   br i1 %long, label %offer, label %pause
 offer:
-  call i32 @sched_yield()
+  call void @offer_core()
   ret i64 %more
 pause:
   call void @relax()
@@ -136,15 +125,15 @@ pause:
 }
 
 ; Ask early for a line that another core has written, so that the waits for several overlap.
-define private void @fetch(ptr %line) alwaysinline {
+define private void @fetch(ptr %line) alwaysinline nounwind {
   call void @llvm.prefetch.p0(ptr %line, i32 0, i32 3, i32 1)
   ret void
 }
 
-; A thread that cannot be created is not missed: the others take its share.
-define private void @start_workers(i64 %threads) {
+; A thread that cannot be created is not missed: the others take its share. Kernels keep scratch
+; memory on the stack, so each thread gets 8 MiB of it, where macOS would give it 512 KiB.
+define private void @start_workers(i64 %threads) nounwind {
 entry:
-  %handle = alloca i64
   br label %check
 check:
   %started = load i64, ptr @started
@@ -152,12 +141,9 @@ check:
   br i1 %enough, label %done, label %create
 create:
   %id = inttoptr i64 %started to ptr
-  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %id)
-  %created = icmp eq i32 %error, 0
+  %created = call i1 @start_thread(ptr @worker, ptr %id, i64 u0x800000)
   br i1 %created, label %count, label %done
 count:
-  %thread = load i64, ptr %handle
-  call i32 @pthread_detach(i64 %thread)
   %one_more = add i64 %started, 1
   store i64 %one_more, ptr @started
   br label %check
@@ -165,7 +151,7 @@ done:
   ret void
 }
 
-define private ptr @worker(ptr %argument) {
+define private ptr @worker(ptr %argument) nounwind {
 entry:
   %id = ptrtoint ptr %argument to i64
   %own_share = getelementptr %share, ptr @shares, i64 %id
@@ -209,9 +195,9 @@ sleep:
 }
 
 ; Sleep until a loop after this one is opened.
-define private void @sleep_through(i64 %number) {
+define private void @sleep_through(i64 %number) nounwind {
 entry:
-  call i32 @pthread_mutex_lock(ptr @mutex)
+  call void @lock()
   atomicrmw add ptr @sleepers, i64 1 seq_cst
   br label %check
 check:
@@ -220,17 +206,17 @@ check:
   %same = icmp eq i64 %latest, %number
   br i1 %same, label %wait, label %done
 wait:
-  call i32 @pthread_cond_wait(ptr @wakeup, ptr @mutex)
+  call void @await_wakeup()
   br label %check
 done:
   atomicrmw sub ptr @sleepers, i64 1 seq_cst
-  call i32 @pthread_mutex_unlock(ptr @mutex)
+  call void @unlock()
   ret void
 }
 
 ; Empty this thread's share and then the next ones, until `patience` of those in a row had nothing
 ; left. A chunk is a quarter of what a share has left.
-define private void @work(i64 %id, i64 %patience) {
+define private void @work(i64 %id, i64 %patience) nounwind {
 entry:
   %task = load ptr, ptr @task
   %closure = load ptr, ptr @closure

@@ -6,6 +6,7 @@ from importlib.resources import files
 from treadle.codegen.llvm.builder import Unit
 from treadle.codegen.llvm.machine import compile_ir
 from treadle.codegen.llvm.types import quoted
+from treadle.runtime.systems.triples import WINDOWS, platform_of
 from treadle.target import Cpu
 
 
@@ -13,15 +14,16 @@ from treadle.target import Cpu
 def pool_object(triple: str) -> bytes:
     """The pool for any processor of an architecture, since one pool serves all of a process."""
     cpu = Cpu(triple, "generic", frozenset())
-    intrinsic, argument = ("x86.sse2.pause", "") if cpu.is_x86 else ("aarch64.hint", "i32 1")
+    # Arm's `yield` takes no time on most cores, and `isb` about as long as a `pause`.
+    intrinsic, argument = ("x86.sse2.pause", "") if cpu.is_x86 else ("aarch64.isb", "i32 15")
     source = f"""
         target triple = "{quoted(triple)}"
         declare void @llvm.{intrinsic}({argument[:3]})
-        define private void @relax() alwaysinline {{
+        define private void @relax() alwaysinline nounwind {{
           call void @llvm.{intrinsic}({argument})
           ret void
         }}
     """
-    return compile_ir(
-        Unit(source + files(__package__).joinpath("pool.ll").read_text("utf-8")), cpu, 2
-    )
+    threads = "threads_windows.ll" if platform_of(triple).system == WINDOWS else "threads_posix.ll"
+    parts = [files(__package__).joinpath(name).read_text("utf-8") for name in ("pool.ll", threads)]
+    return compile_ir(Unit("\n".join([source, *parts])), cpu, 2)

@@ -179,21 +179,24 @@ class _StatementEmitter:
             total = out.call("@llvm.umul.fix.sat.i64", "i64", [*factors, ("i32", 0)], pure=True)
         total = out.intrinsic("umin", INT64, total, _TOO_MANY_BYTES)
         self.failures.heap.append(pointer := self._from_heap(total))
-        is_empty = out.pure(f"icmp eq ptr {pointer}, null")  # which a user's code must not see
-        address = out.pure(f"select i1 {is_empty}, ptr {out.slot('i8')}, ptr {pointer}")
+        inside = out.pure(f"getelementptr i8, ptr {pointer}, i64 {ALIGNMENT}")  # so never null
+        address = out.call("@llvm.ptrmask.p0.i64", "ptr", [("ptr", inside), ("i64", -ALIGNMENT)])
         with self.exprs.bound(stmt.buffer_var, address):
             yield self.stmt(stmt.body)
         out.call("@free", "void", [("ptr", self.failures.heap.pop())])
 
     def _from_heap(self, size: Value) -> Value:
-        """Null for no bytes, so scratch memory that only some sizes need costs others nothing."""
+        """Null for no bytes, so scratch memory that only some sizes need costs others nothing.
+
+        There is room to align the start, since Windows has no `aligned_alloc`.
+        """
         out = self.out
         cell, wanted, end = out.slot("ptr"), out.label("allocate"), out.label("end")
         out.do(f"store ptr null, ptr {cell}")
         out.do(f"br i1 {out.compare('ne', INT64, size, 0)}, label %{wanted}, label %{end}")
         with out.region(wanted):
-            padded = out.plain("and", INT64, out.plain("add", INT64, size, ALIGNMENT), -ALIGNMENT)
-            pointer = out.call("@aligned_alloc", "ptr", [("i64", ALIGNMENT), ("i64", padded)])
+            padded = out.plain("add", INT64, size, ALIGNMENT)
+            pointer = out.call("@malloc", "ptr", [("i64", padded)])
             granted = out.pure(f"icmp ne ptr {pointer}, null")
             self.failures.require(granted, "cannot allocate %d bytes", [size])
             out.do(f"store ptr {pointer}, ptr {cell}")

@@ -17,9 +17,7 @@ def render(units: Sequence[Unit], form: str, level: int, triple: str, **machine:
     """Optimise each unit, and give them together as "ll", "s" or "o". Bad IR is a RuntimeError."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(triple).create_target_machine(
-        opt=level, reloc="pic", codemodel="small", **machine
-    )
+    target = llvm.Target.from_triple(triple).create_target_machine(opt=level, **machine)
     context = llvm.create_context()
     whole, *others = (_optimised(unit, target, level, context) for unit in units or [([""], False)])
     for module in others:

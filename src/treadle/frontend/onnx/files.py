@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -12,6 +11,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from treadle.errors import BadValueError
 from treadle.frontend.onnx.package import messages
 from treadle.frontend.onnx.wire import RawData, parse_apart
+from treadle.runtime.systems import system
 
 
 def read_model(path: str | os.PathLike[str]) -> messages.ModelProto:
@@ -70,12 +70,10 @@ def _parsed(content: memoryview, origin: str) -> tuple[messages.ModelProto, RawD
 def _read_structure(file: Path) -> tuple[messages.ModelProto, RawData]:
     try:
         with file.open("rb") as stream:
-            # A mapping saves a copy of the weights, but cannot be empty.
-            is_empty = not file.stat().st_size
-            content = b"" if is_empty else mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            content = system.contents(stream)
     except OSError as error:
         raise BadValueError(f"cannot read the model {file}: {error.strerror}") from None
-    return _parsed(memoryview(content), str(file))
+    return _parsed(content, str(file))
 
 
 def is_external(tensor: messages.TensorProto) -> bool:

@@ -10,6 +10,7 @@ import sysconfig
 from collections.abc import Sequence
 
 from treadle.errors import UnsupportedError
+from treadle.runtime.systems import system
 
 _RANK_VARIABLES = "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"
 """Every common launcher gives a process one of these."""
@@ -22,6 +23,7 @@ def is_rank() -> bool:
 
 def command(ranks: int, arguments: Sequence[str]) -> list[str]:
     """The one that runs this Python with these arguments on each rank."""
+    system.require_posix("running on a mesh")
     search = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if (launcher := shutil.which("mpiexec", path=search)) is None:
         raise UnsupportedError(

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from treadle.errors import UnsupportedError
 from treadle.runtime import host, threads
 from treadle.runtime.distributed.group import Group, Parcels
+from treadle.runtime.systems import system
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -201,6 +202,7 @@ def _pieces(flat: NDArray[Any]) -> list[NDArray[Any]]:
 @cache
 def world() -> World:
     """The first call starts MPI, and every rank must make it."""
+    system.require_posix("running on a mesh")
     try:
         mpi = import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:

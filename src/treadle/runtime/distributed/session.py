@@ -27,6 +27,7 @@ from treadle.runtime.distributed.worker import Command, Register, Reply, Worker
 from treadle.runtime.machine import VirtualMachine
 from treadle.runtime.module import load_module
 from treadle.runtime.registry import ShapeTuple, get_global_func
+from treadle.runtime.systems import system
 from treadle.runtime.tensor import Tensor, empty, tensor
 
 MAX_WORKERS = 16
@@ -235,6 +236,7 @@ class ProcessSession(Session):
     def __init__(
         self, num_workers: int, num_groups: int = 1, entrypoint: str = "tvm.exec.disco_worker"
     ) -> None:
+        system.require_posix("a ProcessSession")
         self._entrypoint = entrypoint
         super().__init__(num_workers, num_groups)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from treadle.runtime.gpu.commands import Address, Command, Launch
 from treadle.runtime.gpu.memory import Pointer, Pool
 from treadle.runtime.gpu.program import DeviceCode
 from treadle.runtime.gpu.tensor import DeviceTensor
+from treadle.runtime.systems import system
 
 Step = Callable[[Sequence[Pointer]], None]
 """Queues a command, given the operands of this call. The caller is inside the driver."""
@@ -48,7 +48,7 @@ class Driver(ABC):
     def __init__(self, device: Device) -> None:
         self.device, self.pool = device, Pool(self)
         self._lock, self._is_forked = threading.RLock(), False
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
+        system.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
 
     def __enter__(self) -> Self:
         if self._is_forked:
