@@ -13,9 +13,11 @@ from .runtime import Object, cpu, cuda, device, metal, opencl, rocm, vulkan
 
 __version__ = "0.23.0"
 
-sys.meta_path.insert(0, Finder())
+sys.meta_path.insert(0, Finder("tvm"))
+sys.meta_path.append(Finder("tvm_ffi"))  # last, so that an installed one is found first
 ALIASES.update(
     {
+        "tvm_ffi": "tvm.ffi",
         "tvm.base": "tvm.error",
         "tvm.container": "tvm.ir",
         "tvm.transform": "tvm.ir.transform",

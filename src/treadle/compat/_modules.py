@@ -134,12 +134,15 @@ def _first_name(name: str) -> str | None:
 
 
 class Finder:
-    """The import hook for the modules of `ALIASES` and `LEFT_OUT`, which have no file."""
+    """The import hook for a package's modules in `ALIASES` and `LEFT_OUT`, which have no file."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not name.startswith("tvm."):
+        if not _is_under(name, self._package):
             return None
         first = _first_name(name)
         is_left_out = any(_is_under(name, left) for left in LEFT_OUT)

@@ -43,6 +43,7 @@ class Device:
     kDLCPU: ClassVar[int] = DEVICE_TYPES["cpu"]
     kDLCUDA: ClassVar[int] = DEVICE_TYPES["cuda"]
     kDLOpenCL: ClassVar[int] = DEVICE_TYPES["opencl"]
+    _DEVICE_TYPE_TO_NAME: ClassVar[dict[int, str]] = _KINDS
 
     api_version = _attribute("api_version")
     available_global_memory = _attribute("available_global_memory")

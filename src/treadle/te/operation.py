@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -49,7 +49,7 @@ def size_var(name: str = "size", dtype: str = "int32", span: Span | None = None)
 
 def extents_of(shape: ShapeLike) -> list[tir.PrimExpr]:
     """A shape as expressions. Python's integers are int32, unless they stand beside an int64."""
-    given = list(shape) if isinstance(shape, Sequence) else [shape]
+    given = list(shape) if isinstance(shape, Sized) else [shape]
     wide = any(isinstance(n, tir.PrimExpr) and n.dtype is INT64 for n in given)
     extents = [tir.index(n, INT64 if wide else INT32) for n in given]
     for extent in extents:

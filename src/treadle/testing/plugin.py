@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
-from importlib.util import find_spec
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pytest
 
+from treadle.ir.attrs import Attrs
+from treadle.ir.node import node
 from treadle.runtime.device import Device, device
-from treadle.testing import ffi
 from treadle.testing.fixtures import JOINT_PARAMETERS
 from treadle.testing.requirements import device_enabled, enabled_targets
+
+
+@node("attrs.TestAttrs")
+class _TestAttrs(Attrs):
+    """A class of attributes that exists for tests of `make_node`."""
+
+    axis: int = 10
+    name: str = ""
+    padding: Sequence[int] = (0, 0)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "exclude_targets(*kinds): do not run on these targets")
     config.addinivalue_line("markers", "known_failing_targets(*kinds): fails on these targets")
-    if "tvm_ffi" not in sys.modules and find_spec("tvm_ffi") is None:
-        sys.modules.update(ffi.modules())
 
 
 @pytest.fixture

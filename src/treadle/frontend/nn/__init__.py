@@ -21,6 +21,7 @@ from treadle.frontend.nn.layers import (
 from treadle.frontend.nn.module import Module, ModuleDict, ModuleList
 from treadle.frontend.nn.mutator import Mutator
 from treadle.frontend.nn.tensor import (
+    IntExpr,
     Object,
     Parameter,
     Tensor,
@@ -41,6 +42,7 @@ __all__ = [
     "GroupNorm",
     "IOEffect",
     "Identity",
+    "IntExpr",
     "KVCache",
     "LayerNorm",
     "Linear",

@@ -14,7 +14,8 @@ from treadle.relax import BlockBuilder, TensorStructInfo, TupleStructInfo
 from treadle.runtime import tensor as runtime
 from treadle.te.topi import shapes
 
-Extent: TypeAlias = "int | str | tir.PrimExpr"
+IntExpr: TypeAlias = int | tir.PrimExpr
+Extent: TypeAlias = IntExpr | str
 """A string names a symbolic size."""
 
 _default_dtype = FLOAT32

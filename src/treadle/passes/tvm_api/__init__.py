@@ -4,14 +4,10 @@ from treadle.passes.tvm_api.combine_matmul import CombineParallelMatmul
 from treadle.passes.tvm_api.convert_layout import ConvertLayout
 from treadle.passes.tvm_api.decompose import DecomposeOpsForInference, DecomposeOpsForTraining
 from treadle.passes.tvm_api.explicit_memory import (
-    AttachExternModules,
     CallTIRRewrite,
-    ComputePrimValue,
     KillAfterLastUse,
     LowerAllocTensor,
     LowerRuntimeBuiltin,
-    RewriteCUDAGraph,
-    VMShapeLower,
 )
 from treadle.passes.tvm_api.fuse_by_pattern import (
     FuseOpsByPattern,
@@ -19,6 +15,13 @@ from treadle.passes.tvm_api.fuse_by_pattern import (
     PatternCheckContext,
 )
 from treadle.passes.tvm_api.fuse_transpose import FuseTransposeMatmul
+from treadle.passes.tvm_api.left_to_build import (
+    AttachExternModules,
+    ComputePrimValue,
+    LowerGPUIPCAllocStorage,
+    RewriteCUDAGraph,
+    VMShapeLower,
+)
 from treadle.passes.tvm_api.merge_composites import MergeCompositeFunctions
 from treadle.passes.tvm_api.mixed_precision import ToMixedPrecision
 from treadle.passes.tvm_api.plan_memory import StaticPlanBlockMemory
@@ -53,6 +56,7 @@ __all__ = [
     "KillAfterLastUse",
     "LiftTransformParams",
     "LowerAllocTensor",
+    "LowerGPUIPCAllocStorage",
     "LowerRuntimeBuiltin",
     "MergeCompositeFunctions",
     "PatternCheckContext",

@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle import tir
-from treadle.errors import BadTypeError, UnsupportedError
+from treadle.errors import BadTypeError
 from treadle.ir.module import IRModule
-from treadle.ir.transform import FunctionPass, ModulePass, Pass, PassContext, PassInfo
+from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.dataflow import without_dataflow
 from treadle.relax.canonical import canonicalize_bindings
 from treadle.relax.effects import inplace_indices
@@ -153,10 +153,6 @@ class _Killer(Mutator):
             self.builder.emit(self.visit_expr(release), "_")
 
 
-def _left_to_the_back_end(name: str) -> Pass:
-    return ModulePass(lambda mod, ctx: mod, PassInfo(0, name))
-
-
 def LowerRuntimeBuiltin() -> Pass:
     """Spell each `R.memory.view` as a call of the runtime. The back end takes the rest as it is."""
 
@@ -167,25 +163,3 @@ def LowerRuntimeBuiltin() -> Pass:
 
     info = PassInfo(0, "LowerRuntimeBuiltin")
     return FunctionPass(Function, lambda func, mod, ctx: rewrite_bindings(func, lower), info)
-
-
-def VMShapeLower(*, emit_err_ctx: bool = True) -> Pass:
-    """Changes nothing: the back end binds and checks symbolic sizes itself."""
-    return _left_to_the_back_end("VMShapeLower")
-
-
-def RewriteCUDAGraph() -> Pass:
-    """Changes nothing: the runtime records CUDA graphs itself, for a target with `-graphs`."""
-    return _left_to_the_back_end("RewriteCUDAGraph")
-
-
-def AttachExternModules(extern_modules: Sequence[object]) -> Pass:
-    """Changes nothing, since there can be none to attach."""
-    if extern_modules:
-        raise UnsupportedError("external modules are a part of TVM that Treadle leaves out")
-    return _left_to_the_back_end("AttachExternModules")
-
-
-def ComputePrimValue() -> Pass:
-    """Changes nothing: the back end computes expressions of symbolic sizes itself."""
-    return _left_to_the_back_end("ComputePrimValue")

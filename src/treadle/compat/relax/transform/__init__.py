@@ -17,7 +17,7 @@ globals().update(
         __name__,
         "AllocateWorkspace AlterOpImpl AttachAttrLayoutFreeBuffers "
         "FastMathTransform FewShotTuning IPCAllReduceRewrite LazyGetInput "
-        "LazySetOutput LazyTransformParams LowerGPUIPCAllocStorage OptimizeLayoutTransform "
+        "LazySetOutput LazyTransformParams OptimizeLayoutTransform "
         "RemoveRedundantReshape RunCodegen "
         "SpecializePrimFuncBasedOnCallSite SplitCallTIRByPattern SplitLayoutRewritePreproc "
         "VMBuiltinLower",

@@ -63,6 +63,8 @@ class PagedKVCache(Object):
     def __init__(self, *, _expr: relax.Expr, _name: str) -> None:
         super().__init__(_expr=_expr, _name=_name)
         self._requests: dict[StructuralKey, _Request] = {}
+        self.extern_mods: list[object] = []
+        """The libraries that it needs linked, which are none."""
 
     def attention_with_fused_qkv(
         self, layer_id: int | tir.PrimExpr, qkv: Tensor, num_qo_heads: int, sm_scale: float
