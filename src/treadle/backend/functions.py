@@ -19,6 +19,7 @@ from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import VDevice
 from treadle.ir.span import origin
+from treadle.ir.structural import StructuralKey
 from treadle.relax import expr as rx
 from treadle.relax.assertions import is_assertion
 from treadle.relax.effects import is_impure_call
@@ -93,10 +94,15 @@ class _Reader:
     # Sequences and branches
 
     def _bind(self, bindings: Sequence[rx.Binding]) -> None:
+        placed: dict[StructuralKey, Value] = {}
         for binding in bindings:
             var = binding.var
             if isinstance(binding.value, rx.Function):
                 value = self._local_function(binding.value, var)
+            elif isinstance(operator_of(binding.value), memory.AllocTensor):
+                # A memory plan gives each layer the same few views, and Python makes each once.
+                key = StructuralKey(binding.value)
+                value = placed[key] = placed.get(key) or self.evaluate(binding.value)
             else:
                 value = self.evaluate(binding.value)
             if isinstance(value, Held):

@@ -33,6 +33,7 @@ from treadle.relax.struct_info import (
 )
 from treadle.relax.subtyping import call_result
 from treadle.relax.usage import parts
+from treadle.target import Target
 
 _Path = tuple[int, ...]
 """A tensor among a call's arguments: the argument's position, then that in each nested tuple."""
@@ -179,7 +180,7 @@ def _merge(group: Function, mod: IRModule) -> _Merged | None:
     distinct = {item for item in results if isinstance(item, Storage)}
     if len(distinct) < len(results) or not written & paths.keys() <= distinct <= written:
         return None
-    if not results or any(target != targets[0] for target in targets):
+    if not results or len({target or Target.current() for target in targets}) > 1:
         return None
 
     used = [storage for storage in paths if storage.buffer is not None]
