@@ -60,7 +60,7 @@ def test_what_is_left_out_imports_and_refuses_to_be_used():
     from tvm.contrib.cblas import matmul
 
     graph = tvm.relax.transform.RunCodegen, tvm.relax.ExecBuilder, tvm.topi.nn.lstm
-    for use in (matmul, tvm.rpc.connect, tvm.s_tir.dlight.cpu.GEMV, *graph):
+    for use in (matmul, tvm.rpc.connect, tvm.s_tir.dlight.adreno.Conv2d, *graph):
         with pytest.raises(treadle.Error, match="Treadle leaves out"):
             use()
 

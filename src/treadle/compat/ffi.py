@@ -1,4 +1,4 @@
-"""`tvm.ffi`: the few names of `tvm_ffi` that programs use. It is that too, unless one is installed."""
+"""`tvm.ffi`, which is also `tvm_ffi` where that is not installed: the names that programs use."""
 
 import sys
 from collections.abc import Callable
