@@ -19,7 +19,7 @@ from .runtime import Object, convert
 
 _Class = TypeVar("_Class", bound=type)
 
-Function = Callable
+Function = Callable[..., Any]
 
 
 class DLDeviceType(IntEnum):
