@@ -20,10 +20,11 @@ class _Instruction(NamedTuple):
     """Of its results, if it does not add them to a total itself."""
 
 
-def _vnni(name: str, bits: int) -> list[_Instruction]:
+def _vnni(name: str) -> list[_Instruction]:
+    """LLVM 20 takes their operands as whole words, which later versions accept too."""
     features = {"avx512vnni": (16, 8, 4), "avxvnni": (8, 4)}
     return [
-        _Instruction(feature, lanes, f"x86.avx512.{name}.{32 * lanes}", bits)
+        _Instruction(feature, lanes, f"x86.avx512.{name}.{32 * lanes}", 32)
         for feature, widths in features.items()
         for lanes in widths
     ]
@@ -31,7 +32,7 @@ def _vnni(name: str, bits: int) -> list[_Instruction]:
 
 _INSTRUCTIONS = {
     Dot.U8_S8: [
-        *_vnni("vpdpbusd", 8),
+        *_vnni("vpdpbusd"),
         _Instruction("i8mm", 4, "aarch64.neon.usdot.v4i32.v16i8", 8),
     ],
     Dot.S8_S8: [_Instruction("dotprod", 4, "aarch64.neon.sdot.v4i32.v16i8", 8)],
@@ -42,7 +43,7 @@ _INSTRUCTIONS = {
         _Instruction("ssse3", 4, "x86.ssse3.pmadd.ub.sw.128", 8, 16),
     ],
     Dot.S16_S16: [
-        *_vnni("vpdpwssd", 16),
+        *_vnni("vpdpwssd"),
         _Instruction("avx512bw", 16, "x86.avx512.pmaddw.d.512", 16, 32),
         _Instruction("avx2", 8, "x86.avx2.pmadd.wd", 16, 32),
         _Instruction("", 4, "x86.sse2.pmadd.wd", 16, 32),

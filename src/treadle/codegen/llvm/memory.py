@@ -165,12 +165,14 @@ class Memory:
             constant(1, test) if access.predicate is None else self.operands.expr(access.predicate),
         )
         pointer = "ptr" if dense else vector_of("ptr", dtype.lanes)
-        overload, place = f"{mangled(kind)}.{mangled(pointer)}", (f"{pointer} align 1", address)
+        overload = f"{mangled(kind)}.{mangled(pointer)}"
+        # The alignment is an argument, as LLVM 20 wants. Later versions make it an attribute.
+        place = (pointer, address), ("i32", "1")
         if value is None:
             name = f"@llvm.masked.{verb if dense else 'gather'}.{overload}"
-            return self.out.call(name, kind, [place, mask, (kind, "zeroinitializer")])
+            return self.out.call(name, kind, [*place, mask, (kind, "zeroinitializer")])
         name = f"@llvm.masked.{verb if dense else 'scatter'}.{overload}"
-        return self.out.call(name, "void", [(kind, value), place, mask])
+        return self.out.call(name, "void", [(kind, value), *place, mask])
 
     def _guarded(self, access: _Access, dtype: DataType, value: Value | None) -> Value:
         """A scalar access with a predicate: when that is off, it goes to a spare cell."""
