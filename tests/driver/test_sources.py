@@ -75,6 +75,8 @@ def test_each_kind_of_source_compiles_and_can_be_pinned(files, source):
         ("broken.py", "ZeroDivisionError"),
         ("leaves.py", "SystemExit"),
         ("hf://owner/repo", "an address looks like"),
+        ("hf://datasets/owner/repo", "an address looks like"),
+        ("hf://owner/repo@refs/pr/3", "an address looks like"),
         ("hf://owner", "an address looks like"),
         ("hf://owner/repo@/model.onnx", "an address looks like"),
         ("hf://buckets/owner/repo/model.onnx", "names no file of a repository"),

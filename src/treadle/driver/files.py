@@ -5,15 +5,23 @@ from __future__ import annotations
 import hashlib
 import mmap
 import os
+import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from treadle.codegen.background import Background
 from treadle.errors import BadValueError, Error
 from treadle.runtime import artifact, host, store
 
 HUB = "hf://"
+_ADDRESS = re.compile(
+    r"""(?!buckets/) (?:(?P<type>model|dataset|space|kernel)s/)?+ (?P<repository>[^/@]+/[^/@]+)
+    (?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?+ /(?P<file>[^/].*)""",
+    re.VERBOSE,
+)
+"""The hub's own parser is in no release that transformers 4 can be installed with."""
 _SLICE_BYTES = 8 << 20
 """Threads hash a file in slices of this size."""
 
@@ -24,35 +32,27 @@ def local_path(source: str | os.PathLike[str]) -> Path:
         raise BadValueError(f"{source!r} cannot be the name of a file")
     if not (isinstance(source, str) and source.startswith(HUB)):
         return Path(source)
-    address = _address(source)
-    file = PurePosixPath(address.path_in_repo)
+    if not (address := _ADDRESS.fullmatch(source.removeprefix(HUB))):
+        raise BadValueError(
+            f"an address looks like {HUB}[TYPE/]OWNER/REPO[@REVISION]/FILE, and {source!r} names "
+            "no file of a repository"
+        )
+    file = PurePosixPath(address["file"])
     path = _downloaded(address, file)
     for name in Snapshot().external_files(path) if file.suffix.lower() == ".onnx" else ():
         _downloaded(address, file.parent / name)
     return path
 
 
-def _address(text: str) -> Any:
-    from huggingface_hub import parse_hf_uri  # which is slow to load
+def _downloaded(address: re.Match[str], file: PurePosixPath) -> Path:
+    from huggingface_hub import hf_hub_download  # which is slow to load
 
-    form = f"an address looks like {HUB}[TYPE/]OWNER/REPO[@REVISION]/FILE"
+    repository, kind = address["repository"], address["type"] or "model"
+    revision = address["revision"] and unquote(address["revision"])
     try:
-        address = parse_hf_uri(text)
-    except ValueError as error:
-        raise BadValueError(f"{form}: {error}") from None
-    if address.is_bucket or not address.path_in_repo:
-        raise BadValueError(f"{form}, and {text!r} names no file of a repository")
-    return address
-
-
-def _downloaded(address: Any, file: PurePosixPath) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        options = {"repo_type": address.type, "revision": address.revision}
-        return Path(hf_hub_download(address.id, str(file), **options))
+        return Path(hf_hub_download(repository, str(file), repo_type=kind, revision=revision))
     except Exception as error:  # the hub raises its HTTP client's errors as well as its own
-        raise Error(f"cannot download {file} of {HUB}{address.id}: {error}") from error
+        raise Error(f"cannot download {file} of {HUB}{repository}: {error}") from error
 
 
 def files_of(path: Path) -> list[Path]:
