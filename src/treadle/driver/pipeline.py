@@ -79,7 +79,7 @@ def _graph_passes(target: Target) -> list[Pass]:
         UpdateStateInPlace(),
         passes.LegalizeOps(keep_views=True, name_extents=True),
         passes.AnnotateTIROpPattern(),
-        passes.FuseOps(),
+        passes.FuseOps(max_inputs=gpu.max_inputs) if gpu else passes.FuseOps(),
         passes.FuseTIR(),
         passes.DeadCodeElimination(),
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -30,20 +31,25 @@ from treadle.relax.usage import uses
 _max_group_size = PassContext.declare_option("relax.FuseOps.max_depth", 256)
 
 
-def FuseOps(fuse_opt_level: int = -1) -> Pass:
+def FuseOps(fuse_opt_level: int = -1, *, max_inputs: float = math.inf) -> Pass:
     """Group the `call_tir`s of each dataflow block by their kernels' `op_pattern`.
 
-    Nothing is grouped at level 0. The default level is that of the `PassContext`.
+    Nothing is grouped at level 0. The default level is that of the `PassContext`. No group takes
+    more than `max_inputs` tensors.
     """
 
     def run(mod: IRModule, ctx: PassContext) -> IRModule:
         level = ctx.opt_level if fuse_opt_level == -1 else fuse_opt_level
-        return _Grouper(mod).visit_module() if level > 0 else mod
+        return _Grouper(mod, max_inputs).visit_module() if level > 0 else mod
 
     return ModulePass(run, PassInfo(0, "FuseOps"))
 
 
 class _Grouper(Mutator):
+    def __init__(self, mod: IRModule, max_inputs: float) -> None:
+        super().__init__(mod)
+        self._max_inputs = max_inputs
+
     def visit_function(self, func: Function) -> Function:
         return func if is_outlined(func) else super().visit_function(func)
 
@@ -57,7 +63,7 @@ class _Grouper(Mutator):
             if not isinstance(binding, MatchCast) and (call := KernelCall.of(binding.value, mod))
         }
         steps = _steps(bindings, calls)
-        lasts = partition(steps, int(_max_group_size()))
+        lasts = partition(steps, int(_max_group_size()), self._max_inputs)
         group_of = {binding.var: last for binding, last in zip(bindings, lasts, strict=True)}
         groups: defaultdict[int, list[Binding]] = defaultdict(list)
         for position, (binding, last) in enumerate(zip(bindings, lasts, strict=True)):
@@ -85,9 +91,9 @@ class _Grouper(Mutator):
 def _steps(bindings: Sequence[Binding], calls: dict[Var, KernelCall]) -> list[Step]:
     steps: dict[Var, Step] = {}
     for position, binding in enumerate(bindings):
-        value, kind = binding.value, OpPatternKind.OPAQUE
+        value, kind, inputs = binding.value, OpPatternKind.OPAQUE, 1
         if binding.var in calls:
-            attrs = calls[binding.var].kernel.attrs
+            attrs, inputs = calls[binding.var].kernel.attrs, len(calls[binding.var].inputs)
             if not attrs.get("tir.is_scheduled"):
                 kind = OpPatternKind(int(attrs.get(OP_PATTERN, kind)))
         elif isinstance(value, TupleGetItem) and not isinstance(binding, MatchCast):
@@ -96,5 +102,5 @@ def _steps(bindings: Sequence[Binding], calls: dict[Var, KernelCall]) -> list[St
             if operand in steps:
                 steps[operand].users.add(position)
         escapes = not isinstance(binding.var, DataflowVar)
-        steps[binding.var] = Step(kind, escapes, overwrites=bool(inplace_indices(value)))
+        steps[binding.var] = Step(kind, escapes, bool(inplace_indices(value)), inputs)
     return list(steps.values())

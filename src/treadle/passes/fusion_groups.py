@@ -6,6 +6,7 @@ together with all that lies between. So a group has one result: that of its last
 
 from __future__ import annotations
 
+import math
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,12 +23,14 @@ class Step:
     """Whether the result is seen outside the graph."""
     overwrites: bool = False
     """Whether it writes into an operand, so that no earlier step may be put off past it."""
+    inputs: int = 1
+    """How many tensors it takes."""
     users: set[int] = field(default_factory=set)
 
 
-def partition(steps: Sequence[Step], max_size: int) -> list[int]:
+def partition(steps: Sequence[Step], max_size: int, max_inputs: float = math.inf) -> list[int]:
     """For each step, the last step of its group."""
-    groups = _Groups(steps, max_size)
+    groups = _Groups(steps, max_size, max_inputs)
     # Injective steps wait a round, so that they cannot take an epilogue away from its matmul.
     for late in (False, True):
         for position in range(len(steps)):
@@ -36,13 +39,14 @@ def partition(steps: Sequence[Step], max_size: int) -> list[int]:
 
 
 class _Groups:
-    """A union-find over steps. A group's kind and size are kept at its last step."""
+    """A union-find over steps. A group's kind, size and inputs are kept at its last step."""
 
-    def __init__(self, steps: Sequence[Step], max_size: int) -> None:
-        self.steps, self.max_size = steps, max_size
+    def __init__(self, steps: Sequence[Step], max_size: int, max_inputs: float) -> None:
+        self.steps, self.max_size, self.max_inputs = steps, max_size, max_inputs
         self.parent = list(range(len(steps)))
         self.kind = [step.kind for step in steps]
         self.size = [1] * len(steps)
+        self.inputs = [step.inputs for step in steps]
         self.overwriters = [position for position, step in enumerate(steps) if step.overwrites]
 
     def last(self, position: int) -> int:
@@ -59,14 +63,18 @@ class _Groups:
         merged = {source, *map(self.last, path)}
         target = max(merged)
         size = sum(self.size[group] for group in merged)
+        # An upper bound, since each group but the last gives another at least one of its inputs.
+        inputs = sum(self.inputs[group] - 1 for group in merged) + 1
+        if size > self.max_size or inputs > self.max_inputs:
+            return
         passed = self.overwriters[
             bisect(self.overwriters, source) : bisect(self.overwriters, target)
         ]
-        if size > self.max_size or any(self.last(position) not in merged for position in passed):
+        if any(self.last(position) not in merged for position in passed):
             return
         for group in merged:
             self.parent[group] = target
-        self.size[target] = size
+        self.size[target], self.inputs[target] = size, inputs
         if self.kind[source] == Kind.OUT_ELEMWISE_FUSABLE:
             self.kind[target] = Kind.OUT_ELEMWISE_FUSABLE
 

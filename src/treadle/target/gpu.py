@@ -18,8 +18,10 @@ _SWITCHES = "tensor-cores", "graphs"
 _IGNORED = """device image_base_address_alignment l2_cache_size_bytes libs max_function_args mcpu
     model registers_per_block target_device_type texture_spatial_limit thread_warp_size"""
 _OPTIONS = frozenset(["arch", *_LIMITS, *_SWITCHES, *_IGNORED.split()])
-_FIRST_WITH_TENSOR_CORES = 80
-"""The oldest architecture that multiplies 16×16 by 16×8 in both 16-bit floats."""
+_MAX_INPUTS = {"cuda": 256, "opencl": 32}
+"""They fill half of the bytes that every device grants a kernel's arguments. Sizes get the rest."""
+TURING, AMPERE = 75, 80
+"""The first architectures whose `mma` multiplies float16, and bfloat16."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,18 @@ class Gpu:
     uses_tensor_cores: bool = False
     """OpenCL has none, and runs the same tiles with plain arithmetic."""
     replays_graphs: bool = False
+
+    def __post_init__(self) -> None:
+        if self.arch and self.uses_tensor_cores and capability(self.arch) < TURING:
+            raise BadValueError(
+                f"-tensor-cores needs sm_{TURING} or later, and this GPU is an {self.arch}: "
+                "leave the option out"
+            )
+
+    @property
+    def max_inputs(self) -> int:
+        """How many tensors the default pipeline gives one kernel."""
+        return _MAX_INPUTS[self.kind]
 
     @classmethod
     def of(cls, target: Target) -> Gpu | None:
@@ -46,11 +60,8 @@ class Gpu:
         threads, block, _ = (_limit(name, options.get(name)) for name in _LIMITS)
         tensor_cores, graphs = (_switch(name, options.get(name, False)) for name in _SWITCHES)
         arch = str(options.get("arch", "")) if kind == "cuda" else ""
-        if arch:
-            if not (number := re.fullmatch(r"sm_([0-9]{2,3})[af]?", arch)):
-                raise BadValueError(f"an architecture is named as in sm_90, not {arch!r}")
-            if tensor_cores and int(number[1]) < _FIRST_WITH_TENSOR_CORES:
-                raise BadValueError(f"-tensor-cores needs sm_80 or later, not {arch}")
+        if arch and not re.fullmatch(r"sm_[0-9]{2,3}[af]?", arch):
+            raise BadValueError(f"an architecture is named as in sm_90, not {arch!r}")
         most_threads = min(filter(None, [threads, block]), default=target.max_num_threads)
         shared = target.max_shared_memory_per_block
         return cls(kind, most_threads, shared, arch, tensor_cores, graphs)
@@ -61,6 +72,11 @@ class Gpu:
         if attrs.get("tir.is_host_func"):
             return None
         return cls.of(Target(attrs["target"])) if "target" in attrs else default
+
+
+def capability(arch: str) -> int:
+    """The number in an architecture's name: 90 for sm_90a."""
+    return int(arch.removeprefix("sm_").rstrip("af"))
 
 
 def _limit(name: str, value: Any) -> int | None:

@@ -16,7 +16,7 @@ from treadle.runtime.device import Device
 from treadle.runtime.gpu.commands import Address, Command, Copy, Image, Launch, Space
 from treadle.runtime.gpu.driver import Driver, Locator, Program, Step
 from treadle.runtime.gpu.memory import Pointer
-from treadle.runtime.gpu.program import POINTER_ALIGNMENT, DeviceCode
+from treadle.runtime.gpu.program import POINTER, POINTER_ALIGNMENT, DeviceCode
 
 _STATUS = cl.status_code
 _OUT_OF_MEMORY = (
@@ -26,6 +26,8 @@ _OUT_OF_MEMORY = (
     _STATUS.OUT_OF_RESOURCES,
 )
 _CHANNELS = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
+_COMMON_ARGUMENTS = 3
+"""The fault record, the site and the shared memory."""
 _int64 = struct.Struct("q").pack
 _REMEDY = (
     "install your GPU's OpenCL driver, or run on the CPU with a PoCL that knows this processor, "
@@ -148,6 +150,16 @@ class _Program(Program):
         self._driver, own = driver, driver.own
         if not code.kernels:
             return
+        for name, kernel in code.kernels.items():
+            # Each counts as 8 bytes, which may be more than it takes. A pointer has an offset.
+            size = 8 * (
+                _COMMON_ARGUMENTS + len(kernel.parameters) + kernel.parameters.count(POINTER)
+            )
+            if size > own.max_parameter_size:
+                raise BadValueError(
+                    f"the kernel {name} takes {size} bytes of arguments, and {driver} grants "
+                    f"{own.max_parameter_size}: split it into kernels of fewer tensors"
+                )
         options = ["-cl-std=CL1.2", "-w"]
         if own.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
