@@ -26,6 +26,14 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_workers():
+    """The tests keep every core busy already, so workers would only add the cost of starting."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("treadle.codegen.workers._MOST_WORKERS", 1)
+        yield
+
+
 def device_or_skip(kind):
     device = Device(kind)
     try:

@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def compiles(last=2, name="x", **options):
-    """Whether code had to be generated. Either way the model must be right."""
+    """Whether it had to be compiled. Either way the model must be right."""
     x = relax.Var(name, R.Tensor((tvm.tir.Var("n", "int64"), 5000), "int32"))
     weight, builder, stages = np.int32([1] * 4999 + [last]), relax.BlockBuilder(), []
     with builder.function("main", [x]):
@@ -33,7 +33,7 @@ def compiles(last=2, name="x", **options):
         model = treadle.compile(builder.get(), **options)
     [result] = model.run({name: np.ones((1, 5000), "int32")}).values()
     assert result.tolist() == [weight.tolist()]
-    return "Generating code" in stages
+    return "Optimising" in stages
 
 
 def test_the_key_covers_all_that_matters(folder, monkeypatch):

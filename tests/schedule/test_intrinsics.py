@@ -8,7 +8,8 @@ from tvm.tir.tensor_intrin import arm_cpu, hexagon, x86
 
 import tvm
 from treadle import te, tir
-from treadle.codegen.llvm import emit_module, renderer
+from treadle.codegen.llvm.machine import rendered
+from treadle.codegen.llvm.statements import emit_module
 from treadle.lowering import lower
 from treadle.schedule import Schedule
 from treadle.target import Cpu, Target
@@ -86,7 +87,7 @@ def check(func, *runners):
 )
 def test_an_intrinsic_is_its_instruction(name, dtype, lanes, target, instruction):
     func, cpu = tensorized(name, (dtype, "int8", "int32"), lanes), Cpu.of(Target(target))
-    code = renderer([emit_module({"main": lower(func)}, cpu)], cpu)("s").decode()
+    code = rendered([emit_module({"main": lower(func)}, cpu)], cpu, "s").decode()
     assert re.search(instruction, code)
     assert not re.search(r"pinsr|movzbl|ldrs?b|ld1\s", code)
     check(func, built(func), lambda *arrays: interpret(func, *arrays))

@@ -23,7 +23,7 @@ from treadle.backend.values import (
     from_word,
     operand_claims,
 )
-from treadle.codegen.llvm.calls import kernel_symbol
+from treadle.codegen.llvm.builder import kernel_symbol
 from treadle.codegen.llvm.statements import WHERE
 from treadle.dtype import HANDLE, INT64, VOID, DataType
 from treadle.errors import BadTypeError

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from treadle.autoschedule import ApplyDefaultSchedules
 from treadle.backend import link
-from treadle.codegen.llvm import worker_pool
+from treadle.codegen.workers import worker_pool
 from treadle.distributed.predicates import require_lowered
 from treadle.driver.admission import check_limits
 from treadle.driver.garbage import rare_collections
@@ -23,7 +23,7 @@ from treadle.runtime.progress import progress_bar, report
 from treadle.target import Cpu, Gpu, Target
 
 _BINDINGS_FOR_WORKERS = 100
-"""A graph of this size is all but sure to need LLVM's workers."""
+"""A graph of this size is all but sure to need workers."""
 
 
 def as_module(program: IRModule | BaseFunc) -> IRModule:
@@ -53,13 +53,13 @@ def build(
     declared = (f.attrs["target"] for f in mod.functions.values() if "target" in f.attrs)
     chosen = Target(target or Target.current() or next(declared, "cpu"))
     cpu, gpu = Cpu.of(chosen), Gpu.of(chosen)
-    *early, schedule = passes = build_passes(chosen, pipeline)
+    *early, _ = passes = build_passes(chosen, pipeline)
     progress = partial(report, "Generating code")
-    with worker_pool() if _is_large(mod) else nullcontext():  # which starts up while the passes run
+    with worker_pool(_is_large(mod)):  # which starts up while the passes run
         if kernel_passes or PassContext.current().instruments:  # these see all kernels scheduled
             return link(optimised(mod, chosen, [*passes, *kernel_passes]), cpu, progress, gpu=gpu)
         mod = optimised(mod, chosen, early)
-        return link(mod, cpu, progress, gpu=gpu, schedule=Sequential([schedule]))
+        return link(mod, cpu, progress, gpu=gpu, scheduler=ApplyDefaultSchedules)
 
 
 def _is_large(mod: IRModule) -> bool:

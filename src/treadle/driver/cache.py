@@ -15,6 +15,9 @@ from treadle.target import Cpu, Gpu, Target
 if TYPE_CHECKING:
     from treadle.ir.module import IRModule
 
+_BYTES_FOR_WORKERS = 2 << 20
+"""A model of this size is all but sure to need workers."""
+
 
 def cached(
     source: Path | bytes | IRModule,
@@ -32,7 +35,10 @@ def cached(
         return build()
     entry = store.entry(_content(source, files), _machine(target), settings, surroundings)
     if (executable := store.read(entry)) is None:
-        with store.keeping_kernels():
+        from treadle.codegen.workers import worker_pool
+
+        # Its workers start while the compiler and the model are imported.
+        with store.keeping_kernels(), worker_pool(_size(source) >= _BYTES_FOR_WORKERS):
             executable = build()
         if files.is_current:
             store.write(entry, executable)
@@ -48,6 +54,12 @@ def _content(source: Path | bytes | IRModule, files: Snapshot) -> object:
     from treadle.ir import serialization
 
     return serialization.digest(source)
+
+
+def _size(source: Path | bytes | IRModule) -> int:
+    if isinstance(source, Path):
+        return source.stat().st_size if source.is_file() else 0
+    return len(source) if isinstance(source, bytes) else 0
 
 
 def _machine(target: Target) -> list[object]:

@@ -7,7 +7,8 @@ from typing import Any
 
 from treadle.autoschedule.rules import default_schedule, is_unscheduled
 from treadle.codegen.gpu import print_code
-from treadle.codegen.llvm import emit_module, renderer
+from treadle.codegen.llvm.machine import rendered
+from treadle.codegen.llvm.statements import emit_module
 from treadle.driver import tuned
 from treadle.driver.build import optimised
 from treadle.driver.pipeline import by_name, finalize_passes, legalize_passes
@@ -81,7 +82,7 @@ class Stages:
             return print_code(functions, own).source if own else "// this kernel runs on the CPU"
         if stage in _CODE:
             text = emit_module({name: lowered}, self._cpu)
-            return renderer([text], self._cpu)(_CODE[stage]).decode()
+            return rendered([text], self._cpu, _CODE[stage]).decode()
         return str((lowered if stage == "lowered" else watcher.kernel).script())
 
 

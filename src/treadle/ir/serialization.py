@@ -47,13 +47,16 @@ def save_json(root: Any, *, spans: bool = True) -> str:
     return _as_json(root, lambda content: base64.b64encode(content).decode(), spans)
 
 
-def digest(root: Any) -> str:
-    """A cryptographic hash of all that `save_json` would write, names and weights included."""
-    text = _as_json(root, lambda content: hashlib.sha256(content).hexdigest())
+def digest(root: Any, *, names: bool = True) -> str:
+    """A cryptographic hash of all that `save_json` would write, weights included.
+
+    Without `names`, it leaves out spans and whatever else structural equality ignores.
+    """
+    text = _as_json(root, lambda content: hashlib.sha256(content).hexdigest(), names, names)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _as_json(root: Any, spell_bytes: Callable[[Any], str], spans: bool = True) -> str:
+def _as_json(root: Any, spell_bytes: Callable[[Any], str], spans: bool, names: bool = True) -> str:
     nodes: list[Any] = []
     position: dict[int, int] = {}
 
@@ -61,7 +64,8 @@ def _as_json(root: Any, spell_bytes: Callable[[Any], str], spans: bool = True) -
         if isinstance(value, Node):
             if id(value) not in position:
                 fields = {}
-                for name in [*(f.name for f in value.node_fields if f.saved), *["span"] * spans]:
+                wanted = (f.name for f in value.node_fields if (f.saved if names else f.compare))
+                for name in [*wanted, *["span"] * spans]:
                     item = getattr(value, name)
                     if item is not None or name in value.argument_names:
                         fields[name] = yield encode(item)

@@ -8,9 +8,10 @@ from treadle import tir
 from treadle.backend import link
 from treadle.codegen.background import Background
 from treadle.ir.module import IRModule
+from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.lowering.statements import rewrite_statements
 from treadle.runtime.tensor import Tensor
-from treadle.target import Cpu, Target
+from treadle.target import Cpu, Gpu, Target
 
 _SHORT_SUM = 16
 
@@ -20,7 +21,7 @@ def evaluate(mod: IRModule, names: Sequence[str]) -> list[Tensor]:
 
     Each takes nothing and returns a tuple of tensors.
     """
-    executable = link(mod, Cpu.of(Target("cpu")), schedule=_unroll_short_sums, lay_out=list)
+    executable = link(mod, Cpu.of(Target("cpu")), scheduler=_UnrollShortSums, lay_out=list)
     first, *others = map(executable.function, names)
     with Background(len(others)) as threads:
         running = [threads.submit(function, []) for function in others]
@@ -28,7 +29,7 @@ def evaluate(mod: IRModule, names: Sequence[str]) -> list[Tensor]:
     return [Tensor(array) for arrays in results for array in arrays]
 
 
-def _unroll_short_sums(kernels: IRModule) -> IRModule:
+def _UnrollShortSums(cpu: Cpu, gpu: Gpu | None) -> Pass:
     """The only scheduling that pays for itself in code that runs once."""
 
     def unrolled(loop: tir.Stmt) -> tir.Stmt | None:
@@ -41,14 +42,8 @@ def _unroll_short_sums(kernels: IRModule) -> IRModule:
                 return loop.replace(kind=tir.ForKind.UNROLLED)
         return None
 
-    def scheduled(kernel: tir.PrimFunc) -> tir.PrimFunc:
+    def scheduled(kernel: tir.PrimFunc, mod: IRModule, ctx: PassContext) -> tir.PrimFunc:
         body = rewrite_statements(kernel.body, unrolled)
         return kernel.with_body(body).with_attr("tir.is_scheduled", True)
 
-    return IRModule(
-        {
-            var: scheduled(kernel)
-            for var, kernel in kernels.functions_items()
-            if isinstance(kernel, tir.PrimFunc)
-        }
-    )
+    return FunctionPass(tir.PrimFunc, scheduled, PassInfo(0, "UnrollShortSums"))

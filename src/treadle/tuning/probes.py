@@ -68,7 +68,7 @@ class Probed:
         scheduled: IRModule,
         cpu: Cpu,
         rivals: Mapping[str, PrimFunc] | None = None,
-        report: Callable[[int, int], None] | None = None,
+        report: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
         self.scheduled = scheduled
         self._rivals = list(rivals or ())

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from treadle.backend.library import tables
 from treadle.backend.library.header import EXPORTS, FIRST_LINE, header, prefix_of
-from treadle.codegen.llvm import compile_ir
 from treadle.codegen.llvm.builder import Unit
+from treadle.codegen.llvm.machine import compile_ir
 from treadle.codegen.llvm.types import quoted
 from treadle.errors import BadTypeError, BadValueError, Error, UnsupportedError
 from treadle.runtime import host

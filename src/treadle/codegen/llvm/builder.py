@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -39,15 +39,23 @@ class Unit:
     """Whether LLVM may vectorise serial loops."""
 
 
+def kernel_symbol(name: str) -> str:
+    """A prefix keeps a user's function from taking the place of one in the C library."""
+    return f"treadle.{name}"
+
+
 class ModuleBuilder:
-    def __init__(self, cpu: Cpu) -> None:
-        self.cpu = cpu
+    def __init__(self, cpu: Cpu, symbols: Mapping[str, str]) -> None:
+        self.cpu, self._symbols = cpu, symbols
         self.imports: list[str] = []
         self.is_foreign = False
         self._definitions: list[str] = []
         self._declarations: dict[str, str] = {}
         self._strings: dict[str, str] = {}
         self._serial = count()
+
+    def kernel_symbol(self, name: str) -> str:
+        return f'@"{quoted(kernel_symbol(self._symbols.get(name, name)))}"'
 
     def private_name(self, hint: str) -> str:
         return f'@"{quoted(hint)}.{next(self._serial)}"'

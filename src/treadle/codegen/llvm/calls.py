@@ -23,11 +23,6 @@ _VARIADIC = {"printf": 1, "dprintf": 2, "fprintf": 2, "sprintf": 2, "snprintf": 
 """The C library's functions with a `...`, and how many parameters come before that."""
 
 
-def kernel_symbol(name: str) -> str:
-    """A prefix keeps a user's function from taking the place of one in the C library."""
-    return f"treadle.{name}"
-
-
 def call_kernel(
     out: FunctionBuilder, failures: Failures, name: str, call: tir.Call, operands: Sequence[Value]
 ) -> Value:
@@ -35,7 +30,7 @@ def call_kernel(
     arguments = [("ptr", "%fault"), *_typed(call.args, operands)]
     if not call.dtype.is_void:
         arguments.append(("ptr", out.slot(memory_type(call.dtype))))
-    failures.check_status(out.call(f'@"{quoted(kernel_symbol(name))}"', "i32", arguments))
+    failures.check_status(out.call(out.module.kernel_symbol(name), "i32", arguments))
     if call.dtype.is_void:
         return 0
     result = out.value(f"load {memory_type(call.dtype)}, ptr {arguments[-1][1]}, align 1")

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from treadle import tir
 from treadle.analysis.effort import WORTH_SHARING, steps_in
 from treadle.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Typed, Unit, Value
-from treadle.codegen.llvm.calls import kernel_symbol
 from treadle.codegen.llvm.conversions import narrowed
 from treadle.codegen.llvm.expressions import ExpressionEmitter
 from treadle.codegen.llvm.failures import Failures
-from treadle.codegen.llvm.types import constant, quoted, register_type
+from treadle.codegen.llvm.types import constant, register_type
 from treadle.dtype import INT64
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.traversal import Steps, find, trampoline, walk
@@ -34,11 +33,13 @@ _MAX_UNROLL = 4096
 _CLOSURE = "%closure"
 
 
-def emit_module(functions: Mapping[str, PrimFunc], cpu: Cpu) -> Unit:
-    """LLVM IR for lowered functions."""
-    module = ModuleBuilder(cpu)
+def emit_module(
+    functions: Mapping[str, PrimFunc], cpu: Cpu, symbols: Mapping[str, str] | None = None
+) -> Unit:
+    """LLVM IR for lowered functions. `symbols` renames kernels, where defined or called."""
+    module = ModuleBuilder(cpu, symbols or {})
     for name, func in functions.items():
-        symbol = f'@"{quoted(kernel_symbol(name))}"'
+        symbol = module.kernel_symbol(name)
         emitter = _StatementEmitter(module, name)
         parameters = emitter.parameters(list(func.params), bool(func.attrs.get("tir.noalias")))
         trampoline(emitter.stmt(func.body))

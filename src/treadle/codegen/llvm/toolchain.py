@@ -1,9 +1,7 @@
-"""Drives LLVM. This imports nothing of Treadle's, so that it also starts quickly as a program."""
+"""Drives LLVM. This imports nothing of Treadle's, so that a worker loads it quickly."""
 
 from __future__ import annotations
 
-import pickle
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,12 +56,3 @@ def _link_privately(module: Any, imports: Sequence[Any]) -> None:
 
 def _definitions(module: Any) -> list[Any]:
     return [v for v in (*module.functions, *module.global_variables) if not v.is_declaration]
-
-
-if __name__ == "__main__":
-    try:
-        while sys.stdin.buffer.peek():  # type: ignore[union-attr]
-            pickle.dump(render(**pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-            sys.stdout.flush()
-    except RuntimeError as error:
-        sys.exit(str(error))
