@@ -4,7 +4,8 @@
 
 Treadle is built with each choice of `-tensor-cores` and `-graphs`. A time is that of one call among
 many that are queued together. The engines take turns, and a ratio is taken within each round.
-PyTorch runs on the GPU if the target is CUDA, and otherwise on the CPU.
+PyTorch runs on the GPU if the target is CUDA. With OpenCL, or with `--small` and a PyTorch that
+finds no GPU, it runs on the CPU.
 """
 
 from __future__ import annotations
@@ -100,7 +101,7 @@ class Engine:
 def compare(name: str, args: argparse.Namespace) -> bool:
     """Print one table. Return whether every engine is about as exact as PyTorch eager."""
     gpu = tvm.device(args.target)
-    place = str(gpu) if gpu.type == "cuda" else "cpu"
+    place = str(gpu) if gpu.type == "cuda" and torch.cuda.is_available() else "cpu"
     network, inputs = problem(name, args.small)
     inputs = [(x.half() if x.is_floating_point() else x).to(place) for x in inputs]
     widened = [x.float() if x.is_floating_point() else x for x in inputs]
@@ -149,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         gpu.require()
     except treadle.Error as error:
         parser.error(str(error))
-    if gpu.type == "cuda" and not torch.cuda.is_available():
+    if gpu.type == "cuda" and not (args.small or torch.cuda.is_available()):
         parser.error("this PyTorch has no CUDA: install a build that has")
     print(f"{gpu.device_name}, PyTorch {torch.__version__}")
     # The reference is float32 throughout.

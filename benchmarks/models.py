@@ -16,7 +16,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import platformdirs
 
 Feed = dict[str, np.ndarray]
 
@@ -182,7 +181,9 @@ def _statically(workload: Workload, path: Path) -> None:
 
 
 def _made_once(name: str, write: Callable[[Path], None]) -> Path:
-    path = platformdirs.user_cache_path("treadle-benchmarks") / f"{name}.onnx"
+    from platformdirs import user_cache_path  # which `make cuda` does without
+
+    path = user_cache_path("treadle-benchmarks") / f"{name}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         write(unfinished := path.with_suffix(".partial"))

@@ -8,29 +8,41 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from treadle.errors import BadValueError, InternalError
+from treadle.errors import BadValueError, InternalError, UnsupportedError
 from treadle.runtime.device import Device, missing_extra
+from treadle.runtime.gpu.cuda_versions import USE_CUDA_12, Release, driver_too_old
 from treadle.runtime.gpu.program import CUBIN, PTX
-from treadle.target.gpu import Gpu
+from treadle.target.gpu import Gpu, capability
 
 _USUAL_ARCHITECTURE = "sm_80"
+_OLDEST_IN_CUDA_12 = 50
+
+
+def release() -> Release:
+    return Release(*_nvrtc().nvrtcVersion()[1:])
 
 
 def architecture(gpu: Gpu) -> str:
     """The target's, or else the latest that NVRTC knows and the device at hand can run."""
     if gpu.arch:
         return gpu.arch
-    if (version := Device("cuda").compute_version) is None:
+    if not (device := Device("cuda")).exist:
         return _USUAL_ARCHITECTURE
-    own = int(version.replace(".", ""))
+    if (driver := Release.of_driver(device.api_version)).major < release().major:
+        raise UnsupportedError(driver_too_old(driver, release()))
+    own = int(device.compute_version.replace(".", ""))
     return f"sm_{max((known for known in _supported() if known <= own), default=own)}"
 
 
 def compile_cuda(source: str, arch: str) -> dict[str, bytes]:
     """The machine code for `arch`, and PTX, which a driver can compile for any later GPU."""
-    if int(arch.removeprefix("sm_").rstrip("af")) not in _supported():
+    if capability(arch) not in _supported():
         known = ", ".join(f"sm_{number}" for number in _supported())
-        raise BadValueError(f"this NVRTC cannot compile for {arch}; it can for {known}")
+        is_dropped = _OLDEST_IN_CUDA_12 <= capability(arch) < min(_supported())
+        raise BadValueError(
+            f"the NVRTC of {release()} cannot compile for {arch}; it can for {known}"
+            + f". That of CUDA 12 can: {USE_CUDA_12}" * is_dropped
+        )
     options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17"]
     with _program(source) as program:
         if _nvrtc().nvrtcCompileProgram(program, len(options), options)[0]:

@@ -65,9 +65,11 @@ def _size(source: Path | bytes | IRModule) -> int:
 def _machine(target: Target) -> list[object]:
     machine = Cpu.of(target).identity
     if gpu := Gpu.of(target):
+        machine.append(gpu)
+    if gpu and gpu.kind == "cuda":
         from treadle.backend import nvrtc
 
-        machine += [gpu, nvrtc.architecture(gpu) if gpu.kind == "cuda" else ""]
+        machine += [nvrtc.architecture(gpu), nvrtc.release()]
     return machine
 
 

@@ -10,6 +10,7 @@ import pytest
 import treadle
 import tvm
 from treadle.runtime import artifact
+from treadle.runtime.gpu.cuda_versions import Release
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="they are for x86-64 Linux"
@@ -20,6 +21,13 @@ def stored(kind):
     return Path(__file__).with_name(f"model_v2_{kind}.treadle")
 
 
+def loads(gpu, code):
+    """The stored machine code is for sm_80, and a later GPU needs a driver that reads the PTX."""
+    driver, compiler = Release.of_driver(gpu.api_version), Release.of_ptx(code.binaries["ptx"])
+    major = int(float(gpu.compute_version))
+    return driver.major >= compiler.major if major == 8 else major > 8 and driver >= compiler
+
+
 @pytest.mark.parametrize("kind", ["opencl", "cuda"])
 def test_version_2_is_read_whole(kind, tmp_path):
     assert stored(kind).read_bytes()[8] == 2
@@ -28,9 +36,13 @@ def test_version_2_is_read_whole(kind, tmp_path):
 
 
 def test_version_2_still_runs(gpu, request):
+    [code] = artifact.read(stored("cuda")).device_code
     if "simulated" in request.fixturenames:  # which runs a cubin by its source
-        [code] = artifact.read(stored("cuda")).device_code
         sys.modules["cuda_simulator.modules"].remember(code.source, code.arch, code.binaries)
+    if gpu.type == "cuda" and not loads(gpu, code):
+        with pytest.raises(treadle.Error, match=r"update NVIDIA's driver|again with -arch"):
+            treadle.load(stored("cuda"))
+        return
     x = np.arange(600, dtype="float32").reshape(-1, 2) % 7
     y, sums = treadle.load(stored(gpu.type))(x, np.array(True))
     np.testing.assert_array_equal(y, 2 * x @ [[1, 2], [0, -1]])

@@ -24,13 +24,6 @@ pytestmark = [pytest.mark.cuda, pytest.mark.skipif("not GPU.exist", reason="ther
 
 
 @pytest.fixture
-def simulator(request):
-    if "simulated" not in request.fixturenames:
-        pytest.skip("the driver is a real one")
-    return request.getfixturevalue("simulated")
-
-
-@pytest.fixture
 def model(build):
     return treadle.Model(build("cuda").executable)
 
@@ -181,17 +174,10 @@ def reverse(A: T.Buffer((64, 256)), B: T.Buffer((64, 256))):
                     B[i, j] = held[63 - i, j]
 
 
-@pytest.mark.parametrize("arch", ["", " -arch=sm_75"], ids=["cubin", "ptx"])
-def test_a_kernel_may_have_more_than_48_kb_of_shared_memory(arch):
+def test_a_kernel_may_have_more_than_48_kb_of_shared_memory():
     a, b = pair(64 * 256).reshape(2, 64, 256)
-    tvm.compile(reverse, f"cuda -max_shared_memory_per_block=65536{arch}")(a, b)
+    tvm.compile(reverse, "cuda -max_shared_memory_per_block=65536")(a, b)
     assert_array_equal(b, a[::-1])
-
-
-def test_code_for_a_later_gpu_says_what_to_compile_for(simulator):
-    built = tvm.compile(reverse, "cuda -arch=sm_100 -max_shared_memory_per_block=65536")
-    with pytest.raises(treadle.Error, match=r"compiled for sm_100.*again with -arch=sm_90"):
-        built(*pair(64 * 256).reshape(2, 64, 256))
 
 
 CALLS = """cuCtxPushCurrent cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuMemcpyHtoD

@@ -38,7 +38,7 @@ _MOST_THREADS = 1 << 16
 
 
 def print_code(functions: Sequence[DeviceFunction], gpu: Gpu) -> DeviceCode:
-    prelude = Prelude(DIALECTS[gpu.kind])
+    prelude = Prelude(DIALECTS[gpu.kind], gpu.arch)
     printers = {function.name: _KernelPrinter(function, prelude) for function in functions}
     texts = [printer.text() for printer in printers.values()]
     kernels = {
@@ -156,7 +156,9 @@ class _KernelPrinter(ExpressionPrinter):
     def _tensor(self, var: Var, name: str) -> str:
         self.kinds.append(POINTER)
         kind = self._pointer_type(var, "global", is_constant=var not in self._written)
-        distinct = f" {self.dialect.restrict}" * self._function.is_noalias
+        # `restrict` lets a compiler assume that no other thread writes during a barrier.
+        is_shared = var in self._written and has_barrier(self._function.body)
+        distinct = f" {self.dialect.restrict}" * (self._function.is_noalias and not is_shared)
         self.pointers[var] = Pointer(name, "global", self._elements.get(var, "u8"))
         if self.dialect is not OPENCL:
             return f"{kind}{distinct} {name}"

@@ -36,8 +36,8 @@ _BFLOAT16_BITS = """const u32 x = $bits_of(a);
 class Prelude:
     """Each method defines a helper or a type, unless it has already, and gives its name."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self, dialect: Dialect, arch: str) -> None:
+        self.dialect, self.arch = dialect, arch
         self._definitions: dict[str, str] = {}
         space = dialect.spaces["global"]
         record = f"typedef struct {{ i32 site, message; i64 values[{FAULT_VALUES}]; }} Fault;"

@@ -1,4 +1,4 @@
-"""The helper behind `WARP_PRODUCT`: tensor cores in CUDA, and its plain meaning in OpenCL."""
+"""The helper behind `WARP_PRODUCT`: tensor cores, or its plain meaning where there are none."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from string import Template
 
 from treadle.codegen.gpu.prelude import Prelude
 from treadle.lowering.gpu.intrinsics import WarpTile
+from treadle.target.gpu import AMPERE, capability
 
 _PLAIN = """for (i32 at = 0; at < $rows * $columns / 32; ++at) {
     const i32 i = at / ($columns / 2), j = at / 4 % ($columns / 8), e = at % 4;
@@ -39,6 +40,14 @@ _MULTIPLY = """asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.$type.$type.f
     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));"""
 
+# Turing takes half of that depth at a time, from the same registers.
+_MULTIPLY_BY_HALVES = """#pragma unroll
+  for (i32 k = 0; k < 2; ++k)
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.$type.$type.f32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));"""
+
 
 def warp_product(prelude: Prelude, tile: WarpTile) -> str:
     dtype, rows, columns, is_transposed = tile
@@ -48,9 +57,10 @@ def warp_product(prelude: Prelude, tile: WarpTile) -> str:
         name = f"load_matrices{how.replace('.', '_')}"
         return prelude.function(name, "void", "u32* x, const u16* row", body)
 
-    if prelude.dialect.kind == "cuda":
+    is_turing = bool(prelude.arch) and capability(prelude.arch) < AMPERE
+    if prelude.dialect.kind == "cuda" and (dtype == "float16" or not is_turing):
         short = "f16" if dtype == "float16" else "bf16"
-        multiply = Template(_MULTIPLY).substitute(type=short)
+        multiply = Template(_MULTIPLY_BY_HALVES if is_turing else _MULTIPLY).substitute(type=short)
         operands = "float* c, const u32* a, const u32* b"
         body = Template(_ON_TENSOR_CORES).safe_substitute(
             load_a=load(""),

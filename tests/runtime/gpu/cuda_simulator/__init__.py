@@ -12,7 +12,7 @@ from cuda_simulator import driver, modules
 from treadle.backend import nvrtc
 
 
-def pytest_configure(config):
+def install():
     compile_cuda = nvrtc.compile_cuda
 
     def remembering(source, arch):
@@ -22,6 +22,10 @@ def pytest_configure(config):
 
     nvrtc.compile_cuda = remembering
     driver.install()
+
+
+def pytest_configure(config):
+    install()
 
 
 @pytest.fixture(autouse=True)

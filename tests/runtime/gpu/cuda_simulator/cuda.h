@@ -76,6 +76,23 @@ void ldmatrix(u32& x0, u32& x1, u32& x2, u32& x3, u32 address) {
 constexpr auto ldmatrix_sync_aligned_m8n8_x4_shared_b16 = ldmatrix<false>;
 constexpr auto ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16 = ldmatrix<true>;
 
+// A's two registers are its upper and its lower eight rows.
+template <float (*value)(u16)>
+void mma8(float& d0, float& d1, float& d2, float& d3, u32 a0, u32 a1, u32 b0, float c0, float c1,
+          float c2, float c3) {
+  const auto held = exchange({a0, a1, b0});
+  float sums[] = {c0, c1, c2, c3};
+  for (u32 i = 0; i < 4; ++i) {
+    const u32 group = lane_number() / 4, column = lane_number() % 4 * 2 + i % 2;
+    for (u32 k = 0; k < 8; ++k) {
+      const u32 a = held[4 * group + k / 2][i / 2], b = held[4 * column + k / 2][2];
+      sums[i] += value(a >> k % 2 * 16) * value(b >> k % 2 * 16);
+    }
+  }
+  d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];
+}
+constexpr auto mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32 = mma8<f16>;
+
 // A's four registers are its quarters, down first, and B's two are the halves of its depth.
 template <float (*value)(u16)>
 void mma(float& d0, float& d1, float& d2, float& d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1,

@@ -19,11 +19,10 @@ import numpy as np
 from cuda.bindings import driver as api
 
 from cuda_simulator import modules
+from treadle.backend import nvrtc
 
-DEVICES, ARCH, MEMORY_BYTES = 3, 90, 1 << 30
+DEVICES, MEMORY_BYTES = 3, 1 << 30
 ATTRIBUTES = {
-    "COMPUTE_CAPABILITY_MAJOR": ARCH // 10,
-    "COMPUTE_CAPABILITY_MINOR": ARCH % 10,
     "MAX_THREADS_PER_BLOCK": 1024,
     **{f"MAX_BLOCK_DIM_{x}": n for x, n in zip("XYZ", (1024, 1024, 64), strict=True)},
     **{f"MAX_GRID_DIM_{x}": n for x, n in zip("XYZ", (2**31 - 1, 65535, 65535), strict=True)},
@@ -67,6 +66,9 @@ class Thread(threading.local):
 
 @dataclass
 class State:
+    arch: int = 90
+    release: tuple = field(default_factory=nvrtc.release)
+    """The driver is as old as it may be without refusing NVRTC's own PTX."""
     is_initialised: bool = False
     retained: set = field(default_factory=set)
     thread: Thread = field(default_factory=Thread)
@@ -101,7 +103,7 @@ def entry(*types, gives=()):
             try:
                 with LOCK:
                     STATE.calls[name] += 1
-                    assert STATE.is_initialised or name == "cuInit"
+                    assert STATE.is_initialised or name in ("cuInit", "cuDriverGetVersion")
                     if name in STATE.failures:
                         raise Refusal(STATE.failures.pop(name))
                     results = function(*args[len(gives) :])
@@ -154,7 +156,8 @@ def cuInit(flags):
 
 @entry(gives=[c_int])
 def cuDriverGetVersion():
-    return [13000]
+    major, minor = STATE.release
+    return [1000 * major + 10 * minor]
 
 
 @entry(gives=[c_int])
@@ -180,7 +183,9 @@ def cuDeviceTotalMem(device):
 
 @entry(c_int, c_int, gives=[c_int])
 def cuDeviceGetAttribute(key, device):
-    return [ATTRIBUTES[api.CUdevice_attribute(key).name.removeprefix("CU_DEVICE_ATTRIBUTE_")]]
+    major, minor = divmod(STATE.arch, 10)
+    known = ATTRIBUTES | {"COMPUTE_CAPABILITY_MAJOR": major, "COMPUTE_CAPABILITY_MINOR": minor}
+    return [known[api.CUdevice_attribute(key).name.removeprefix("CU_DEVICE_ATTRIBUTE_")]]
 
 
 @entry(c_int, gives=[c_size_t])
@@ -319,7 +324,11 @@ def cuModuleLoadData(start):
     content = next(filter(is_at_start, modules.IMAGES))
     image = modules.IMAGES[content]
     assert not image.is_ptx or content.endswith(b"\0")
-    if image.arch > ARCH or not (image.is_ptx or image.arch // 10 == ARCH // 10):
+    if image.is_ptx and image.release > STATE.release:
+        raise Refusal("UNSUPPORTED_PTX_VERSION")
+    if image.release.major > STATE.release[0]:
+        raise Refusal("INVALID_IMAGE")
+    if image.arch > STATE.arch or not (image.is_ptx or image.arch // 10 == STATE.arch // 10):
         raise Refusal("INVALID_PTX" if image.is_ptx else "NO_BINARY_FOR_GPU")
     return made("module", kernels=modules.kernels_in(image.source), functions={})
 

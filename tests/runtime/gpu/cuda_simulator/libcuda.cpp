@@ -1,5 +1,6 @@
 // The library's one entry point, which asks Python for the others, and the running of a grid.
 // A block's threads are coroutines. Each runs until it must wait for the others.
+// Blocks and threads go last first. PoCL goes the other way, so one of the two meets a race.
 
 #include <string.h>
 #include <ucontext.h>
@@ -52,11 +53,12 @@ void run_together(Index block, unsigned count) {
     thread.state = READY, thread.exchanges = 0;
   }
   do {
-    for (unsigned first = 0; first < count; first += LANES) {
+    for (unsigned end = count, first; end; end = first) {
+      first = (end - 1) / LANES * LANES;
       do {
-        for (unsigned n = first; n < first + LANES && n < count; ++n)
+        for (unsigned n = end; n-- > first;)
           become(n, block), swapcontext(&scheduler, &threads[n].context);
-      } while (first + LANES <= count && release(first, LANES, AT_WARP));
+      } while (end - first == LANES && release(first, LANES, AT_WARP));
     }
   } while (release(0, count, AT_BLOCK));
   if (!release(0, count, DONE)) fault();
@@ -93,12 +95,12 @@ bool run_grid(void (*kernel)(void**), void** given, const unsigned* shape, bool 
   const Index block = {shape[3], shape[4], shape[5]};
   const unsigned count = block.x * block.y * block.z, shared = shape[6], margin = 1024;
   entry = kernel, arguments = given, has_failed = false;
-  for (blockIdx.z = 0; blockIdx.z < shape[2]; ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < shape[1]; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < shape[0]; ++blockIdx.x) {
+  for (blockIdx.z = shape[2]; blockIdx.z--;)
+    for (blockIdx.y = shape[1]; blockIdx.y--;)
+      for (blockIdx.x = shape[0]; blockIdx.x--;) {
         memset(pool, 0xFF, shared + margin);
         if (waits) run_together(block, count);
-        else for (unsigned n = 0; n < count; ++n) become(n, block), entry(arguments);
+        else for (unsigned n = count; n--;) become(n, block), entry(arguments);
         for (unsigned at = shared; at < shared + margin; ++at) has_failed |= pool[at] != 0xFF;
       }
   return !has_failed;

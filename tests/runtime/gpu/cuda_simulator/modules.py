@@ -9,6 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from treadle.runtime.gpu.cuda_versions import Release
+from treadle.target.gpu import capability
+
 HERE = Path(__file__).parent
 KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\((\d+)\) )?(\w+)\((.*)\) \{")
 ASSEMBLY = re.compile(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);', re.DOTALL)
@@ -19,6 +22,7 @@ MOST_THREADS = 1024
 class Image(NamedTuple):
     source: str
     arch: int
+    release: Release
     is_ptx: bool
 
 
@@ -27,8 +31,9 @@ IMAGES = {}
 
 
 def remember(source, arch, binaries):
+    release = Release.of_ptx(binaries["ptx"])
     for form, content in binaries.items():
-        IMAGES[content] = Image(source, int(re.sub(r"\D", "", arch)), form == "ptx")
+        IMAGES[content] = Image(source, capability(arch), release, form == "ptx")
 
 
 def built(source, *options, mode=ctypes.RTLD_LOCAL):

@@ -25,9 +25,11 @@ _SPOILT = (
 )
 _ADVICE = {
     Status.CUDA_ERROR_NO_DEVICE: "check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    Status.CUDA_ERROR_STUB_LIBRARY: "take the toolkit's folder of stubs out of LD_LIBRARY_PATH",
+    Status.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: "if the driver was just updated, restart the machine",
+    Status.CUDA_ERROR_NOT_INITIALIZED: "if this process was forked, use multiprocessing's 'spawn'",
     Status.CUDA_ERROR_OUT_OF_MEMORY: "drop the tensors and models that are no longer needed",
     Status.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES: "bind fewer threads to a block",
-    Status.CUDA_ERROR_UNSUPPORTED_PTX_VERSION: "update NVIDIA's driver, or compile for this GPU",
     Status.CUDA_ERROR_ILLEGAL_ADDRESS: _SPOILT,
     Status.CUDA_ERROR_MISALIGNED_ADDRESS: _SPOILT,
     Status.CUDA_ERROR_LAUNCH_FAILED: _SPOILT,

@@ -14,6 +14,7 @@ from treadle.runtime.device import Device
 from treadle.runtime.gpu.cuda import exchange
 from treadle.runtime.gpu.cuda.calls import STREAM, Status, api, call, failure
 from treadle.runtime.gpu.cuda.kernels import CudaProgram
+from treadle.runtime.gpu.cuda_versions import OLDEST, Release, update_driver
 from treadle.runtime.gpu.driver import Driver, Program
 from treadle.runtime.gpu.memory import Pointer
 from treadle.runtime.gpu.program import DeviceCode
@@ -25,14 +26,18 @@ _NAME_BYTES = 256
 
 def open_driver(device: Device) -> Driver:
     try:
+        release = Release.of_driver(call(api.cuDriverGetVersion))
         call(api.cuInit, 0)
         count = call(api.cuDeviceGetCount)
     except Error as error:
         raise UnsupportedError(f"CUDA finds no GPU: {error}") from None
     except (RuntimeError, OSError) as error:  # the first call loads the library
         raise UnsupportedError(
-            f"NVIDIA's driver cannot be loaded: install it, or use the target opencl ({error})"
+            f"NVIDIA's driver cannot be loaded: install it, for CUDA {OLDEST} or later, or use the "
+            f"target opencl ({error})"
         ) from None
+    if release.major < OLDEST:
+        raise UnsupportedError(f"NVIDIA's driver is for {release}: {update_driver(OLDEST)}")
     if not 0 <= device.index < count:
         raise UnsupportedError(f"there is no {device}: CUDA finds {count} GPUs, numbered from 0")
     return Cuda(device)

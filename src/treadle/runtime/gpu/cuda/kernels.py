@@ -12,6 +12,7 @@ import numpy as np
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.runtime.gpu.commands import Address, Command, Copy, Graph, Launch, Space
 from treadle.runtime.gpu.cuda.calls import STREAM, Status, api, call, failure
+from treadle.runtime.gpu.cuda_versions import Release, driver_too_old
 from treadle.runtime.gpu.driver import Locator, Program, Step
 from treadle.runtime.gpu.memory import Pointer
 from treadle.runtime.gpu.program import CUBIN, PTX, DeviceCode
@@ -91,10 +92,15 @@ def _loaded(driver: Cuda, code: DeviceCode) -> Any:
             return module
         if status not in _UNFIT:
             raise failure("cuModuleLoadData", status)
+    installed, needed = Release.of_driver(driver.api_version), Release.of_ptx(code.binaries[PTX])
+    if installed.major < needed.major:
+        raise UnsupportedError(driver_too_old(installed, needed))
     own = f"sm_{driver.compute_version.replace('.', '')}"
     raise UnsupportedError(
         f"this was compiled for {code.arch}, and {driver}, an {own}, cannot load it "
-        f"({status.name}): compile it again with -arch={own}, or update NVIDIA's driver"
+        f"({status.name}): compile it again with -arch={own}"
+        + f", or update NVIDIA's driver from {installed} to {needed}"
+        * (status == Status.CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
     )
 
 
