@@ -1,5 +1,8 @@
 """TVM's ways into the search, with real measurements."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 from tvm.target import Target
@@ -8,6 +11,8 @@ import treadle
 import tvm
 from tvm import meta_schedule as ms
 from tvm import relax, tir
+
+A, B = np.ones((5, 24), "float32"), np.ones((24, 40), "float32")
 
 
 def test_tune_tir_gives_a_database_of_schedules(matmul, tmp_path):
@@ -19,8 +24,7 @@ def test_tune_tir_gives_a_database_of_schedules(matmul, tmp_path):
     assert 0 < times[0] <= times[1]
     sch = ms.tir_integration.compile_tir(reopened, matmul, "llvm")
     assert "treadle.contraction" in str(sch.trace)
-    a, b, c = np.ones((5, 24), "float32"), np.ones((24, 40), "float32"), np.ones((5, 40), "float32")
-    tvm.compile(sch.mod, "llvm")(a, b, c)
+    tvm.compile(sch.mod, "llvm")(A, B, c := np.empty((5, 40), "float32"))
     assert (c == 24).all()
 
 
@@ -63,9 +67,9 @@ def test_refusals(matmul, tmp_path):
     mod = tvm.IRModule({"f": matmul})
     for message, use in [
         ("leaves out", LocalRunner),
-        ("leaves out", ms.relax_integration.tune_relax),
+        ("leaves out", ms.relax_integration.extract_tasks),
         ("leaves out", ms.database.UnionDatabase),
-        ("no `space` of your own", lambda: ms.tune_tir(mod, "llvm", tmp_path, 1, space=print)),
+        ("no `space` of your own", lambda: ms.tune_tir(mod, "llvm", tmp_path, 1, space=[])),
         ("whole number", lambda: ms.tune_tir(mod, "llvm", tmp_path, -1)),
         ("expected a PrimFunc", lambda: ms.tune_tir("matmul", "llvm", tmp_path, 1)),
         ("there is no database", lambda: relax.transform.MetaScheduleApplyDatabase()(mod)),
@@ -74,20 +78,46 @@ def test_refusals(matmul, tmp_path):
             use()
 
 
-@pytest.mark.parametrize("gpu", ["opencl", "cuda"])
-def test_a_gpu_is_not_tuned(matmul, tmp_path, gpu):
-    mod, tune = tvm.IRModule({"f": matmul}), relax.transform.MetaScheduleTuneTIR(tmp_path, 1)
-    pipeline = {"target": gpu, "work_dir": tmp_path, "total_trials": 1}
-    for use in [
-        lambda: ms.tune_tir(matmul, gpu, tmp_path, 1),
-        lambda: ms.tune_tir(matmul.with_attr("target", Target(gpu)), "llvm", tmp_path, 1),
-        lambda: relax.get_pipeline("static_shape_tuning", **pipeline)(_called(matmul)),
-    ]:
-        with pytest.raises(treadle.Error, match=f"CPU only.* {gpu}"):
-            use()
-    with Target(gpu), pytest.raises(treadle.Error, match="CPU only"):
-        tune(mod)
-    assert len(ms.database.JSONDatabase(work_dir=tmp_path)) == 0
+def tiles(sch):
+    i, j, k = sch.get_loops("C")
+    outer, inner = sch.split(j, sch.sample_perfect_tile(j, 2, max_innermost_factor=4))
+    sch.reorder(i, outer, k, inner)
+
+
+def test_a_users_samples_are_searched_until_none_is_left(matmul, tmp_path):
+    space = ms.space_generator.ScheduleFn(tiles)
+    database = ms.tune_tir(matmul, "llvm -num-cores 1", tmp_path, 64, space=space, seed=1)
+    drawn = [list(r.trace.decisions.values()) for r in database.get_all_tuning_records()]
+    assert sorted(drawn) == [[[10, 4]], [[20, 2]], [[40, 1]]]
+    sch = ms.tir_integration.compile_tir(database, matmul, "llvm")
+    assert "sample_perfect_tile" in str(sch.trace)
+    tvm.compile(sch.mod)(A, B, c := np.empty((5, 40), "float32"))
+    assert (c == 24).all()
+
+
+def test_a_refused_draw_is_passed_over_unless_all_are(matmul, tmp_path):
+    def threads(sch, axes):
+        axis = int(sch.get(sch.sample_categorical(axes, [1] * len(axes))))
+        sch.parallel(sch.get_loops("C")[axis])
+
+    assert len(ms.tune_tir(matmul, "llvm", tmp_path, 9, space=partial(threads, axes=[2, 1]))) == 1
+    with pytest.raises(tir.ScheduleError, match="parallel"):
+        ms.tune_tir(matmul, "llvm", tmp_path, 9, space=partial(threads, axes=[2]))
+
+
+def test_a_gpus_kernels_are_tuned_and_built_with_their_choices(matmul, tmp_path, gpu):
+    mod = _called(matmul)
+    ms.relax_integration.tune_relax(mod, {}, gpu.type, tmp_path, 2)
+    default, other = (database := ms.database.JSONDatabase(work_dir=tmp_path)).records
+    assert (default.machine, default.choices, len(other.choices)) == (gpu.type, {}, 1)
+    assert other.verdict != "failed"
+    sources = set()
+    for record in default, other:
+        database.add(replace(record, verdict="won"))
+        built = ms.relax_integration.compile_relax(database, mod, gpu.type, {"b": B})
+        assert (relax.VirtualMachine(built, gpu)["main"](A).numpy() == 24).all()
+        sources.add(built.imports[0].inspect_source())
+    assert len(sources) == 2
 
 
 def _called(kernel):

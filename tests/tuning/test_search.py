@@ -132,7 +132,7 @@ class Scripted:
     ],
 )
 def test_only_what_makes_the_whole_model_faster_is_kept(model, others, kept, ratio):
-    winners, feed = [Task([name], None) for name in "abc"], {"a": 0.5, "b": 0.9, "c": 1.1}
+    winners, feed = [Task([name], None, None) for name in "abc"], {"a": 0.5, "b": 0.9, "c": 1.1}
     result = confirm(model, winners, feed, others, 0, lambda done, total: None)
     assert "".join(task.names[0] for task in result.kept) == kept
     assert result.ratio == pytest.approx(ratio)
@@ -149,7 +149,7 @@ def test_a_gain_shows_though_every_run_with_it_is_interrupted():
                 {name: t + 9 * (name == victim) for name, t in feed.items()}, replaced
             )
 
-    winners = [Task([name], None) for name in feed]
+    winners = [Task([name], None, None) for name in feed]
     result = confirm(Interrupted(), winners, feed, [], 0, lambda done, total: None)
     assert result.kept == winners
     assert result.ratio == pytest.approx(0.9)

@@ -19,10 +19,15 @@ class Decision(NamedTuple):
     name: str
     options: tuple[Hashable, ...]
 
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join(map(repr, self.options))})"
+
 
 Answers = Mapping[Decision, Hashable]
+Choices = Mapping[str, str]
+"""The answers that are not the first option, as text, which is how they are stored."""
 
-_steering: ContextVar[tuple[Answers, dict[Decision, Hashable]] | None] = ContextVar(
+_steering: ContextVar[tuple[Choices, dict[Decision, Hashable]] | None] = ContextVar(
     "steering", default=None
 )
 
@@ -36,11 +41,16 @@ def choose(name: str, options: Iterable[T]) -> T:
         return next(iter(options))
     wanted, taken = steering
     decision = Decision(name, tuple(dict.fromkeys(options)))
-    return cast(T, taken.setdefault(decision, wanted.get(decision, decision.options[0])))
+    named = (option for option in decision.options if repr(option) == wanted.get(str(decision)))
+    return cast(T, taken.setdefault(decision, next(named, decision.options[0])))
+
+
+def choices_of(answers: Answers) -> Choices:
+    return {str(d): repr(answer) for d, answer in answers.items() if answer != d.options[0]}
 
 
 @contextmanager
-def steered(wanted: Answers) -> Iterator[Answers]:
+def steered(wanted: Choices) -> Iterator[Answers]:
     """Give these answers to the rules. What this yields fills with every decision they take."""
     taken: dict[Decision, Hashable] = {}
     token = _steering.set((wanted, taken))

@@ -37,7 +37,7 @@ _Rule = tuple[list[Stage], Callable[[Schedule], None]]
 
 _enabled = PassContext.declare_option("treadle.default_schedules", True)
 _log = logging.getLogger("treadle.autoschedule")
-_scheduled_for_gpu = late("treadle.autoschedule.gpu:scheduled")  # a CPU's build does not need it
+scheduled_for_gpu = late("treadle.autoschedule.gpu:scheduled")  # a CPU's build does not need it
 
 
 def ApplyDefaultSchedules(cpu: Cpu, gpu: Gpu | None = None) -> Pass:
@@ -49,7 +49,7 @@ def ApplyDefaultSchedules(cpu: Cpu, gpu: Gpu | None = None) -> Pass:
             return schedule_plain_loops(func, lambda blocks: apply(blocks, mod, ctx))
         if not _enabled() or not is_unscheduled(func, with_predicates=own is not None):
             return func if own else expand_kernels(func)
-        done = _scheduled_for_gpu(func, own) if own else default_schedule(func, cpu).mod["main"]
+        done = scheduled_for_gpu(func, own) if own else default_schedule(func, cpu).mod["main"]
         return expand_kernels(done).with_attr(IS_SCHEDULED, True)
 
     return FunctionPass(PrimFunc, apply, PassInfo(1, "ApplyDefaultSchedules"))

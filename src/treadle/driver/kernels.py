@@ -31,7 +31,7 @@ class Kernels:
         self.target = Target(target)
         if (gpu := Gpu.of(self.target)) is not None:
             raise UnsupportedError(
-                f"kernels are profiled and tuned on the CPU only, not on {gpu.kind}: time the "
+                f"a model is profiled and tuned on the CPU only, not on {gpu.kind}: time the "
                 "whole model with `treadle bench`, or read a stage with `treadle show --stage`"
             )
         self.cpu = Cpu.of(self.target)

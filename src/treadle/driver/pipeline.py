@@ -86,10 +86,8 @@ def _graph_passes(target: Target) -> list[Pass]:
 
 
 def _schedule_passes(target: Target) -> list[Pass]:
-    """Only a processor's kernels are tuned."""
     cpu, gpu = Cpu.of(target), Gpu.of(target)
-    tuned = [] if gpu else [ApplyTunedSchedules(cpu)]
-    return [*tuned, autoschedule.ApplyDefaultSchedules(cpu, gpu)]
+    return [ApplyTunedSchedules(cpu, gpu), autoschedule.ApplyDefaultSchedules(cpu, gpu)]
 
 
 def build_passes(target: Target, pipeline: Pass | str | None = "default") -> list[Pass]:

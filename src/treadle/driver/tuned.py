@@ -5,7 +5,7 @@ from __future__ import annotations
 from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.runtime import store
-from treadle.target import Cpu
+from treadle.target import Cpu, Gpu
 from treadle.tuning.database import Database
 from treadle.tuning.replay import apply_database
 
@@ -16,10 +16,10 @@ def database() -> Database:
     return Database.at(store.tuning_directory()) if current is None else current
 
 
-def ApplyTunedSchedules(cpu: Cpu) -> Pass:
+def ApplyTunedSchedules(cpu: Cpu, gpu: Gpu | None = None) -> Pass:
     """Schedule each kernel that has been tuned."""
 
     def apply(mod: IRModule, ctx: PassContext) -> IRModule:
-        return apply_database(mod, database(), cpu)
+        return apply_database(mod, database(), cpu, gpu)
 
     return ModulePass(apply, PassInfo(1, "ApplyTunedSchedules"))

@@ -16,7 +16,7 @@ from treadle.analysis.nest import sizes_of
 from treadle.errors import Error
 from treadle.runtime.systems import system
 from treadle.runtime.threads import num_threads
-from treadle.target import Cpu
+from treadle.target import Cpu, Gpu
 from treadle.tuning.records import Record, Workload
 
 Times = list[list[float]]
@@ -46,6 +46,11 @@ class Subject:
     cold_bytes: int = 0
     """How much of other weights is read between one use of these and the next."""
     threads: int = field(default_factory=num_threads)
+    gpu: Gpu | None = None
+
+    @property
+    def device(self) -> Cpu | Gpu:
+        return self.gpu or self.cpu
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class Database:
     def fingerprint(self, cpu: Cpu) -> str:
         """Changes whenever an answer of `best` may, for this processor or a GPU beside it."""
         usable = (record for record in self.records if record.is_for_gpu or record.holds_on(cpu))
-        facts = [(r.workload.id, r.steps, r.seconds, r.verdict) for r in usable]
+        facts = [(r.workload.id, r.key, r.seconds, r.verdict) for r in usable]
         return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 

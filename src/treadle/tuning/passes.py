@@ -9,14 +9,15 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
-from treadle.errors import BadValueError, UnsupportedError
+from treadle.errors import BadValueError
 from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
+from treadle.runtime.device import Device
 from treadle.target import Cpu, Gpu, Target
 from treadle.tuning.database import Database
 from treadle.tuning.replay import apply_database
 from treadle.tuning.search import Budget, search
-from treadle.tuning.tasks import tasks_of_module
+from treadle.tuning.tasks import Sampler, tasks_of_module
 
 _Folder = str | os.PathLike[str]
 
@@ -28,6 +29,7 @@ def tune_module(
     trials: int,
     trials_per_task: int | None = None,
     names: Iterable[str] | None = None,
+    sampler: Sampler | None = None,
 ) -> None:
     """Tune a module's kernels, each on its own, with a record in `database` for each trial."""
     for count in trials, trials_per_task or 0:
@@ -35,13 +37,11 @@ def tune_module(
             raise BadValueError(f"a number of trials is a whole number, not {count!r}")
     if trials:
         cpu, gpu = _devices(target)
-        if gpu is not None:
-            raise UnsupportedError(
-                f"kernels are tuned on the CPU only, not on {gpu.kind}: a build gives each its "
-                "default schedule for that GPU"
-            )
+        tasks = tasks_of_module(mod, cpu, database, names, gpu, sampler)
+        for kind in {task.subject.gpu.kind for task in tasks if task.subject.gpu}:
+            Device(kind).require()
         budget = Budget(math.inf, trials, math.inf if trials_per_task is None else trials_per_task)
-        search(tasks_of_module(mod, cpu, database, names), database, budget)
+        search(tasks, database, budget)
 
 
 def MetaScheduleTuneIRMod(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 from treadle import tir
-from treadle.autoschedule.rules import default_schedule, is_unscheduled
+from treadle.autoschedule.choices import Choices, steered
+from treadle.autoschedule.rules import default_schedule, is_unscheduled, scheduled_for_gpu
 from treadle.errors import BadTypeError, BadValueError, Error
 from treadle.ir.module import IRModule
 from treadle.ir.serialization import load_json, save_json
@@ -45,6 +46,15 @@ def signature_of(kernel: PrimFunc) -> str:
     return " ".join(map(spelled, kernel.params))
 
 
+def by_rules(kernel: PrimFunc, device: Cpu | Gpu) -> Schedule:
+    """The schedule that a build would give. For a GPU, its trace is empty."""
+    if not is_unscheduled(kernel, with_predicates=isinstance(device, Gpu)):
+        return Schedule(kernel)
+    if isinstance(device, Gpu):
+        return Schedule(scheduled_for_gpu(kernel, device))
+    return default_schedule(kernel, device)
+
+
 @dataclass(frozen=True)
 class Workload:
     """A kernel before it is scheduled. It is kept as text, and read only if it may be wanted."""
@@ -73,6 +83,11 @@ class Workload:
     def mod(self) -> IRModule:
         return IRModule({self.name: self.kernel})
 
+    def schedule(self, seed: int | None = None) -> Schedule:
+        """One with no step yet, on the kernel as the rules see it."""
+        kernel = with_one_index_type(self.kernel) if is_unscheduled(self.kernel) else self.kernel
+        return Schedule(IRModule({self.name: kernel}), seed=seed, error_render_level="fast")
+
     def matches(self, kernel: PrimFunc) -> bool:
         """Whether a kernel differs from this one in nothing but its names and attributes."""
         try:
@@ -85,16 +100,21 @@ class Workload:
 class Record:
     workload: Workload
     steps: str | None = field(default=None, repr=False)
-    """The trace, as `Trace.save_json` writes it. None stands for whatever the rules choose."""
+    """The trace, as `Trace.save_json` writes it. None stands for the rules, with `choices`."""
     machine: str | None = None
     """None stands for any CPU, or for any GPU if the trace binds threads."""
-    choices: Mapping[str, str] = field(default_factory=dict)
-    """The decisions at which the rules were overruled to get this trace."""
+    choices: Choices = field(default_factory=dict)
+    """The decisions at which the rules were overruled."""
     sizes: Sequence[int] = ()
     """The values that the kernel's symbolic sizes had."""
     seconds: Sequence[float] = ()
     verdict: Verdict | None = None
     """A record that a user made has none."""
+
+    @property
+    def key(self) -> str | None:
+        """It tells a workload's schedules apart, and is None for the default."""
+        return self.steps or (str(sorted(self.choices.items())) if self.choices else None)
 
     @cached_property
     def is_for_gpu(self) -> bool:
@@ -107,19 +127,21 @@ class Record:
         is_general = self.machine not in GPUS if self.is_for_gpu else self.machine is None
         return is_general or self.machine == machine_of(device)
 
-    def schedule(self, cpu: Cpu) -> Schedule:
+    def replay(self) -> Schedule:
         """The workload's own kernel after the steps. Each is checked again as it is taken."""
-        kernel = self.workload.kernel
-        if self.steps is None:
-            return default_schedule(kernel, cpu)
-        if is_unscheduled(kernel):  # as the rules see it
-            kernel = with_one_index_type(kernel)
-        sch = Schedule(IRModule({self.workload.name: kernel}), error_render_level="fast")
-        Trace.apply_json_to_schedule(self.steps, sch)
+        sch = self.workload.schedule()
+        if self.steps is not None:
+            Trace.apply_json_to_schedule(self.steps, sch)
         return sch
 
-    def scheduled(self, cpu: Cpu) -> PrimFunc:
-        return expand_kernels(sole_kernel(self.schedule(cpu).mod)[1])
+    def schedule(self, device: Cpu | Gpu) -> Schedule:
+        if self.steps is not None:
+            return self.replay()
+        with steered(self.choices):
+            return by_rules(self.workload.kernel, device)
+
+    def scheduled(self, device: Cpu | Gpu) -> PrimFunc:
+        return expand_kernels(sole_kernel(self.schedule(device).mod)[1])
 
 
 def sole_kernel(program: PrimFunc | IRModule) -> tuple[str, PrimFunc]:

@@ -27,20 +27,21 @@ def apply_database(
     for name, kernel in kernels_of(mod).items():
         if kernel.attrs.get(IS_SCHEDULED):
             continue
-        if (record := database.best(kernel, Gpu.of_kernel(kernel.attrs, gpu) or cpu)) is None:
+        device = Gpu.of_kernel(kernel.attrs, gpu) or cpu
+        if (record := database.best(kernel, device)) is None:
             _log.log(level, "the database has no record for %s", name)
-        elif (scheduled := replayed(record, kernel, cpu)) is not None:
+        elif (scheduled := replayed(record, kernel, device)) is not None:
             mod[name] = scheduled
     return mod
 
 
-def replayed(record: Record, kernel: PrimFunc, cpu: Cpu) -> PrimFunc | None:
+def replayed(record: Record, kernel: PrimFunc, device: Cpu | Gpu) -> PrimFunc | None:
     """A kernel as a record of its equal schedules it, or None if the trace no longer applies.
 
     A trace refers to blocks and sizes by name, so it runs on the kernel that it was made for.
     """
     try:
-        scheduled = record.scheduled(cpu)
+        scheduled = record.scheduled(device)
     except Exception as error:  # a trace of another release may call a primitive in any wrong way
         _log.info("a trace for %s no longer applies: %s", record.workload.signature, error)
         return None

@@ -14,6 +14,7 @@ from treadle.tuning.bench import Bench, Subject, TrialError
 from treadle.tuning.comparison import Race
 from treadle.tuning.database import Database
 from treadle.tuning.records import Record, Verdict, machine_of
+from treadle.tuning.sampled import SampledSpace
 from treadle.tuning.space import Space
 
 _TRIALS_IN_A_TURN = 6
@@ -38,6 +39,7 @@ class Task:
 
     names: list[str]
     subject: Subject
+    space: Space | SampledSpace
     incumbent: Record | None = None
     """What builds use now, if not the rules."""
     calls: int = 1
@@ -84,53 +86,59 @@ class _Contest:
 
     def __init__(self, task: Task, bench: Bench, log: Database) -> None:
         self._task, self._bench, self._log = task, bench, log
-        self._subject = task.subject
+        self._subject, self._space = task.subject, task.space
         self._default = Record(task.subject.workload)
         self._holder = task.incumbent or self._default
 
     def steps(self) -> Iterator[bool]:
         """Yields after each candidate, whether or not that was new and so got a trial."""
-        history = self._log.history(self._subject.workload.kernel, self._subject.cpu)
+        history = self._log.history(self._subject.workload.kernel, self._subject.device)
         if not self._open():
             return
         yield True
-        space, sizes = Space(self._subject.workload, self._subject.cpu), self._subject.sizes
-        tried = {r.steps for r in history if r.verdict != "won" and tuple(r.sizes) == sizes}
-        tried -= {None}
-        tried |= {self._holder.steps, space.derive({})[0].steps}
-        unconfirmed = [r for r in history if r.verdict == "won" and r.steps is not None][-1:]
-        candidates = chain([self._default], unconfirmed, self._neighbours(space))
+        sizes = self._subject.sizes
+        tried = {r.key for r in history if r.verdict != "won" and tuple(r.sizes) == sizes}
+        tried.add(next(self._space.around(self._default)).key)  # the default, spelled out
+        tried.discard(self._default.key)
+        tried.add(self._holder.key)
+        unconfirmed = [r for r in history if r.verdict == "won" and r.key is not None][-1:]
+        candidates = chain([self._default], unconfirmed, self._neighbours())
         while (candidate := next(candidates, None)) is not None:
-            if candidate.steps not in tried:
-                tried.add(candidate.steps)
+            if candidate.key not in tried:
+                tried.add(candidate.key)
                 self._challenge(candidate)
             yield True
 
-    def _neighbours(self, space: Space) -> Iterator[Record]:
+    def _neighbours(self) -> Iterator[Record]:
         """Those of the holder, starting afresh whenever that changes."""
         centre = None
         while centre is not self._holder:
             centre = self._holder
-            for record in space.around(centre.choices):
+            for record in self._space.around(centre):
                 yield record
                 if centre is not self._holder:
                     break
 
     def _open(self) -> bool:
-        """Time the default, which is the first trial. Say whether the kernel can be tuned."""
+        """Make the first start that runs the default. Say whether the kernel can be tuned."""
         task = self._task
-        try:
-            [times] = self._bench.race(self._subject, [self._default], _SCREENING_ROUNDS)
-        except TrialError as error:
-            _log.warning("%s is not tuned: on generated operands, %s", task.names[0], error)
+        for start in self._space.starts():
+            try:
+                [times] = self._bench.race(self._subject, [start], _SCREENING_ROUNDS)
+                break
+            except TrialError as error:
+                reason = str(error)
+        else:
+            _log.warning("%s is not tuned: on generated operands, %s", task.names[0], reason)
             return False
+        self._default, self._holder = start, task.incumbent or start
         if math.isinf(task.seconds):
             task.seconds = task.calls * min(times)
         self._judge(self._default, "lost" if task.incumbent else "won", times)
         return True
 
     def _challenge(self, candidate: Record) -> None:
-        others = {r.steps: r for r in (self._default, self._holder) if r is not candidate}
+        others = {r.key: r for r in (self._default, self._holder) if r is not candidate}
         try:
             own, held = self._bench.race(
                 self._subject, [candidate, self._holder], _SCREENING_ROUNDS
@@ -151,7 +159,7 @@ class _Contest:
     def _judge(self, candidate: Record, verdict: Verdict, times: Sequence[float]) -> Record:
         record = replace(
             candidate,
-            machine=machine_of(self._subject.cpu),
+            machine=machine_of(self._subject.device),
             sizes=self._subject.sizes,
             seconds=[min(times)] if times else [],
             verdict=verdict,

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from treadle.autoschedule.rules import is_unscheduled
-from treadle.errors import UnsupportedError
+from treadle.autoschedule.rules import IS_SCHEDULED, is_unscheduled
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.ir.traversal import find
@@ -19,11 +18,16 @@ from treadle.tuning.database import Database
 from treadle.tuning.profile import Profile
 from treadle.tuning.records import Workload, kernels_of, signature_of
 from treadle.tuning.replay import replayed
+from treadle.tuning.sampled import SampledSpace
 from treadle.tuning.search import Task
+from treadle.tuning.space import Space
 from treadle.tuning.work import Work
 
 GUESSED_SIZE = 64
 """A module comes with no inputs, so each symbolic size is measured at this."""
+
+Sampler = Callable[[Workload], SampledSpace]
+"""Gives a space to search in place of that of the rules."""
 
 
 def tasks_of_profile(profile: Profile, mod: IRModule, cpu: Cpu, current: Database) -> list[Task]:
@@ -42,14 +46,19 @@ def tasks_of_profile(profile: Profile, mod: IRModule, cpu: Cpu, current: Databas
 
 
 def tasks_of_module(
-    mod: IRModule, cpu: Cpu, current: Database, names: Iterable[str] | None = None
+    mod: IRModule,
+    cpu: Cpu,
+    current: Database,
+    names: Iterable[str] | None = None,
+    gpu: Gpu | None = None,
+    sampler: Sampler | None = None,
 ) -> list[Task]:
     """Those with the most to do come first. A kernel's name must contain one of `names`."""
     parts = [""] if names is None else list(names)
     kernels = {n: f for n, f in kernels_of(mod).items() if any(part in n for part in parts)}
     callees = (x for call in find(Call, *mod.functions.values()) for x in (call.op, *call.args))
     calls = Counter(callee.name_hint for callee in callees if isinstance(callee, GlobalVar))
-    tasks = _tasks(kernels, cpu, current)
+    tasks = _tasks(kernels, cpu, current, gpu, sampler)
     for task in tasks:
         task.calls = max(sum(calls[name] for name in task.names), 1)
 
@@ -61,24 +70,31 @@ def tasks_of_module(
     return sorted(tasks, key=amount, reverse=True)
 
 
-def _tasks(kernels: Mapping[str, PrimFunc], cpu: Cpu, current: Database) -> list[Task]:
-    """One for each set of equal kernels that their user has left to the rules."""
+def _tasks(
+    kernels: Mapping[str, PrimFunc],
+    cpu: Cpu,
+    current: Database,
+    gpu: Gpu | None = None,
+    sampler: Sampler | None = None,
+) -> list[Task]:
+    """One for each set of equal kernels that their user has left to the rules, or to `sampler`."""
     tasks: list[Task] = []
     for name, kernel in kernels.items():
-        if not is_unscheduled(kernel):
+        own = Gpu.of_kernel(kernel.attrs, gpu)
+        if kernel.attrs.get(IS_SCHEDULED) or not (sampler or is_unscheduled(kernel, bool(own))):
             continue
-        if (gpu := Gpu.of_kernel(kernel.attrs, None)) is not None:
-            raise UnsupportedError(
-                f"kernels are tuned on the CPU only, but {name} is for {gpu.kind}"
-            )
         signature = signature_of(kernel)
-        alike = (task for task in tasks if task.subject.workload.signature == signature)
+        alike = (
+            t for t in tasks if (t.subject.workload.signature, t.subject.gpu) == (signature, own)
+        )
         if twin := next((task for task in alike if task.subject.workload.matches(kernel)), None):
             twin.names.append(name)
             continue
-        incumbent = current.best(kernel, cpu)
-        if incumbent and (incumbent.steps is None or replayed(incumbent, kernel, cpu) is None):
+        workload, device = Workload.of(kernel), own or cpu
+        incumbent = current.best(kernel, device)
+        if incumbent and (incumbent.key is None or replayed(incumbent, kernel, device) is None):
             incumbent = None
-        sizes = (GUESSED_SIZE,) * len(symbolic_sizes(kernel))
-        tasks.append(Task([name], Subject(Workload.of(kernel), cpu, sizes), incumbent))
+        subject = Subject(workload, cpu, (GUESSED_SIZE,) * len(symbolic_sizes(kernel)), gpu=own)
+        space = sampler(workload) if sampler else Space(workload, device)
+        tasks.append(Task([name], subject, space, incumbent))
     return tasks

@@ -23,9 +23,10 @@ from treadle.arith.evaluation import evaluate
 from treadle.backend import link
 from treadle.errors import BadValueError, Error
 from treadle.ir.module import IRModule
+from treadle.runtime.device import Device, sync_all
 from treadle.runtime.executable import Executable
 from treadle.runtime.systems import system
-from treadle.runtime.tensor import aligned_empty
+from treadle.runtime.tensor import Tensor, tensor
 from treadle.runtime.threads import set_num_threads
 from treadle.tuning.bench import HUNG, Request, Subject, Times, symbolic_sizes
 from treadle.tuning.comparison import agree
@@ -62,6 +63,7 @@ class _Rig:
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
+        self._gpu = Device(subject.gpu.kind) if subject.gpu else None
         set_num_threads(subject.threads)
         _watchdog.allow(_DEFAULT_SECONDS)
         start, default = time.monotonic(), Record(subject.workload)
@@ -73,7 +75,7 @@ class _Rig:
             if all(np.isfinite(result).all() for result in self._expected):
                 break
         self._patience = _GRACE_SECONDS + _SLOWDOWN * (time.monotonic() - start)
-        self._checked = {(subject.workload, default.steps): executable.function("main")}
+        self._checked = {(subject.workload, default.key): executable.function("main")}
         self._arguments = cycle(self._copies())
 
     def race(self, records: Sequence[Record], rounds: int) -> Times:
@@ -86,7 +88,7 @@ class _Rig:
         return times
 
     def _function(self, record: Record) -> Callable[..., Any]:
-        if (key := (record.workload, record.steps)) not in self._checked:
+        if (key := (record.workload, record.key)) not in self._checked:
             _watchdog.allow(self._patience)
             executable = self._built(record)
             if not agree(self._results(executable), self._expected):
@@ -95,24 +97,32 @@ class _Rig:
         return self._checked[key]
 
     def _built(self, record: Record) -> Executable:
-        kernel = record.scheduled(self.subject.cpu).with_attr("global_symbol", "main")
-        return link(IRModule({"main": kernel}), self.subject.cpu)
+        subject = self.subject
+        kernel = record.scheduled(subject.device).with_attr("global_symbol", "main")
+        return link(IRModule({"main": kernel}), subject.cpu, gpu=subject.gpu)
 
     def _results(self, executable: Executable) -> list[np.ndarray]:
         """Outputs start as the same noise each time, so an element that is left out shows."""
-        written = executable.stretches[0].written
-        operands = [_copy(x) if k in written else x for k, x in enumerate(self._operands)]
+        operands = list(map(self._copy, self._operands))
         executable.function("main")(operands)
-        return [operands[k] for k in written]
+        written = (operands[k] for k in executable.stretches[0].written)
+        return [x.numpy() if isinstance(x, Tensor) else x for x in written]
+
+    def _copy(self, operand: Any) -> Any:
+        """Aligned, and where the kernel runs."""
+        if not isinstance(operand, np.ndarray):
+            return operand
+        copy = tensor(operand, self._gpu)
+        return copy if self._gpu else copy.array
 
     def _copies(self) -> list[list[Any]]:
         """Sets of arguments to use in turn, so that weights are as cold as in the model."""
         weights = self.subject.weights
         size = sum(self._operands[k].nbytes for k in weights)
         count = min(self.subject.cold_bytes, _MOST_COLD_BYTES) // size if size else 1
-        shared = [x if k in weights else _copy(x) for k, x in enumerate(self._operands)]
+        shared = [x if k in weights else self._copy(x) for k, x in enumerate(self._operands)]
         return [
-            [_copy(x) if k in weights else x for k, x in enumerate(shared)]
+            [self._copy(x) if k in weights else x for k, x in enumerate(shared)]
             for _ in range(min(max(count, 1), _MOST_COPIES))
         ]
 
@@ -121,6 +131,7 @@ class _Rig:
         start = time.perf_counter()
         for arguments in islice(self._arguments, calls):
             function(arguments)
+        sync_all()
         return (time.perf_counter() - start) / calls
 
 
@@ -136,15 +147,7 @@ def _operands(subject: Subject, least: float) -> Iterator[Any]:
         shape = [int(evaluate(extent, sizes)) for extent in (*buffer.shape, *lanes)]
         noise = random.random(shape, np.float32)
         values = least + (1 - least) * noise if buffer.dtype.is_float else noise < 0.5
-        yield _copy(np.asarray(values).astype(buffer.dtype.scalar.numpy))
-
-
-def _copy(operand: Any) -> Any:
-    if not isinstance(operand, np.ndarray):
-        return operand
-    aligned = aligned_empty(operand.shape, operand.dtype)
-    aligned[...] = operand
-    return aligned
+        yield np.asarray(values).astype(buffer.dtype.scalar.numpy)
 
 
 def main() -> None:

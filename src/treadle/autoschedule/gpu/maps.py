@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle import tir
+from treadle.autoschedule.choices import choose
 from treadle.autoschedule.stages import Stage, extent_of, fused
 from treadle.kernels.definition import known
 from treadle.runtime.gpu.program import POINTER_ALIGNMENT
@@ -20,6 +21,12 @@ _WORTH_VECTORS = 1 << 15
 """With fewer elements than this, vectors would leave processors without threads."""
 
 
+def block_threads(gpu: Gpu, useful: float) -> int:
+    """How many threads a block has. More than `useful` would find no work."""
+    others = (n for n in (128, 512, 64) if n < useful and n <= gpu.max_threads)
+    return choose("threads of a block", [min(THREADS, gpu.max_threads), *others])
+
+
 def schedule_map(stage: Stage, gpu: Gpu) -> None:
     sch, loops = stage.sch, stage.loops()
     if not stage.spatial:
@@ -27,7 +34,8 @@ def schedule_map(stage: Stage, gpu: Gpu) -> None:
     order, inner = [loops[var] for var in stage.spatial], []
     lanes = POINTER_ALIGNMENT // max(x.buffer.dtype.itemsize for x in stage.accesses)
     length = known(stage.extents[stage.spatial[-1]])
-    if stage.work >= _WORTH_VECTORS and lanes > 1 and length and length % lanes == 0:
+    is_large, can_split = stage.work >= _WORTH_VECTORS, lanes > 1 and length and length % lanes == 0
+    if can_split and choose("vectors", [is_large, not is_large]):
         order[-1], *inner = sch.split(order[-1], [None, lanes])
     if (across := _transposed_axis(stage)) in set(stage.spatial[:-1]):
         # The threads of a warp then use all of each sector that they gather from.
@@ -37,7 +45,7 @@ def schedule_map(stage: Stage, gpu: Gpu) -> None:
             order[at], rows = sch.split(order[at], [None, count])
             order.append(rows)
     stage.arrange([*order, *inner])
-    spread(sch, order, min(THREADS, gpu.max_threads))
+    spread(sch, order, block_threads(gpu, stage.work))
     for loop in inner:
         sch.vectorize(loop)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from treadle import tir
+from treadle.autoschedule.choices import choose
 from treadle.autoschedule.gpu.writing import Launch
 from treadle.dtype import FLOAT32, DataType
 from treadle.errors import BadValueError
@@ -192,7 +193,13 @@ def multiplier_for(product: Contraction, gpu: Gpu) -> Multiplier:
         return batch * down * across >= _ENOUGH_BLOCKS and 3 * covered <= 4 * rows * columns
 
     least = next(unit for unit in fitting if unit.tile[:2] == fitting[-1].tile[:2])
-    return next((unit for unit in fitting if suits(unit.tile)), least)
+    guess = next((unit for unit in fitting if suits(unit.tile)), least)
+    units = {tuple(unit.tile): unit for unit in [guess, *sorted(fitting, key=_deepest_first)]}
+    return units[choose("tile", units)]
+
+
+def _deepest_first(unit: Multiplier) -> int:
+    return -unit.tile.depth
 
 
 def _candidates(product: Contraction, gpu: Gpu, depth: int) -> Iterator[Multiplier]:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from treadle import tir
 from treadle.analysis.reducers import NoReductionError, Reduction
-from treadle.autoschedule.gpu.maps import THREADS, spread
+from treadle.autoschedule.choices import choose
+from treadle.autoschedule.gpu.maps import THREADS, block_threads, spread
 from treadle.autoschedule.pipelines import reads_along
 from treadle.autoschedule.stages import Stage, fused
 from treadle.ir.traversal import find
@@ -41,13 +42,20 @@ class _Team(NamedTuple):
     @classmethod
     def of(cls, rows: int, length: int, is_along: bool, gpu: Gpu) -> _Team:
         """Neighbouring threads read neighbouring elements: `is_along` a row, or across the rows."""
-        threads = min(THREADS, gpu.max_threads)
         useful = 1 << (max(length // _STEPS, 1).bit_length() - 1)
         if length <= _SHORT or (rows >= _PLENTY and not is_along):
-            return cls(threads, 1)
+            return cls(block_threads(gpu, rows), 1)
+
+        def size_of(guess: int, others: Sequence[int], most: int) -> int:
+            return choose("threads of a row", [guess, *(n for n in others if n <= most)])
+
         if is_along or rows == 1:
-            return cls(1, min(max(useful, WARP), threads), "y", "x")
-        size = max(min(useful, threads // (WARP // 2)), 1)
+            guess = min(max(useful, WARP), THREADS, gpu.max_threads)
+            return cls(
+                1, size_of(guess, (128, 32, 64, 512), min(length, gpu.max_threads)), "y", "x"
+            )
+        threads = block_threads(gpu, rows * length)
+        size = size_of(max(min(useful, threads // (WARP // 2)), 1), (4, 1, 32), threads)
         return cls(threads // size, size)
 
     def spread(self, sch: Schedule, rows: Sequence[LoopRV]) -> None:

@@ -1,7 +1,7 @@
 """`tvm.meta_schedule`: `tune_tir` and the database, on Treadle's own search."""
 
 from .._modules import or_left_out
-from . import database, tir_integration
+from . import database, relax_integration, space_generator, tir_integration
 from .database import Database
 from .tir_integration import tune_tir
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.ir.module import IRModule
+from treadle.runtime.device import GPUS
 from treadle.schedule import Schedule, Trace
 from treadle.target import Cpu, Gpu, Target
 from treadle.tuning import database, records
@@ -19,12 +20,9 @@ _Path = str | os.PathLike[str]
 Workload = records.Workload.of
 
 
-def _cpu(target: Any) -> Cpu:
-    return Cpu.of(Target(target or "cpu"))
-
-
 def _device(target: Any) -> Cpu | Gpu:
-    return Gpu.of(Target(target or "cpu")) or _cpu(target)
+    chosen = Target(target or "cpu")
+    return Gpu.of(chosen) or Cpu.of(chosen)
 
 
 class TuningRecord:
@@ -46,7 +44,8 @@ class TuningRecord:
     @classmethod
     def _of(cls, record: records.Record, target: Any = None) -> "TuningRecord":
         view = object.__new__(cls)
-        view.record, view.target = record, target
+        view.record = record
+        view.target = target or (record.machine if record.machine in GPUS else None)
         return view
 
     @property
@@ -59,7 +58,7 @@ class TuningRecord:
 
     @property
     def trace(self) -> Trace:
-        return self.record.schedule(_cpu(self.target)).trace
+        return self.record.schedule(_device(self.target)).trace
 
 
 class Database(database.Database):
@@ -100,7 +99,7 @@ class Database(database.Database):
         self, mod: IRModule, target: Any, workload_name: str = "main"
     ) -> Schedule | None:
         best = self.query_tuning_record(mod, target)
-        return best.record.schedule(_cpu(target)) if best else None
+        return best.record.schedule(_device(target)) if best else None
 
     def query_ir_module(
         self, mod: IRModule, target: Any, workload_name: str = "main"

@@ -1,5 +1,7 @@
 """`tvm.meta_schedule.tir_integration`."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from treadle.errors import UnsupportedError
@@ -7,30 +9,40 @@ from treadle.ir.module import IRModule
 from treadle.schedule import Schedule
 from treadle.tuning.passes import tune_module
 from treadle.tuning.records import kernels_of
+from treadle.tuning.sampled import SampledSpace
 
 from .database import Database
 
 
 def tune_tir(
-    mod: Any,
+    mod: Any, target: Any, work_dir: str, max_trials_global: int, **options: Any
+) -> Database:
+    return tune(IRModule(kernels_of(mod)), target, work_dir, max_trials_global, **options)
+
+
+def tune(
+    mod: IRModule,
     target: Any,
     work_dir: str,
-    max_trials_global: int,
-    *,
+    trials: int,
     max_trials_per_task: int | None = None,
+    op_names: Iterable[str] | None = None,
+    *,
     database: Database | str = "json",
+    space: Any = None,
+    seed: int | None = None,
     **options: Any,
 ) -> Database:
     """There is one search. Options that name or adjust TVM's are ignored, and its parts refused."""
-    for name, value in options.items():
+    sampler = partial(SampledSpace, function=space, seed=seed) if callable(space) else None
+    for name, value in (options | ({} if sampler else {"space": space})).items():
         if not isinstance(value, str | int | None):
             raise UnsupportedError(f"Treadle's search takes no `{name}` of your own")
     if not isinstance(database, Database):
         database = Database.create(
             database, **({"work_dir": work_dir} if database == "json" else {})
         )
-    kernels = IRModule(kernels_of(mod))
-    tune_module(kernels, target, database, max_trials_global, max_trials_per_task)
+    tune_module(mod, target, database, trials, max_trials_per_task, op_names, sampler)
     return database
 
 
