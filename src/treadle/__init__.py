@@ -12,7 +12,32 @@ if TYPE_CHECKING:
     from treadle import onnx_backend
     from treadle.backend.library import export_library
     from treadle.driver.model import compile
-    from treadle.integrations.onnx_session import InferenceSession
+    from treadle.integrations.onnxruntime.binding import IOBinding
+    from treadle.integrations.onnxruntime.description import ModelMetadata, NodeArg
+    from treadle.integrations.onnxruntime.environment import (
+        disable_telemetry_events,
+        enable_telemetry_events,
+        preload_dlls,
+        set_default_logger_severity,
+        set_default_logger_verbosity,
+        set_global_thread_pool_sizes,
+        set_seed,
+    )
+    from treadle.integrations.onnxruntime.options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+    )
+    from treadle.integrations.onnxruntime.providers import (
+        get_all_providers,
+        get_available_providers,
+        get_device,
+    )
+    from treadle.integrations.onnxruntime.replacement import replace_onnxruntime
+    from treadle.integrations.onnxruntime.session import InferenceSession
+    from treadle.integrations.onnxruntime.values import OrtValue
     from treadle.language import LanguageModel
     from treadle.loading import load
     from treadle.runtime.model import Model
@@ -21,25 +46,56 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "LanguageModel",
     "Model",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
     "compile",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
     "export_library",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
     "load",
     "onnx_backend",
+    "preload_dlls",
+    "replace_onnxruntime",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
     "set_num_threads",
+    "set_seed",
 ]
 
-_HOMES = {
-    "compile": "treadle.driver.model",
-    "export_library": "treadle.backend.library",
-    "InferenceSession": "treadle.integrations.onnx_session",
-    "LanguageModel": "treadle.language",
-    "Model": "treadle.runtime.model",
-    "load": "treadle.loading",
-    "set_num_threads": "treadle.runtime.threads",
+_NAMES = {
+    "backend.library": "export_library",
+    "driver.model": "compile",
+    "integrations.onnxruntime.binding": "IOBinding",
+    "integrations.onnxruntime.description": "ModelMetadata NodeArg",
+    "integrations.onnxruntime.environment": """disable_telemetry_events enable_telemetry_events
+        preload_dlls set_default_logger_severity set_default_logger_verbosity
+        set_global_thread_pool_sizes set_seed""",
+    "integrations.onnxruntime.options": """ExecutionMode ExecutionOrder GraphOptimizationLevel
+        RunOptions SessionOptions""",
+    "integrations.onnxruntime.providers": "get_all_providers get_available_providers get_device",
+    "integrations.onnxruntime.replacement": "replace_onnxruntime",
+    "integrations.onnxruntime.session": "InferenceSession",
+    "integrations.onnxruntime.values": "OrtValue",
+    "language": "LanguageModel",
+    "loading": "load",
+    "runtime.model": "Model",
+    "runtime.threads": "set_num_threads",
 }
+_HOMES = {name: f"treadle.{home}" for home, names in _NAMES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:

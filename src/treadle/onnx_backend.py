@@ -15,7 +15,7 @@ from onnx.backend import base
 
 from treadle.errors import BadTypeError, Error, UnsupportedError
 from treadle.frontend.onnx import from_onnx
-from treadle.integrations.onnx_session import InferenceSession
+from treadle.integrations.onnxruntime.session import InferenceSession
 from treadle.runtime.device import Device
 
 __all__ = [

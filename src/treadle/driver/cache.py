@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,19 +31,36 @@ def cached(
     `source` is the model's file, the bytes of one, or a module. The `repr` of `settings` must cover
     all else that the caller lets `build` depend on, and be the same in every process.
     """
-    files = Snapshot()
-    if (surroundings := _surroundings(source, target, files)) is None:
-        return build()
-    entry = store.entry(_content(source, files), _machine(target), settings, surroundings)
-    if (executable := store.read(entry)) is None:
+    entry = Entry(source, target, settings)
+    return entry.read() or entry.fill(build)
+
+
+class Entry:
+    """The two steps of `cached`, for a caller that has something to decide between them."""
+
+    def __init__(self, source: Path | bytes | IRModule, target: Target, settings: object) -> None:
+        self._source, self._files, self._path = source, (files := Snapshot()), None
+        if (surroundings := _surroundings(source, target, files)) is not None:
+            key = _content(source, files), _machine(target), settings, surroundings
+            self._path = store.entry(*key)
+
+    def read(self) -> Executable | None:
+        return store.read(self._path) if self._path else None
+
+    def workers(self) -> AbstractContextManager[object]:
+        """For a large model, these start while the compiler and the model are imported."""
         from treadle.codegen.workers import worker_pool
 
-        # Its workers start while the compiler and the model are imported.
-        with store.keeping_kernels(), worker_pool(_size(source) >= _BYTES_FOR_WORKERS):
+        return worker_pool(_size(self._source) >= _BYTES_FOR_WORKERS)
+
+    def fill(self, build: Callable[[], Executable]) -> Executable:
+        if self._path is None:
+            return build()
+        with store.keeping_kernels(), self.workers():
             executable = build()
-        if files.is_current:
-            store.write(entry, executable)
-    return executable
+        if self._files.is_current:
+            store.write(self._path, executable)
+        return executable
 
 
 def _content(source: Path | bytes | IRModule, files: Snapshot) -> object:

@@ -88,10 +88,14 @@ class Snapshot:
         self._stamps: dict[Path, object] = {}
         self._digests: dict[Path, bytes | None] = {}
 
+    def watch(self, path: Path) -> None:
+        self._stamps.setdefault(path, _stamp(path))
+
     def digest(self, path: Path) -> bytes | None:
         """None for what is empty, is no regular file, or cannot be read."""
         if path not in self._digests:
-            self._stamps[path], self._digests[path] = _stamp(path), None
+            self.watch(path)
+            self._digests[path] = None
             with suppress(OSError, ValueError):
                 if path.is_file():
                     with path.open("rb") as file, _mapped(file.fileno()) as content:

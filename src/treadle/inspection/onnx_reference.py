@@ -70,7 +70,8 @@ class OnnxReference(Reference):
         options.log_severity_level = _ONLY_FATAL
         try:
             source = model if isinstance(model, Path) else model.SerializeToString()
-            session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+            providers = ["CPUExecutionProvider"]
+            session = onnxruntime.InferenceSession(source, options, providers, treadle=False)
             return list(session.run(None, dict(feed)))
         except Exception as error:  # its error classes have no other base
             raise Error(f"ONNX Runtime cannot run {self._path}: {error}") from None

@@ -43,5 +43,5 @@ def test_a_session_takes_the_first_provider_that_is_there():
         assert session.get_providers() == providers[not tvm.cuda(index).exist :]
         [y] = session.run(None, {"x": X})
         np.testing.assert_allclose(y, [[0.25, 0.25, 0.5]], 1e-6)
-    with pytest.raises(treadle.Error, match=r"cuda:99|driver|no GPU"):
+    with pytest.warns(UserWarning, match="the CPU is used"):
         treadle.InferenceSession(MODEL, providers=[(providers[0], {"device_id": 99})])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
+from typing import BinaryIO
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
@@ -19,33 +21,45 @@ def read_model(path: str | os.PathLike[str]) -> messages.ModelProto:
     return _whole(*read_apart(Path(path)))
 
 
-def read_without_external_data(file: Path) -> messages.ModelProto:
-    return _whole(*_read_structure(file))
-
-
-def read_external_data(model: messages.ModelProto, file: Path) -> None:
-    """Bring into a model the weights that it keeps beside its `file`."""
-    for tensor in _external_tensors(model):
-        tensor.raw_data = _take_data(tensor, file)
-
-
 def read_apart(file: Path) -> tuple[messages.ModelProto, RawData]:
     """As `read_model`, but the bytes of the weights stay in the file, which is mapped."""
-    model, raw_data = _read_structure(file)
+    model, raw_data = read_structure(file)
+    take_external_data(model, raw_data, file)
+    return model, raw_data
+
+
+def read_structure(source: Path | bytes) -> tuple[messages.ModelProto, RawData]:
+    """As `read_apart`, from a file or from its bytes, but no external data is read."""
+    if isinstance(source, bytes):
+        return _parsed(memoryview(source), "what was given")
+    try:
+        with source.open("rb") as stream:
+            content = system.contents(stream)
+    except OSError as error:
+        raise BadValueError(f"cannot read the model {source}: {error.strerror}") from None
+    return _parsed(content, str(source))
+
+
+def take_external_data(model: messages.ModelProto, raw_data: RawData, file: Path) -> None:
+    """Bring in the weights that a model keeps beside its `file`."""
     for position, tensor in enumerate(model.graph.initializer):
         if is_external(tensor):
-            raw_data[position] = memoryview(_take_data(tensor, file))
-    read_external_data(model, file)
-    return model, raw_data
+            raw_data[position] = memoryview(_take_data(tensor, _opened(tensor, file)))
+    for tensor in _external_tensors(model):
+        tensor.raw_data = _take_data(tensor, _opened(tensor, file))
+
+
+def supply_external_data(model: messages.ModelProto, contents: Mapping[str, bytes]) -> None:
+    """Bring in the weights of those files whose contents are given."""
+    known = {PurePath(os.path.normpath(name)).as_posix(): data for name, data in contents.items()}
+    for tensor in _external_tensors(model) if known else ():
+        if _location(tensor) in known:
+            tensor.raw_data = _take_data(tensor, io.BytesIO(known[_location(tensor)]))
 
 
 def external_files(path: Path) -> list[str]:
     """The other files that a model needs, relative to its folder."""
-    return sorted({_location(tensor) for tensor in _external_tensors(_read_structure(path)[0])})
-
-
-def parse_model(content: bytes | memoryview, origin: str) -> messages.ModelProto:
-    return _whole(*_parsed(memoryview(content), origin))
+    return sorted({_location(tensor) for tensor in _external_tensors(read_structure(path)[0])})
 
 
 def _whole(model: messages.ModelProto, raw_data: RawData) -> messages.ModelProto:
@@ -67,15 +81,6 @@ def _parsed(content: memoryview, origin: str) -> tuple[messages.ModelProto, RawD
     return model, raw_data
 
 
-def _read_structure(file: Path) -> tuple[messages.ModelProto, RawData]:
-    try:
-        with file.open("rb") as stream:
-            content = system.contents(stream)
-    except OSError as error:
-        raise BadValueError(f"cannot read the model {file}: {error.strerror}") from None
-    return _parsed(content, str(file))
-
-
 def is_external(tensor: messages.TensorProto) -> bool:
     return tensor.data_location == messages.TensorProto.EXTERNAL
 
@@ -86,6 +91,10 @@ def bodies(model: messages.ModelProto) -> Iterator[messages.GraphProto | message
     while waiting:
         yield (body := waiting.pop())
         waiting += [each.g for node in body.node for each in node.attribute if each.HasField("g")]
+
+
+def graphs(model: messages.ModelProto) -> list[messages.GraphProto]:
+    return [body for body in bodies(model) if isinstance(body, messages.GraphProto)]
 
 
 def _external_tensors(model: messages.ModelProto) -> Iterator[messages.TensorProto]:
@@ -116,14 +125,27 @@ def _location(tensor: messages.TensorProto) -> str:
     return location.as_posix()
 
 
+def _count(tensor: messages.TensorProto, key: str, default: int) -> int:
+    try:
+        return int(_entry(tensor, key, str(default)))
+    except ValueError as error:
+        raise _refusal(tensor, str(error)) from None
+
+
 def place_of(tensor: messages.TensorProto) -> tuple[str, int]:
     """The file of an external tensor, relative to the model's folder, and its offset there."""
-    return _location(tensor), int(_entry(tensor, "offset", "0"))
+    return _location(tensor), _count(tensor, "offset", 0)
 
 
-def _take_data(tensor: messages.TensorProto, model: Path) -> bytes:
-    """The bytes of an external tensor, which then is one no longer."""
-    data = _read_data(tensor, model)
+def _take_data(tensor: messages.TensorProto, stream: BinaryIO) -> bytes:
+    """The bytes of an external tensor, which then is one no longer. The stream is closed."""
+    with stream:
+        size, start = stream.seek(0, os.SEEK_END), _count(tensor, "offset", 0)
+        length = _count(tensor, "length", size - start)
+        if not 0 <= start <= start + length <= size:
+            raise _refusal(tensor, f"it has {size} bytes, so not {length} from the offset {start}")
+        stream.seek(start)
+        data = stream.read(length)
     tensor.data_location = messages.TensorProto.DEFAULT
     del tensor.external_data[:]
     return data
@@ -142,7 +164,7 @@ def _own_folders(model: Path) -> Iterator[Path]:
             yield from (above.parent / "blobs", above.parent.parent / "blobs")
 
 
-def _read_data(tensor: messages.TensorProto, model: Path) -> bytes:
+def _opened(tensor: messages.TensorProto, model: Path) -> BinaryIO:
     location = _location(tensor)
     try:
         file = (model.parent / location).resolve()
@@ -150,12 +172,6 @@ def _read_data(tensor: messages.TensorProto, model: Path) -> bytes:
             raise ValueError("it is a link to outside the model's folder")
         if not file.is_file():
             raise ValueError(f"there is no such file in {model.parent}")
-        size, start = file.stat().st_size, int(_entry(tensor, "offset", "0"))
-        length = int(_entry(tensor, "length", str(size - start)))
-        if not 0 <= start <= start + length <= size:
-            raise ValueError(f"it has {size} bytes, so not {length} from the offset {start}")
-        with file.open("rb") as stream:
-            stream.seek(start)
-            return stream.read(length)
+        return file.open("rb")
     except (OSError, ValueError, RuntimeError) as error:  # the last is for a loop of links
         raise _refusal(tensor, str(error)) from None

@@ -1,4 +1,4 @@
-"""ONNX Runtime's session and run options are obeyed or refused, if they change the answer."""
+"""Session and run options, of both kinds, are obeyed or refused, if they change the answer."""
 
 import numpy as np
 import onnx
@@ -35,16 +35,24 @@ def external(model, tmp_path):
     return path
 
 
-@pytest.fixture
-def options():
+@pytest.fixture(params=[ort, treadle])
+def options(request):
     """With its optimisations on, ONNX Runtime may fold the weights that the options replace."""
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = request.param.SessionOptions()
+    options.graph_optimization_level = request.param.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
 
 
 def answer(source, options, kind=treadle.InferenceSession):
     return kind(source, options).run(None, {"x": X, "go": np.array(True)})[0].tolist()
+
+
+def agreed(source, options):
+    """The answer, which with ONNX Runtime's options must be its answer too."""
+    ours = answer(source, options)
+    if isinstance(options, ort.SessionOptions):
+        assert ours == answer(source, options, ort.InferenceSession)
+    return ours
 
 
 def value(*numbers):
@@ -58,7 +66,8 @@ def value(*numbers):
 def test_an_initializer_is_replaced(model, options, name, wanted):
     options.add_initializer(name, kept := value(0, 1))
     before = model.SerializeToString()
-    assert answer(model, options) == answer(before, options, ort.InferenceSession) == wanted
+    assert answer(before, None) == [[113, -872]]  # which leaves the plain model in the cache
+    assert answer(model, options) == agreed(before, options) == wanted
     assert model.SerializeToString() == before
 
 
@@ -67,7 +76,7 @@ def test_external_data_is_replaced_or_supplied(external, options):
     options.add_external_initializers(["w"], [kept := value(0, 0)])
     assert answer(external, options) == [[110, -880]]
     options.add_initializer("b", also_kept := value(1, 1))
-    assert answer(external, options) == answer(external, options, ort.InferenceSession)
+    assert agreed(external, options) == [[101, -899]]
     external.with_name("weights").unlink()
     assert answer(external, options) == answer(external.read_bytes(), options) == [[101, -899]]
 
@@ -84,13 +93,14 @@ def test_external_data_may_be_in_another_folder(external, options, tmp_path):
     key = "session.model_external_initializers_file_folder_path"
     options.add_session_config_entry(key, str(folder))
     for source in external, external.read_bytes():
-        assert answer(source, options) == answer(source, options, ort.InferenceSession)
+        assert agreed(source, options) == [[112, -880]]
 
 
 @pytest.mark.parametrize("by", ["name", "denotation"])
-def test_a_size_is_overridden(model, by):
+def test_a_size_is_overridden(model, options, by):
     model.graph.input[0].type.tensor_type.shape.dim[0].denotation = "batch"
-    getattr(options := ort.SessionOptions(), f"add_free_dimension_override_by_{by}")("batch", 3)
+    options.graph_optimization_level = type(options)().graph_optimization_level
+    getattr(options, f"add_free_dimension_override_by_{by}")("batch", 3)
     session = treadle.InferenceSession(model, options)
     assert session.get_inputs()[0].shape == [3, 2]
     with pytest.raises(treadle.Error, match="must be 3, but is 1"):
@@ -108,7 +118,10 @@ def test_reading_the_options_changes_neither_them_nor_any_file(model, tmp_path, 
 
 def test_options_that_cannot_be_obeyed_are_refused(model, options, tmp_path):
     options.add_external_initializers(["absent"], [kept := value(1)])
-    with pytest.raises(treadle.Error, match=r"refuses these session options.*absent"):
+    with pytest.raises(treadle.Error, match="absent"):
+        treadle.InferenceSession(model, options)
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    with pytest.raises(treadle.Error, match="denormal"):
         treadle.InferenceSession(model, options)
     with pytest.raises(treadle.Error, match="SessionOptions or None, not dict"):
         treadle.InferenceSession(model, {"w": X})
