@@ -51,11 +51,11 @@ class GuestSession(InferenceSession):
         self, providers: Providers = None, provider_options: ProviderOptions = None
     ) -> None:
         asked = requested(providers, provider_options)
-        theirs = set(_ort().get_available_providers()) - {_REMOTE}
-        first = next((name for name in asked if name in theirs), None)
+        asked.pop(_REMOTE, None)
+        first = next((name for name in asked if name in _ort().get_available_providers()), None)
         if first and first not in options_of(first_available(asked) or Device()):
             raise UnsupportedError(f"Treadle has no {first}")
-        super().set_providers(providers, provider_options)
+        super().set_providers(list(asked.items()))
 
     @cached_property
     def native(self) -> Any:
