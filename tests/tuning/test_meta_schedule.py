@@ -86,6 +86,8 @@ def tiles(sch):
 
 def test_a_users_samples_are_searched_until_none_is_left(matmul, tmp_path):
     space = ms.space_generator.ScheduleFn(tiles)
+    [example] = ms.TuneContext(matmul, space_generator=space).generate_design_space()
+    assert len(example.trace.decisions) == 1
     database = ms.tune_tir(matmul, "llvm -num-cores 1", tmp_path, 64, space=space, seed=1)
     drawn = [list(r.trace.decisions.values()) for r in database.get_all_tuning_records()]
     assert sorted(drawn) == [[[10, 4]], [[20, 2]], [[40, 1]]]

@@ -59,6 +59,7 @@ LEFT_OUT = (
     "tvm.relax.backend",
     "tvm.relax.frontend.nn.llm",
     "tvm.relax.frontend.stablehlo",
+    "tvm.relax.testing.runtime_builtin",
     "tvm.relax.testing.transform",
     "tvm.rpc",
     "tvm.tir.tensor_intrin.cuda",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import BadKeyError
-from treadle.runtime import kv_cache, kv_state, sampling
+from treadle.runtime import kv_cache, kv_state, sampling, tensor_cache
 from treadle.runtime.device import device
 from treadle.runtime.primitives import PRIMITIVES, as_tensor, field, view
 from treadle.runtime.registry import get_global_func, register_global_func
@@ -60,6 +60,7 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
     "register_py_func": _py_funcs.__setitem__,
     "clear_py_func_registry": _py_funcs.clear,
     **{f"attention_kv_cache_{name}": function for name, function in kv_cache.FUNCTIONS.items()},
+    **tensor_cache.FUNCTIONS,
     "invoke_debug_func": _invoke_debug_func,
     "debug_print": _debug_print,
     "multinomial_from_uniform": sampling.multinomial_from_uniform,

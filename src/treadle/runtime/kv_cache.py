@@ -23,11 +23,11 @@ class KeyValueCache:
             raise BadValueError("a cache holds rows, so its shape has at least one axis")
         rows = as_tensor(rows)
         self._rows = allocate(reserved_shape, rows.dtype, rows.device)
-        self._length = 0
+        self._length = self._cursor = 0
         self.append(rows)
         if length > self._length:
             raise BadValueError(f"a cache that is given {self._length} rows cannot have {length}")
-        self._length = self._length if length < 0 else length
+        self._length = self._cursor = self._length if length < 0 else length
 
     def append(self, value: Any) -> KeyValueCache:
         return self._write(self._length, value)
@@ -35,6 +35,20 @@ class KeyValueCache:
     def update(self, value: Any) -> KeyValueCache:
         """Replace all the rows."""
         return self._write(0, value)
+
+    def overwrite(self, value: Any, window: int, sinks: int = 0) -> KeyValueCache:
+        """Append in a ring of `window` rows, of which the first `sinks` are never overwritten."""
+        if not (0 <= sinks < window and self._length <= window):
+            raise BadValueError(
+                f"{self._length} rows and {sinks} sinks need a window over {window}"
+            )
+        rows, done = as_tensor(value), 0
+        while done < rows.shape[0]:
+            start, length = self._cursor if self._cursor < window else sinks, self._length
+            count = min(rows.shape[0] - done, window - start)
+            self._write(start, _part(rows, done, done + count))
+            self._length, done = max(length, self._length), done + count
+        return self
 
     def _write(self, start: int, value: Any) -> KeyValueCache:
         new, old = as_tensor(value), self._rows
@@ -48,7 +62,7 @@ class KeyValueCache:
             self._rows = allocate([max(end, 2 * room), *row], old.dtype, old.device)
             _part(self._rows, 0, start).copyfrom(_part(old, 0, start))
         _part(self._rows, start, end).copyfrom(new)
-        self._length = end
+        self._length = self._cursor = end
         return self
 
     def view(self, shape: Sequence[int] | None = None) -> Tensor:
@@ -62,10 +76,10 @@ class KeyValueCache:
         """Forget the last rows."""
         if not 0 <= count <= self._length:
             raise BadValueError(f"cannot drop {count} rows from a cache of {self._length}")
-        self._length -= count
+        self._length = self._cursor = self._length - count
 
     def clear(self) -> None:
-        self._length = 0
+        self._length = self._cursor = 0
 
 
 def _part(rows: Tensor, start: int, end: int) -> Tensor:
@@ -93,6 +107,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "create": KeyValueCache,
     "append": lambda cache, rows: _checked(cache).append(rows),
     "update": lambda cache, rows: _checked(cache).update(rows),
+    "window_override": lambda cache, rows, window: _checked(cache).overwrite(rows, window),
+    "window_override_with_sinks": lambda cache, *args: _checked(cache).overwrite(*args),
     "view": lambda cache, shape=None: _checked(cache).view(shape),
     "array_popn": _for_each(KeyValueCache.drop),
     "array_clear": _for_each(KeyValueCache.clear),

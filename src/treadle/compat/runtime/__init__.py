@@ -1,5 +1,6 @@
 """`tvm.runtime`."""
 
+from collections.abc import Callable as PackedFunc
 from functools import partial
 from typing import Any
 

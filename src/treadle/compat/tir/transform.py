@@ -25,6 +25,7 @@ from treadle.lowering.pipeline import (
     VectorizeLoop,
     VectorizeReduction,
 )
+from treadle.passes.tvm_api.inline_kernels import InlinePrivateFunctions
 from treadle.passes.tvm_api.left_to_build import ForceNarrowIndexToInt32
 from treadle.tir.function import PrimFunc, prim_func_pass
 

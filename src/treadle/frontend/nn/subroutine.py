@@ -37,15 +37,18 @@ def outlined(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     given = (*args, *kwargs.values(), *module.parameters())
     declared = [unwrap(x) for x in given if isinstance(x, Tensor | Object)]
     captured = [x for x in dict.fromkeys([*declared, *free_vars(body)]) if isinstance(x, Var)]
-    func, operands = _function_of(body, captured)
-    name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(module).__name__).lower()
-    call = builder.emit(relax.Call(builder.add_func(func, name), operands), name)
+    name = name_of(module)
+    call = builder.emit(call_of(body, captured, name, builder), name)
     if not states:
         return wrap_nested(call, name)
     returned = (builder.emit(call[1 + n]) for n in range(len(states)))
     for effect, state in changed.items():
         effect.set_state(list(islice(returned, len(state))))
     return wrap_nested(call[0], name)
+
+
+def name_of(module: object) -> str:
+    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(module).__name__).lower()
 
 
 def _state(effect: Effect) -> list[Var]:
@@ -58,10 +61,10 @@ def _ids(state: Sequence[Var]) -> list[relax.Id]:
     return [var.vid for var in state]
 
 
-def _function_of(
-    body: relax.SeqExpr, captured: Sequence[Var]
-) -> tuple[relax.Function, list[relax.Expr]]:
-    """The function and what to call it with. Sizes that no tensor tells come last, as a shape."""
+def call_of(
+    body: relax.SeqExpr, captured: Sequence[Var], name: str, builder: relax.BlockBuilder
+) -> relax.Call:
+    """Add a function of this body, and call it. Sizes that no tensor tells go last, as a shape."""
     params = [Var(var.name_hint, var.struct_info) for var in captured]
     operands: list[relax.Expr] = list(captured)
     if sizes := free_sizes(relax.Function(params, body)):
@@ -69,4 +72,5 @@ def _function_of(
         operands.append(relax.ShapeExpr(sizes))
     mutator = Mutator()
     mutator.remap.update(zip(captured, params, strict=False))
-    return copy_with_new_vars(mutator.visit_function(relax.Function(params, body))), operands
+    func = copy_with_new_vars(mutator.visit_function(relax.Function(params, body)))
+    return relax.Call(builder.add_func(func, name), operands)

@@ -37,7 +37,7 @@ def permutation(call: Call) -> list[int]:
     return list(reversed(range(rank))) if axes is None else [axis % rank for axis in axes]
 
 
-def _view(graph: Graph, call: Call) -> Expr | None:
+def merge_views(graph: Graph, call: Call) -> Expr | None:
     source = call.args[0]
     if dtype_of(source) != dtype_of(call):
         return None
@@ -145,7 +145,7 @@ def _one_times(graph: Graph, call: Call) -> Expr | None:
 
 
 RULES: Rules = [
-    (VIEW, _view),
+    (VIEW, merge_views),
     (VIEW, _transpose_between_views),
     (VIEW, _matmul_between_views),
     ("permute_dims", _permute),

@@ -1,5 +1,6 @@
 """The passes that only TVM's API offers. No build runs one unless its user asks."""
 
+from treadle.passes.tvm_api.alter_op import AlterOpImpl
 from treadle.passes.tvm_api.combine_matmul import CombineParallelMatmul
 from treadle.passes.tvm_api.convert_layout import ConvertLayout
 from treadle.passes.tvm_api.decompose import DecomposeOpsForInference, DecomposeOpsForTraining
@@ -15,6 +16,7 @@ from treadle.passes.tvm_api.fuse_by_pattern import (
     PatternCheckContext,
 )
 from treadle.passes.tvm_api.fuse_transpose import FuseTransposeMatmul
+from treadle.passes.tvm_api.lazy_weights import LazyGetInput, LazySetOutput, LazyTransformParams
 from treadle.passes.tvm_api.left_to_build import (
     AttachExternModules,
     ComputePrimValue,
@@ -31,6 +33,7 @@ from treadle.passes.tvm_api.reorder_matmul import (
     ReorderPermuteDimsAfterConcat,
     ReorderTakeAfterMatmul,
 )
+from treadle.passes.tvm_api.reshapes import RemoveRedundantReshape
 from treadle.passes.tvm_api.signatures import (
     ExpandTupleArguments,
     RemoveUnusedOutputs,
@@ -40,6 +43,7 @@ from treadle.passes.tvm_api.weights import BundleModelParams, LiftTransformParam
 
 __all__ = [
     "AdjustMatmulOrder",
+    "AlterOpImpl",
     "AttachExternModules",
     "BundleModelParams",
     "CallTIRRewrite",
@@ -54,12 +58,16 @@ __all__ = [
     "FuseTransposeMatmul",
     "FusionPattern",
     "KillAfterLastUse",
+    "LazyGetInput",
+    "LazySetOutput",
+    "LazyTransformParams",
     "LiftTransformParams",
     "LowerAllocTensor",
     "LowerGPUIPCAllocStorage",
     "LowerRuntimeBuiltin",
     "MergeCompositeFunctions",
     "PatternCheckContext",
+    "RemoveRedundantReshape",
     "RemoveUnusedOutputs",
     "RemoveUnusedParameters",
     "ReorderPermuteDimsAfterConcat",

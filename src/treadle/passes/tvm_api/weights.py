@@ -43,9 +43,9 @@ NUM_INPUT = "num_input"
 _consumes = PassContext.declare_option("relax.lift_transform_params.consume_params", False)
 
 
-def _split(func: Function) -> tuple[Sequence[Var], Sequence[Var]]:
-    """The inputs and the weights."""
-    count = int(func.attrs[NUM_INPUT])
+def inputs_and_weights(func: Function) -> tuple[Sequence[Var], Sequence[Var]]:
+    """With no `num_input`, every parameter is a weight."""
+    count = int(func.attrs.get(NUM_INPUT, 0))
     if not 0 <= count <= len(func.params):
         raise BadValueError(f"{NUM_INPUT} is {count}, but there are {len(func.params)} parameters")
     return func.params[:count], func.params[count:]
@@ -66,7 +66,7 @@ def BundleModelParams(param_tuple_name: str | None = None) -> Pass:
 
 
 def _bundled(func: Function, name: str) -> Function:
-    inputs, weights = _split(func)
+    inputs, weights = inputs_and_weights(func)
     whole = Var(name, _described(weights))
     fields: dict[Expr, int] = {weight: index for index, weight in enumerate(weights)}
 
@@ -111,7 +111,7 @@ class _Offer(Mutator):
 
     def __init__(self, func: Function, weights: Sequence[Var], values: dict[StructuralKey, Var]):
         super().__init__()
-        self.func, own = func, _split(func)[1]
+        self.func, own = func, inputs_and_weights(func)[1]
         self.sizes = matched_sizes([_described(own)], [_described(weights)])
         self.shared: dict[Var, Var] = dict(zip(own, weights, strict=True))
         self.remap.update(self.shared.items())
@@ -143,7 +143,7 @@ class _Offer(Mutator):
             for block in self.func.body.blocks
         ]
         body = self.builder.sequence(blocks, self.func.body.body)
-        return self.func.replace(params=_split(self.func)[0], body=body)
+        return self.func.replace(params=inputs_and_weights(self.func)[0], body=body)
 
     def taking(self, rest: Function, outputs: Sequence[Var]) -> Function:
         """`rest` with a parameter for each output of the transform."""
@@ -165,7 +165,7 @@ def _shared_weights(mod: IRModule, chosen: Sequence[GlobalVar]) -> Sequence[Var]
     for var in chosen:
         if not isinstance(mod[var], Function) or NUM_INPUT not in mod[var].attrs:
             raise BadValueError(f"{var.name_hint} has no {NUM_INPUT}, so it has no weights")
-    weights, *others = (_split(copy_with_new_vars(mod[var]))[1] for var in chosen)
+    weights, *others = (inputs_and_weights(copy_with_new_vars(mod[var]))[1] for var in chosen)
     for var, own in zip(chosen[1:], others, strict=True):
         if not structural_equal(_described(own), _described(weights), map_free_vars=True):
             raise BadValueError(

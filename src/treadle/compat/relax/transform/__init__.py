@@ -15,10 +15,10 @@ from ..._modules import lazy, left_out
 globals().update(
     left_out(
         __name__,
-        "AllocateWorkspace AlterOpImpl AttachAttrLayoutFreeBuffers "
-        "FastMathTransform FewShotTuning IPCAllReduceRewrite LazyGetInput "
-        "LazySetOutput LazyTransformParams OptimizeLayoutTransform "
-        "RemoveRedundantReshape RunCodegen "
+        "AllocateWorkspace AttachAttrLayoutFreeBuffers "
+        "FastMathTransform FewShotTuning IPCAllReduceRewrite "
+        "OptimizeLayoutTransform "
+        "RunCodegen "
         "SpecializePrimFuncBasedOnCallSite SplitCallTIRByPattern SplitLayoutRewritePreproc "
         "VMBuiltinLower",
     )
