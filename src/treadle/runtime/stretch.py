@@ -27,6 +27,7 @@ REMEMBERED_PLANS = 256
 _INT64 = range(-(2**63), 2**63)
 _ALIGN_RESULTS_FROM = 1 << 16
 """The size in bytes from which aligning a result saves more time than it takes."""
+_NO_MEMORY = "there is not enough memory to run the model on inputs of this size"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +81,7 @@ class NativeFunction:
         # With no parameters declared, ctypes converts nothing: each argument is a pointer already.
         self._run = stretch.run and library.function(stretch.run, ctypes.c_int32)
         planner = Planner(stretch, library.function(stretch.plan, ctypes.c_int32))
-        self._plan = lru_cache(REMEMBERED_PLANS)(planner)
+        self.plan = lru_cache(REMEMBERED_PLANS)(planner)
         self._inputs = [
             (position, DataType(spec.dtype).numpy if spec.kind == "tensor" else None)
             for position, spec in enumerate(stretch.inputs)
@@ -93,7 +94,7 @@ class NativeFunction:
 
         This is most of the time of a small model, so the usual case takes as few steps as it can.
         """
-        written, memory, ndarray = self.stretch.written, self._memory, np.ndarray
+        written, ndarray = self.stretch.written, np.ndarray
         words, addresses, copies, results = [], [], [], []
         for position, dtype in self._inputs:
             value = values[position]
@@ -107,26 +108,31 @@ class NativeFunction:
                 copies.append(value := dense_input(self.stretch, position, dtype, value))
             words.append(value.shape)
             addresses.append(address(value))
-        plan = self._plan(*words)
+        plan = self.plan(*words)
         try:
             for output in plan.outputs:
                 results.append(result := output())
                 if type(result) is ndarray:
                     addresses.append(address(result))
-            if not self._run:
-                return results
-            space = memory.take_workspace(plan.arena_bytes)
         except (MemoryError, ValueError):
-            raise Error(
-                "there is not enough memory to run the model on inputs of this size"
-            ) from None
+            raise Error(_NO_MEMORY) from None
+        self.launch(plan, addresses)
+        return results
+
+    def launch(self, plan: _Plan, addresses: Sequence[int]) -> None:
+        """Run on dense tensors of the plan's shapes and the stretch's dtypes, inputs first."""
+        if not self._run:
+            return
+        try:
+            space = (memory := self._memory).take_workspace(plan.arena_bytes)
+        except (MemoryError, ValueError):
+            raise Error(_NO_MEMORY) from None
         pointers, constants = self._packed_addresses(*addresses), memory.constant_addresses
         if self._run(space.fault_address, plan.words, pointers, constants, space.arena_address):
             if space.fault.message == INTERRUPTED.encode():
                 reraise()
             raise space.fault.error()
         memory.idle.append(space)
-        return results
 
     def values(self, values: Sequence[Any]) -> list[Any]:
         """As `call`, but gives `Tensor`s for arrays."""
