@@ -119,7 +119,7 @@ def test_each_instance_is_quantised_once_until_it_changes(monkeypatch):
         builds.append(options)
         return treadle.compile(*args, **options)
 
-    monkeypatch.setattr("treadle.integrations.torch_backend.compile", counted)
+    monkeypatch.setattr("treadle.integrations.torch_backend.part.compile", counted)
     networks = [nn.Sequential(nn.Linear(128, 32)) for _ in range(2)]
     for network in networks * 2:
         assert_is_quantized(quantized(network, freeze=True), network)

@@ -31,13 +31,17 @@ def symbolic_axes(traced: Any) -> dict[int, Any]:
 
 
 class Signature:
-    """`labels` has a name or an expression for some symbols. The rest are named for an axis."""
+    """`labels` has a name or an expression for some symbols. The rest are named for an axis.
+
+    An integer is a tensor with no axes, unless the function `takes_scalars`: it is then a symbol.
+    """
 
     def __init__(
         self,
         inputs: Sequence[fx.Node],
         labels: Mapping[str, str | PrimExpr],
         dims: Mapping[str, int],
+        takes_scalars: bool = False,
     ) -> None:
         self._scratch, self._named = Builder(relax.BlockBuilder()), NamedSizes(dims)
         self._labels = labels
@@ -46,13 +50,32 @@ class Signature:
         """The value of each symbol, by PyTorch's name for it."""
         self._solved: list[tuple[str, PrimExpr]] = []
         """Formulas from which a symbol was worked out, each with the extent that it must give."""
+        scalars = [n for n in inputs if takes_scalars and isinstance(n.meta["val"], torch.SymInt)]
+        self._scalars = {node: self._scalar(node) for node in scalars}
         extents: dict[Any, PrimExpr] = {}
         places = [(n, *pair) for n in inputs for pair in symbolic_axes(n.meta["val"]).items()]
         for node, axis, expr in sorted(places, key=lambda place: not place[2].is_Symbol):
             if expr not in extents:
                 extents[expr] = self._extent(expr, f"{node.name}_dim{axis}")
         self._named.refuse_unused()
-        self.params = {node: _parameter(node, extents) for node in inputs}
+        self.params = {node: self._parameter(node, extents) for node in inputs}
+
+    def _scalar(self, node: fx.Node) -> PrimExpr:
+        symbol = node.meta["val"].node
+        is_natural = symbol.shape_env.bound_sympy(symbol.expr).lower >= 0
+        size = (tir.SizeVar if is_natural else tir.Var)(self._names.fresh_name(node.name), INT64)
+        return self.symbols.setdefault(str(symbol.expr), size)
+
+    def _parameter(self, node: fx.Node, extents: Mapping[Any, PrimExpr]) -> relax.Var:
+        if node in self._scalars:
+            return relax.Var(node.name, relax.PrimStructInfo(value=self._scalars[node]))
+        if isinstance(traced := node.meta["val"], SYMBOLIC_NUMBERS):
+            return relax.Var(node.name, relax.TensorStructInfo([], _NUMBERS[type(traced)]))
+        varying = symbolic_axes(traced)
+        shape = [
+            extents[varying[i]] if i in varying else int(n) for i, n in enumerate(traced.shape)
+        ]
+        return relax.Var(node.name, relax.TensorStructInfo(shape, read_dtype(traced.dtype)))
 
     def _extent(self, expr: Any, place: str) -> PrimExpr:
         unknown = [symbol for symbol in expr.free_symbols if symbol.name not in self.symbols]
@@ -80,25 +103,18 @@ class Signature:
                 given == extent, "an extent of %d does not fit the `Dim` of the export", extent
             )
             b.facts.assume(given == extent)
-        values: dict[fx.Node, Any] = {node: Value.of(param) for node, param in self.params.items()}
+        tensors = (pair for pair in self.params.items() if pair[0] not in self._scalars)
+        values: dict[fx.Node, Any] = {node: Value.of(param) for node, param in tensors}
         for node, value in values.items():
             if isinstance(traced := node.meta["val"], SYMBOLIC_NUMBERS):
                 values[node] = number = item(b, value)
                 if isinstance(number, PrimExpr):
                     known = self.symbols.setdefault(str(traced), number)
                     b.require_equal(number, known, f"the input {node.name}")
-        return values
+        return values | self._scalars
 
     def number(self, traced: Any) -> Any:
         """The value of a placeholder that is no input: a constant, or a formula of the sizes."""
         if not isinstance(traced, torch.SymInt):
             return traced
         return plain(tir.index(read_formula(self._scratch, str(traced), self.symbols)))
-
-
-def _parameter(node: fx.Node, extents: Mapping[Any, PrimExpr]) -> relax.Var:
-    if isinstance(traced := node.meta["val"], SYMBOLIC_NUMBERS):
-        return relax.Var(node.name, relax.TensorStructInfo([], _NUMBERS[type(traced)]))
-    varying = symbolic_axes(traced)
-    shape = [extents[varying[i]] if i in varying else int(n) for i, n in enumerate(traced.shape)]
-    return relax.Var(node.name, relax.TensorStructInfo(shape, read_dtype(traced.dtype)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -58,6 +59,15 @@ def refuse_unsupported(graph: Graph) -> None:
     refuse("the model", _missing(graph))
 
 
+def problems_of(node: fx.Node, module: fx.GraphModule) -> set[str]:
+    """What a call in this module lacks, with its operands and any subgraphs of its own."""
+    problems = _of_call(node, name_of(node.target))
+    for operand in node.all_input_nodes:
+        found = attrgetter(operand.target)(module) if operand.op == "get_attr" else None
+        problems |= set(_missing(Graph(found))) if isinstance(found, fx.GraphModule) else set()
+    return problems.union(*map(_of_tensors, (node, *node.all_input_nodes)))
+
+
 def _missing(graph: Graph) -> dict[str, list[str]]:
     missing: dict[str, dict[str, None]] = defaultdict(dict)
     for node in [*graph.module.graph.find_nodes(op="placeholder"), *calls(graph.module)]:
@@ -70,9 +80,13 @@ def _missing(graph: Graph) -> dict[str, list[str]]:
 
 
 def _of_tensors(node: fx.Node) -> set[str]:
-    if node.op == "placeholder" and not node.users:
-        return set()
-    tensors = [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+    is_unread = node.op == "placeholder" and not node.users
+    return set() if is_unread else tensor_problems(node.meta.get("val"))
+
+
+def tensor_problems(values: Any) -> set[str]:
+    """What is not supported of the tensors among these, however they are nested."""
+    tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
     return {
         *(f"element type {x.dtype}" for x in tensors if x.dtype not in DTYPES),
         *(f"layout {x.layout}" for x in tensors if x.layout != torch.strided),

@@ -52,6 +52,8 @@ class Graph:
 
     module: fx.GraphModule
     custom: Custom = field(default_factory=dict)
+    failed: list[fx.Node] = field(default_factory=list)
+    """The call at which a walk stopped, after those in its subgraphs."""
 
     @cached_property
     def _stand_ins(self) -> dict[fx.Node, str]:
@@ -75,7 +77,10 @@ class Graph:
                 b.span, b.outputs = Span(SourceName(node.name)), _wanted(node)
                 try:
                     values[node] = self._checked(b, node, self._call(b, node, values))
-                except Error as error:
+                except Exception as error:
+                    self.failed.append(node)
+                    if not isinstance(error, Error):
+                        raise
                     name, title = origin(node)
                     raise type(error)(f"node {name!r} ({title}): {error}") from None
         b.span, b.outputs = outer

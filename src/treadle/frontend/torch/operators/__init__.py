@@ -22,4 +22,5 @@ from treadle.frontend.torch.operators import (  # noqa: F401
     slicing,
     special,
     storage,
+    transformers,
 )

@@ -1,3 +1,3 @@
 """`tvm.relax.frontend.torch.dynamo`."""
 
-from treadle.integrations.torch_backend import dynamo_capture_subgraphs, relax_dynamo
+from treadle.integrations.torch_backend.tvm_api import dynamo_capture_subgraphs, relax_dynamo

@@ -1,0 +1,117 @@
+"""Gives a part its frozen weights, of which all the graphs of a model share one copy.
+
+A matrix is packed once, in panels that suit any number of rows, and each part takes those as an
+argument. So a language model's weights never pass through the compiler. Any other weight is a
+constant, which the compiler may fold or transform, and equal results of that are then merged.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import relax
+from treadle.algorithms.panels import PackPanels, pack_panels, packed_matmul, panel_width
+from treadle.driver.model import compile
+from treadle.driver.pipeline import simplifying_passes
+from treadle.ir.module import IRModule
+from treadle.ir.transform import Sequential
+from treadle.passes.peephole import Graph, dtype_of, name_of, swept
+from treadle.passes.rules.identities import permutation
+from treadle.relax.op.definition import operator_of
+from treadle.relax.substitution import bind_params
+from treadle.relax.usage import UseDef
+from treadle.runtime.model import ENTRY, Model
+from treadle.runtime.tensor import tensor
+from treadle.runtime.weights import gathered
+from treadle.target import Cpu
+
+Array = NDArray[Any]
+_Packing = tuple[relax.Var, tuple[int, ...], int]
+"""A matrix, its axes with the columns last, and the width of its panels."""
+
+_in_use: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+"""What the parts that are alive have made of weights, by the contents and what was done to them."""
+
+
+def shared(constants: Sequence[Array]) -> list[Array]:
+    """Equal arrays, which are those of an earlier part where it has any."""
+    return _once([(_digest(x), partial(_copy, x)) for x in constants])
+
+
+def _copy(array: Array) -> Array:
+    return tensor(array).array
+
+
+def _digest(array: Array) -> Hashable:
+    return array.shape, array.dtype, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest()
+
+
+def _once(recipes: Sequence[tuple[Hashable, Callable[[], Array]]]) -> list[Array]:
+    found = {key: array for key, _ in recipes if (array := _in_use.get(key)) is not None}
+    missing = {key: make for key, make in recipes if key not in found}
+    found |= zip(missing, gathered([make() for make in missing.values()]), strict=True)
+    _in_use.update(found)
+    return [found[key] for key, _ in recipes]
+
+
+def with_weights(
+    mod: IRModule, weights: Mapping[str, Array], cpu: Cpu | None
+) -> tuple[IRModule, list[Array]]:
+    """A module with these values for the parameters so named, and the panels that it takes first.
+
+    Matrices are packed only for a `cpu`. One whose rows are looked up then stays a parameter.
+    """
+    matrices = {name: x for name, x in weights.items() if cpu and x.ndim == 2 and x.size}
+    others = {name: x for name, x in weights.items() if name not in matrices}
+    mod = mod.clone()
+    mod[ENTRY] = bind_params(mod[ENTRY], others)
+    if not (cpu and matrices):
+        return mod, []
+    mod = Sequential(simplifying_passes())(mod)  # whose rules know only plain products
+    given = {x: matrices[x.name_hint] for x in mod[ENTRY].params if x.name_hint in matrices}
+    panels: dict[_Packing, relax.Var] = {}
+    func = swept(mod[ENTRY], [("matmul", partial(_packed_product, cpu, given, panels))])
+    flow = UseDef.of(func)
+    tables = {x for x in given if {name_of(flow.values[y]) for y in flow.users[x]} == {"take"}}
+    func = func.replace(params=[*panels.values(), *func.params]).without_attr("num_input")
+    mod[ENTRY] = bind_params(func, {x: array for x, array in given.items() if x not in tables})
+    keys = (((_digest(given[x]), *how), partial(_pack, given[x], *how)) for x, *how in panels)
+    return mod, _once(list(keys))
+
+
+def _packed_product(
+    cpu: Cpu,
+    matrices: Mapping[relax.Var, Array],
+    panels: dict[_Packing, relax.Var],
+    graph: Graph,
+    call: relax.Call,
+) -> relax.Expr | None:
+    (data, weight), axes = call.args, (0, 1)
+    if transpose := graph.producer(weight, "permute_dims"):
+        weight, axes = transpose.args[0], tuple(permutation(transpose))
+    if weight not in matrices:
+        return None
+    depth, columns = (matrices[weight].shape[axis] for axis in axes)
+    width = panel_width(cpu, dtype_of(call), None, columns, depth)
+    param = relax.Var("panels", PackPanels(axes, width).infer(weight.struct_info))
+    param = panels.setdefault((weight, axes, width), param)
+    return packed_matmul(data, param, operator_of(call), columns)
+
+
+def _pack(matrix: Array, axes: tuple[int, ...], width: int) -> Array:
+    return _packer(matrix.shape, matrix.dtype.name, axes, width)(matrix)  # type: ignore[no-any-return]
+
+
+@cache
+def _packer(shape: tuple[int, ...], dtype: str, axes: tuple[int, ...], width: int) -> Model:
+    matrix, blocks = relax.Var("matrix", relax.TensorStructInfo(shape, dtype)), relax.BlockBuilder()
+    with blocks.function(ENTRY, [matrix]):
+        blocks.emit_func_output(pack_panels(matrix, axes, width))
+    return compile(blocks.get(), cache=False)
