@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from treadle.errors import UnsupportedError
 from treadle.frontend.building.builder import Builder
@@ -62,7 +63,9 @@ class Subgraph:
         try:
             signature = Signature(params, {}, {}, takes_scalars=True)
             names = dict.fromkeys(range(len(self.outputs)), "output")
-            return as_module(walk, signature, {}, names, check=partial(_bound, params, signature))
+            with unset_fake_temporarily():  # so that the graph's own constants can be read
+                bound = partial(_bound, params, signature)
+                return as_module(walk, signature, {}, names, check=bound)
         except Exception as error:  # whatever went wrong, PyTorch can run the nodes
             failed = [node for node in self.nodes if copies[node] in walk.failed]
             raise RefusedError(failed or self.nodes, error) from error
