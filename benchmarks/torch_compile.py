@@ -14,6 +14,7 @@ import argparse
 import resource
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from turns import Process, Ratio, in_turns, limit_threads
 SMALL, LARGE = (64, 128, 128, 10), (784, 512, 256, 10)
 NEW_TOKENS = 32
 PROMPTS = "The capital of France is", "Write a short story about a robot who learns to paint."
-"""The second has another length, so that Dynamo makes the graphs which a real program would have."""
+"""The second has another length, so that Dynamo makes the graphs that a real program has."""
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -30,7 +31,7 @@ Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 def perceptron(widths: tuple[int, ...]) -> Any:
     from torch import nn
 
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = pairwise(widths)
     return nn.Sequential(*(x for pair in pairs for x in (nn.Linear(*pair), nn.ReLU())))[:-1]
 
 
@@ -134,12 +135,10 @@ def main() -> None:
             start = ours.hold(prepared, case, {"freeze": args.freeze})
             np.testing.assert_allclose(ours.run()[0], eager.run()[0], rtol=1e-3, atol=1e-3)
             times = in_turns({"eager": eager.burst, "ours": ours.burst}, args.rounds)
-            print(
-                f"{title}: {np.median(times['ours']) * 1e3:.4g} ms, "
-                f"{Ratio.of(times['eager'], times['ours'])} as fast as eager; ready in {start:.0f} s; "
-                f"peak memory {ours(peak_gigabytes):.2f} GB, eager's {eager(peak_gigabytes):.2f} GB",
-                flush=True,
-            )
+            seconds, ratio = np.median(times["ours"]), Ratio.of(times["eager"], times["ours"])
+            print(f"{title}: {seconds * 1e3:.4g} ms, {ratio} as fast as eager")
+            peaks = f"{ours(peak_gigabytes):.2f} GB, and eager's {eager(peak_gigabytes):.2f} GB"
+            print(f"  ready in {start:.0f} s, with a peak memory of {peaks}", flush=True)
 
 
 if __name__ == "__main__":

@@ -70,6 +70,10 @@ class Layout:
             return x
         return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
 
+    def as_traced(self, x: torch.Tensor) -> torch.Tensor:
+        """Dense, with the strides that the code which reads it was traced for."""
+        return self.stored(x).permute(inverse(self.order)) if self._is_permuted else self.stored(x)
+
     def allocation(self, stored: Sequence[int]) -> tuple[Any, ...]:
         """The shape, the strides and the dtype of a result that is stored in this shape."""
         shape = tuple(stored[axis] for axis in inverse(self.order))

@@ -20,6 +20,10 @@ def _example(size: Any) -> int:
     return optimization_hint(size, _UNKNOWN_SIZE)  # type: ignore[no-any-return]
 
 
+def example_bytes(traced: torch.Tensor) -> int:
+    return math.prod(map(_example, traced.shape), start=traced.itemsize)  # type: ignore[no-any-return]
+
+
 def memory_order(traced: torch.Tensor) -> tuple[int, ...]:
     """From the outermost axis to the innermost."""
     sizes, strides = list(map(_example, traced.shape)), list(map(_example, traced.stride()))

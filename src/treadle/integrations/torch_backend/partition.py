@@ -30,6 +30,12 @@ _WHOLE_VIEWS = {
     *("unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims"),
 }
 """Each has all the elements of its operand, once."""
+_QUICK_VIEWS = {
+    torch.ops.aten.t.default: torch.t,
+    torch.ops.aten.transpose.int: torch.transpose,
+    torch.ops.aten.permute.default: torch.permute,
+}
+"""Python's own binding of each takes a third of the time."""
 
 
 def partitioned(
@@ -57,12 +63,6 @@ def partitioned(
             for node, reason in eager.items():
                 _log.info("PyTorch runs %s: %s", node.name, reason)
             return _assembled(module, steps)
-
-
-def is_all_compiled(module: fx.GraphModule) -> bool:
-    """Whether what `partitioned` gave leaves PyTorch nothing to compute."""
-    calls = (node for node in module.graph.nodes if node.op == "call_function")
-    return not any(isinstance(node.target, torch._ops.OperatorBase) for node in calls)
 
 
 def _eager_nodes(module: fx.GraphModule) -> dict[fx.Node, str]:
@@ -103,6 +103,10 @@ def _is_free(node: fx.Node) -> bool:
     return not isinstance(target, torch._ops.HigherOrderOperator)
 
 
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
 def _specialize(nodes: Iterable[fx.Node]) -> bool:
     """Have Dynamo guard on the value of each symbolic integer that these take, if they take any."""
     operands = (x.meta.get("val") for node in nodes for x in node.all_input_nodes)
@@ -125,7 +129,7 @@ class _Schedule:
         for node in module.graph.nodes:
             depends = not waiting.isdisjoint(node.all_input_nodes)
             if node.op in ("placeholder", "output") or _producer(node) in eager:
-                if depends:
+                if depends or (run and _writes(node)):
                     self._steps.append(run)
                     run, waiting = set(), set()
                 self._steps.append(node)
@@ -175,6 +179,7 @@ def _assembled(module: fx.GraphModule, steps: Iterable[fx.Node | Part]) -> fx.Gr
         """A free node is copied when it is first needed."""
         if node not in copies:
             copies[node] = graph.node_copy(node, copy)
+            copies[node].target = _QUICK_VIEWS.get(node.target, node.target)
         return copies[node]
 
     for step in steps:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.schemas import PlainTensorMeta
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx.graph import _BoxedCodeGen
@@ -19,68 +19,89 @@ from torch.fx.graph import _BoxedCodeGen
 from treadle.frontend.torch.aliases import EagerAliases
 from treadle.frontend.torch.signature import symbolic_axes
 from treadle.frontend.torch.survey import decompositions, tensor_problems
+from treadle.integrations.torch_backend import wrappers
 from treadle.integrations.torch_backend.options import Options
-from treadle.integrations.torch_backend.partition import is_all_compiled, partitioned
+from treadle.integrations.torch_backend.partition import partitioned
+from treadle.integrations.torch_backend.writes import write_in_place
+
+_log = logging.getLogger("treadle.torch")
+
+_MAKE_COMPLEX = torch.ops.aten.complex.default, torch.ops.aten.polar.default
 
 
 def compile_graph(
     module: fx.GraphModule, examples: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
-    """AOTAutograd's wrappers cost as much as a small model, so they go where they do nothing."""
-    unwrapped = []
-
-    def forward(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return _boxed(partitioned(graph, options, _weights(graph), _may_specialize()))
-
-    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        result = partitioned(graph, options, _weights(graph), _may_specialize())
-        if len(inputs) == len(examples) and is_all_compiled(result) and _needs_no_wrappers(inputs):
-            unwrapped.append(result.forward)
-            return make_boxed_func(result.forward)
-        return _boxed(result)
-
-    def backward(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        """It is compiled at the first `backward()`, when Dynamo takes no more guards."""
-        return _boxed(partitioned(graph, replace(options, quantize=None), (), may_specialize=False))
-
+    compiler = _Compiler(module, examples, options)
     trace = aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=backward,
-        inference_compiler=inference,
-        partition_fn=min_cut_rematerialization_partition,
+        inference_compiler=compiler.inference,
+        fw_compiler=compiler.forward,
+        bw_compiler=lambda graph, _: compiler.backward(graph),
+        partition_fn=compiler.split,
         decompositions=_decompositions(),
+        keep_inference_input_mutations=True,
     )
-    with EagerAliases():
-        wrapped = trace(module, examples)
-    is_plain = all(type(x) in _PLAIN_TYPES for x in examples)
-    return unwrapped[0] if unwrapped and is_plain else wrapped  # type: ignore[no-any-return]
+    try:
+        # A graph with donated buffers refuses `retain_graph`.
+        with functorch_config.patch(donated_buffer=False), EagerAliases():
+            wrapped = trace(module, examples)
+    except Exception as error:  # a decomposition or an operator's own rule may raise anything
+        if isinstance(error, RestartAnalysis) or options.pipeline is not None:
+            raise
+        _log.warning("PyTorch runs a whole graph, which it cannot trace for Treadle: %s", error)
+        return module.forward  # type: ignore[no-any-return]
+    return compiler.unwrapped or wrapped
 
 
-_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, torch.SymInt
+class _Compiler:
+    """What AOTAutograd calls with the graphs that it makes of one of Dynamo's."""
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], options: Options) -> None:
+        self._original, self._examples, self._options = module, examples, options
+        self.unwrapped: Callable[..., Any] | None = None
+        """The whole function, if it needs none of AOTAutograd's wrappers."""
+
+    def inference(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> _Boxed:
+        write_in_place(graph.graph)
+        result, meta = self._partitioned(graph), TracingContext.get().fw_metadata
+        if wrappers.is_plain(meta, self._examples):
+            self.unwrapped = wrappers.for_inference(result, meta)
+        return _Boxed(lambda: result)
+
+    def split(self, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        forward, self._backward = min_cut_rematerialization_partition(*args, **kwargs)
+        return forward, self._backward
+
+    def forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> _Boxed:
+        result, meta = self._partitioned(graph), TracingContext.get().fw_metadata
+        if wrappers.is_plain(meta, self._examples):
+            saved = [node.name for node in graph.graph.output_node().args[0][meta.num_outputs :]]
+            backward = self._backward, self.backward(self._backward)
+            self.unwrapped = wrappers.for_training(self._original, result, saved, *backward, meta)
+        return _Boxed(lambda: result)
+
+    def backward(self, graph: fx.GraphModule) -> _Boxed:
+        """Dynamo takes no more guards by the time that it is called."""
+        return _Boxed(partial(partitioned, graph, self._options, (), may_specialize=False))
+
+    def _partitioned(self, graph: fx.GraphModule) -> fx.GraphModule:
+        return partitioned(graph, self._options, _weights(graph), _may_specialize())
 
 
-def _boxed(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
-    """It takes a list and empties it, so that each tensor is freed after its last use."""
-    module.graph.set_codegen(_BoxedCodeGen())
-    module.recompile()
+class _Boxed:
+    """A graph that takes a list and empties it, so that each tensor is freed after its last use."""
 
-    def call(args: list[Any]) -> Any:
-        return module.forward(args)
+    def __init__(self, make: Callable[[], fx.GraphModule]) -> None:
+        self._make, self._boxed_call = make, True
 
-    call._boxed_call = True  # type: ignore[attr-defined]
-    return call
+    @cached_property
+    def _forward(self) -> Callable[[list[Any]], Any]:
+        (module := self._make()).graph.set_codegen(_BoxedCodeGen())
+        module.recompile()
+        return module.forward  # type: ignore[no-any-return]
 
-
-def _needs_no_wrappers(inputs: Sequence[Any]) -> bool:
-    """Whether the graph that is being compiled only gives new tensors for its inputs."""
-    meta = TracingContext.get().fw_metadata
-    tensors = *meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta
-    return (
-        not (meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.tokens)
-        and not meta.dynamic_outputs
-        and meta.grad_enabled_mutation is None
-        and all(isinstance(x, PlainTensorMeta) for x in tensors)
-    )
+    def __call__(self, args: list[Any]) -> Any:
+        return self._forward(args)
 
 
 def _weights(graph: fx.GraphModule) -> list[fx.Node]:
@@ -110,5 +131,5 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         op: if_compiled(rule)
         for op, rule in decompositions().items()
-        if torch.Tag.nondeterministic_seeded not in op.tags
+        if torch.Tag.nondeterministic_seeded not in op.tags and op not in _MAKE_COMPLEX
     }

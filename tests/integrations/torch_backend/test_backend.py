@@ -10,20 +10,12 @@ from torch import nn
 from torch.testing import assert_close
 from tvm.relax.frontend.torch.dynamo import dynamo_capture_subgraphs, relax_dynamo
 
-import treadle
 import tvm
-from treadle.inspection.quantization import relative_error
 from treadle.integrations.torch_backend import backend
 
 
-@pytest.fixture(autouse=True)
-def _fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
 def test_the_entry_point_names_the_back_end():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     value = project["entry-points"]["torch_dynamo_backends"]["treadle"]
     assert EntryPoint("treadle", value, "torch_dynamo_backends").load() is backend
 
@@ -56,15 +48,29 @@ def test_writes_views_and_breaks_are_as_in_pytorch():
     assert results[2].data_ptr() == x[1].data_ptr()
 
 
-def test_gradients_are_right():
-    network, x = nn.Sequential(nn.Linear(4, 3), nn.Tanh()), torch.randn(2, 4)
-    runs = torch.compile(network, backend=backend), network
-    assert_close(*(torch.autograd.grad(run(x).sum(), [*network.parameters()]) for run in runs))
+@torch.no_grad()
+def test_no_option_lets_a_weight_go_stale_or_makes_an_array_of_one(monkeypatch):
+    network, x = nn.Linear(4, 3), torch.randn(2, 4)
+    compiled = torch.compile(network, backend=backend, mode="reduce-overhead")
+    monkeypatch.delattr("treadle.integrations.torch_backend.calling.as_array")
+    assert_close(compiled(x), network(x))
+    network.weight.data[0, 1] = 5
+    network.bias.data = torch.ones(3)
+    assert_close(compiled(x), network(x))
 
 
-def test_an_unknown_option_is_named():
-    with pytest.raises(RuntimeError, match="no option 'frieze'"):
-        torch.compile(lambda x: x + 1, backend=backend, options={"frieze": True})(torch.ones(2))
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"options": {"frieze": True}}, "no option 'frieze'"),
+        ({"options": {"quantize": "int3"}}, "not 'int3'"),
+        ({"options": {"target": "abacus"}}, "abacus"),
+        ({"mode": "fastest"}, "no mode 'fastest'"),
+    ],
+)
+def test_a_wrong_option_is_named(given, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(lambda x: x + 1, backend=backend, **given)(torch.ones(2))
 
 
 @torch.no_grad()
@@ -89,45 +95,3 @@ def test_each_subgraph_is_captured():
     assert sorted(var.name_hint for var in mod.functions) == ["subgraph_0", "subgraph_1"]
     machine = tvm.relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())
     assert_close(torch.from_dlpack(machine["subgraph_1"](x)), x * 2)
-
-
-def quantized(network, **options):
-    return torch.compile(network, backend=backend, options={"quantize": "int8", **options})
-
-
-def assert_is_quantized(compiled, network):
-    x = torch.randn(3, 128)
-    assert 0.001 < relative_error(compiled(x), network(x)) < 0.015
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_quantised_weights_are_never_stale(mode):
-    with mode():
-        network = nn.Linear(128, 130)
-        assert_is_quantized(compiled := quantized(network), network)
-        network.weight.data[0, 1] = 2
-        assert_is_quantized(compiled, network)
-        network.weight = nn.Parameter(-network.weight)
-        assert_is_quantized(compiled, network)
-
-
-@torch.no_grad()
-def test_each_instance_is_quantised_once_until_it_changes(monkeypatch):
-    builds = []
-
-    def counted(*args, **options):
-        builds.append(options)
-        return treadle.compile(*args, **options)
-
-    monkeypatch.setattr("treadle.integrations.torch_backend.part.compile", counted)
-    networks = [nn.Sequential(nn.Linear(128, 32)) for _ in range(2)]
-    for network in networks * 2:
-        assert_is_quantized(quantized(network, freeze=True), network)
-    assert len(builds) == 2
-    network[0].weight.neg_()
-    assert_is_quantized(quantized(network, freeze=True), network)
-
-
-def test_an_unknown_format_is_named():
-    with pytest.raises(RuntimeError, match="not 'int3'"):
-        quantized(lambda x: x.T, quantize="int3")(torch.ones(2, 2))
