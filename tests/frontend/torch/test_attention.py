@@ -1,5 +1,7 @@
 """`scaled_dot_product_attention` with a mask, which must stay one kernel."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,3 +54,22 @@ def test_the_operators_that_pytorch_chooses_on_cuda(export, kernel):
     result = treadle.compile(export(attend, q, k, v, bias))(q, k, v, bias)
     expected = F.scaled_dot_product_attention(q, k, v, mask, scale=0.5)
     torch.testing.assert_close(torch.from_numpy(result), expected)
+
+
+@torch.no_grad()
+def test_the_fused_layers_of_an_encoder(export, assert_same):
+    """A mask of floats hides wherever it is not zero, and a query that sees nothing gives NaN."""
+    torch.manual_seed(0)
+    x, (qkv, out, up) = torch.randn(2, 3, 8), torch.randn(40, 8).split([24, 8, 8])
+    projections, norm = (qkv, qkv[:, 0], out, out[0]), (up[1], up[2])
+    projections = [weight.contiguous() for weight in projections]
+    keys = torch.tensor([[0, 0, 0.5], [1, 1, 1]])
+
+    def fused(x, keys, pairs):
+        attend = partial(torch._native_multi_head_attention, x, x * 2, x + 1, 8, 2, *projections)
+        rest = True, True, 1e-3, *norm, *norm[::-1], up, up[0], out, out[1]
+        layer = torch._transformer_encoder_layer_fwd(x, 8, 2, *projections, *rest, pairs, 2)
+        return attend(keys, True, True, 1), attend(pairs[0, 0], True, False, 0), layer
+
+    args = x, keys, torch.eye(3, dtype=torch.bool).repeat(2, 2, 1, 1)
+    assert_same(treadle.compile(export(fused, *args))(*args), fused(*args))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -50,7 +50,8 @@ def caller(
         or any(x.is_cuda for x in traced)
     ):
         return partial(_through_arrays, executable.function(ENTRY), subgraph, packed, is_passed)
-    return _ByAddress(executable.interpreter.natives[stretch], subgraph, packed, is_passed).call
+    native = cast(NativeFunction, executable.interpreter.natives[stretch])
+    return _ByAddress(native, subgraph, packed, is_passed).call
 
 
 class Layout:

@@ -21,7 +21,7 @@ def _example(size: Any) -> int:
 
 
 def example_bytes(traced: torch.Tensor) -> int:
-    return math.prod(map(_example, traced.shape), start=traced.itemsize)  # type: ignore[no-any-return]
+    return math.prod(map(_example, traced.shape), start=int(traced.itemsize))
 
 
 def memory_order(traced: torch.Tensor) -> tuple[int, ...]:

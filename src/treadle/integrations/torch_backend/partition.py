@@ -96,7 +96,7 @@ def _producer(node: fx.Node) -> fx.Node:
 
 def _is_free(node: fx.Node) -> bool:
     if node.op != "call_function":
-        return node.op == "get_attr"
+        return bool(node.op == "get_attr")
     target = _producer(node).target
     if isinstance(target, torch._ops.OpOverload):
         return bool(target.is_view) or not _results(node)

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import relax
-from treadle.algorithms.panels import PackPanels, pack_panels, packed_matmul, panel_width
+from treadle.algorithms.panels import pack_panels, packed_matmul, panel_width
 from treadle.driver.model import compile
 from treadle.driver.pipeline import simplifying_passes
 from treadle.ir.module import IRModule
@@ -35,6 +35,8 @@ from treadle.target import Cpu
 Array = NDArray[Any]
 _Packing = tuple[relax.Var, tuple[int, ...], int]
 """A matrix, its axes with the columns last, and the width of its panels."""
+_Recipe = tuple[Hashable, Callable[[], Array]]
+"""What identifies an array, and how to make it."""
 
 _in_use: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 """What the parts that are alive have made of weights, by the contents and what was done to them."""
@@ -50,10 +52,10 @@ def _copy(array: Array) -> Array:
 
 
 def _digest(array: Array) -> Hashable:
-    return array.shape, array.dtype, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest()
+    return array.shape, array.dtype, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
 
 
-def _once(recipes: Sequence[tuple[Hashable, Callable[[], Array]]]) -> list[Array]:
+def _once(recipes: Sequence[_Recipe]) -> list[Array]:
     found = {key: array for key, _ in recipes if (array := _in_use.get(key)) is not None}
     missing = {key: make for key, make in recipes if key not in found}
     found |= zip(missing, gathered([make() for make in missing.values()]), strict=True)
@@ -69,7 +71,9 @@ def with_weights(
     Matrices are packed only for a `cpu`. One whose rows are looked up then stays a parameter.
     """
     matrices = {name: x for name, x in weights.items() if cpu and x.ndim == 2 and x.size}
-    others = {name: x for name, x in weights.items() if name not in matrices}
+    others: dict[str | relax.Var, Array] = {
+        name: x for name, x in weights.items() if name not in matrices
+    }
     mod = mod.clone()
     mod[ENTRY] = bind_params(mod[ENTRY], others)
     if not (cpu and matrices):
@@ -82,8 +86,7 @@ def with_weights(
     tables = {x for x in given if {name_of(flow.values[y]) for y in flow.users[x]} == {"take"}}
     func = func.replace(params=[*panels.values(), *func.params]).without_attr("num_input")
     mod[ENTRY] = bind_params(func, {x: array for x, array in given.items() if x not in tables})
-    keys = (((_digest(given[x]), *how), partial(_pack, given[x], *how)) for x, *how in panels)
-    return mod, _once(list(keys))
+    return mod, _once([_recipe(given[x], axes, width) for x, axes, width in panels])
 
 
 def _packed_product(
@@ -93,20 +96,25 @@ def _packed_product(
     graph: Graph,
     call: relax.Call,
 ) -> relax.Expr | None:
-    (data, weight), axes = call.args, (0, 1)
-    if transpose := graph.producer(weight, "permute_dims"):
-        weight, axes = transpose.args[0], tuple(permutation(transpose))
-    if weight not in matrices:
+    data, weight = call.args
+    transpose = graph.producer(weight, "permute_dims")
+    weight, axes = (transpose.args[0], permutation(transpose)) if transpose else (weight, [0, 1])
+    if not (isinstance(weight, relax.Var) and weight in matrices):
         return None
     depth, columns = (matrices[weight].shape[axis] for axis in axes)
     width = panel_width(cpu, dtype_of(call), None, columns, depth)
-    param = relax.Var("panels", PackPanels(axes, width).infer(weight.struct_info))
-    param = panels.setdefault((weight, axes, width), param)
+    param = relax.Var(
+        "panels", graph.builder.normalize(pack_panels(weight, axes, width)).struct_info
+    )
+    param = panels.setdefault((weight, tuple(axes), width), param)
     return packed_matmul(data, param, operator_of(call), columns)
 
 
-def _pack(matrix: Array, axes: tuple[int, ...], width: int) -> Array:
-    return _packer(matrix.shape, matrix.dtype.name, axes, width)(matrix)  # type: ignore[no-any-return]
+def _recipe(matrix: Array, axes: tuple[int, ...], width: int) -> _Recipe:
+    def pack() -> Any:
+        return _packer(matrix.shape, matrix.dtype.name, axes, width)(matrix)
+
+    return (_digest(matrix), axes, width), pack
 
 
 @cache

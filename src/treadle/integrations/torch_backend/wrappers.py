@@ -15,6 +15,7 @@ from torch import fx
 from torch._functorch._aot_autograd.runtime_wrappers import mark_dynamo_propagated_dynamic_indices
 from torch._functorch._aot_autograd.schemas import PlainTensorMeta, ViewAndMutationMeta
 
+from treadle.errors import BadValueError
 from treadle.integrations.torch_backend.calling import Layout
 
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, torch.SymInt

@@ -97,12 +97,9 @@ def encoder_layer(
         y = b.call(op.nn.gelu if uses_gelu else op.nn.relu, linear(b, y, up_weight, up_shift))
         return linear(b, b.cast(y, x.dtype), down_weight, down_shift)
 
-    for block, *norm in (
-        (attention, first_scale, first_shift),
-        (feed_forward, second_scale, second_shift),
-    ):
-        if is_norm_first:
-            x = add(b, x, b.cast(block(layer_norm(b, x, [width], *norm, epsilon)), x.dtype))
-        else:
-            x = layer_norm(b, add(b, x, b.cast(block(x), x.dtype)), [width], *norm, epsilon)
+    blocks = (attention, first_scale, first_shift), (feed_forward, second_scale, second_shift)
+    for block, scale, shift in blocks:
+        y = layer_norm(b, x, [width], scale, shift, epsilon) if is_norm_first else x
+        x = add(b, x, b.cast(block(y), x.dtype))
+        x = x if is_norm_first else layer_norm(b, x, [width], scale, shift, epsilon)
     return x
