@@ -176,6 +176,44 @@ def test_a_short_float_has_a_looser_tolerance(command):
     assert "tolerance=0.01  passed=True" in command("check model.onnx")
 
 
+@pytest.fixture
+def quantized():
+    """`Sin` magnifies the last bit of `Tanh`, so some elements of `q` round the other way."""
+    text = """<ir_version: 9, opset_import: ["": 19]>
+    main (float[64, 64] x) => (int8[64, 64] q, float[64, 64] y)
+    <float gain = {1000}, float scale = {0.008}, int8 zero = {0}> {
+        t = Tanh(x)
+        m = Mul(t, gain)
+        s = Sin(m)
+        [round] q = QuantizeLinear(s, scale, zero)
+        d = DequantizeLinear(q, scale, zero)
+        [last] y = Cos(d)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), "quantized.onnx")
+    return "quantized.onnx"
+
+
+def test_a_step_in_a_quantised_tensor_is_rounding(quantized, command, capsys):
+    verdict = json.loads(command(f"check {quantized} --json"))["check"]
+    assert verdict["passed"]
+    assert 1e-3 < verdict["difference"] < verdict["tolerance"] < 0.03
+    with pytest.raises(SystemExit):
+        main(["run", quantized, "--check", "--tolerance", "1e-4"])
+
+
+def test_a_fault_within_the_cost_of_rounding_is_still_found(quantized, monkeypatch, failure):
+    call = Builder.call
+
+    def slightly_off(b, f, *args, **attrs):
+        result = call(b, f, *args, **attrs)
+        return call(b, op.multiply, result, 1.002) if f is op.cos else result
+
+    monkeypatch.setattr(Builder, "call", slightly_off)
+    report, _ = failure(quantized)
+    assert report["check"]["difference"] < 0.01
+    assert report["check"]["tolerance"] == 1e-4
+
+
 def test_a_saved_model_is_refused(command):
     command("compile model.onnx -o model.treadle")
     for line in "check model.treadle", "run model.treadle --check":

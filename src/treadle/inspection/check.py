@@ -12,7 +12,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from treadle.driver.build import build, optimised
 from treadle.driver.pipeline import by_name, finalize_passes, legalize_passes
 from treadle.driver.sources import import_source
 from treadle.errors import Error
-from treadle.inspection.reference import Node, Reference
+from treadle.inspection.reference import Node, Reference, RoundingReference
+from treadle.inspection.rounding import is_rounding, nudged, steps_apart
 from treadle.ir.late import late
 from treadle.ir.module import IRModule
 from treadle.ir.transform import PassContext
@@ -35,6 +36,8 @@ from treadle.tuning.probes import Feed
 IMPORTED = "imported"
 _TOLERANCE, _LOOSER = 1e-4, {"float16": 1e-2, "bfloat16": 1e-1}
 """A short float may be out by about ten units in its last place."""
+_MARGIN = 3
+"""A quantised model may be out by this many times what one trial of other roundings changed."""
 _onnx_reference = late("treadle.inspection.onnx_reference:OnnxReference")
 _torch_reference = late("treadle.inspection.torch_reference:TorchReference")
 
@@ -89,14 +92,64 @@ class Check(Comparison):
             self.title, self._expected = self._reference.title, self._reference.outputs(feed)
         else:
             self.title = "the unoptimised build"
-            self._expected = self._run_to(IMPORTED, import_source(path, dims))
+            self._expected = list(self._run_to(IMPORTED, import_source(path, dims), {}).values())
         usual = _usual_tolerance([*feed.values(), *self._expected])
         self.tolerance = usual if tolerance is None else tolerance
+        self._may_loosen = tolerance is None
 
     def differences(self, results: Mapping[str, Any]) -> dict[str, float]:
         if len(results) != len(self._expected):
             raise Error(f"{self.title} gives {len(self._expected)} outputs, not {len(results)}")
-        return dict(zip(results, _differences(results.values(), self._expected), strict=True))
+        gaps = self._gaps(results)
+        if self._may_loosen and any(map(self.is_wrong, gaps.values())):
+            self.tolerance = max(self.tolerance, _MARGIN * self._cost_of_rounding(list(results)))
+        return gaps
+
+    def _gaps(self, results: Mapping[str, Any]) -> dict[str, float]:
+        pairs = zip(results.items(), self._expected, strict=True)
+        return {name: self._gap(name, got, wanted) for (name, got), wanted in pairs}
+
+    def _gap(self, name: str, got: Any, wanted: Any) -> float:
+        gap = difference(got := np.asarray(got), wanted := np.asarray(wanted))
+        return steps_apart(got, wanted) if gap == math.inf and name in self._rounded else gap
+
+    @cached_property
+    def _rounded(self) -> dict[str, np.ndarray]:
+        reference = self._reference
+        return reference.rounded(self._feed) if isinstance(reference, RoundingReference) else {}
+
+    def _cost_of_rounding(self, outputs: list[str]) -> float:
+        """How far steps in quantised tensors move the reference's outputs, if such steps are all
+        that the stages between those tensors differ by. Otherwise 0.
+        """
+        if not (self._rounded and isinstance(self._reference, RoundingReference)):
+            return 0.0
+        exposed = dict(zip(outputs, self._expected, strict=True)) | self._rounded
+        ours = dict(zip(exposed, self._run_part(exposed), strict=True))
+        if any(map(self.is_wrong, self._gaps_of_part(exposed, ours.values()))):
+            return 0.0
+        changed = {name: nudged(ours[name], x) for name, x in self._rounded.items()}
+        moved = dict(zip(outputs, self._reference.outputs_with(self._feed, changed), strict=True))
+        return max(filter(math.isfinite, self._gaps(moved).values()), default=0.0)
+
+    def _part(self, exposed: Iterable[str]) -> IRModule:
+        """The model with these outputs. It takes the quantised tensors as the reference has them,
+        so that a step in one does not spread.
+        """
+        if isinstance(reference := self._reference, RoundingReference):
+            return import_source(reference.cut(list(exposed), self._rounded), self._dims)
+        return import_source(reference and reference.cut(list(exposed)), self._dims)
+
+    def _run_part(self, exposed: Iterable[str]) -> Sequence[Any]:
+        model = Model(build(self._part(exposed), self._target))
+        results = model(*deepcopy(self._feed).values(), *self._rounded.values())
+        return results if isinstance(results, tuple) else [results]
+
+    def _gaps_of_part(self, exposed: Mapping[str, Any], results: Iterable[Any]) -> list[float]:
+        return [
+            0.0 if name in self._rounded and is_rounding(got, x) else self._gap(name, got, x)
+            for (name, x), got in zip(exposed.items(), results, strict=True)
+        ]
 
     def first_node(self) -> WrongNode | None:
         """The first node whose result differs, of those that the outputs depend on.
@@ -113,10 +166,8 @@ class Check(Comparison):
             return {name: x for name, x in made if last_reads[name] >= count or not live_only}
 
         def compare(exposed: Mapping[str, np.ndarray]) -> dict[str, float]:
-            mod = import_source(reference.cut(list(exposed)), self._dims)
-            results = Model(build(mod, self._target))(*deepcopy(self._feed).values())
-            given = results if isinstance(results, tuple) else [results]
-            return dict(zip(exposed, _differences(given, exposed.values()), strict=True))
+            gaps = self._gaps_of_part(exposed, self._run_part(exposed))
+            return dict(zip(exposed, gaps, strict=True))
 
         gaps = compare(values(len(nodes), live_only=False)) if nodes else {}
         for count, node in enumerate(nodes, 1):
@@ -127,14 +178,16 @@ class Check(Comparison):
 
     def first_pass(self, near: WrongNode | None = None) -> WrongPass | None:
         """The pass after which the answer differs. It is quicker to find `near` a wrong node."""
-        source, expected = self._path, self._expected
-        if near and self._reference:
-            source, expected = self._reference.cut(list(near.exposed)), list(near.exposed.values())
-        mod, stages = import_source(source, self._dims), self._stages
-        found = self._first(
-            len(stages), lambda i: _differences(self._run_to(stages[i], mod), expected)
-        )
-        return found and WrongPass(stages[found[0]], found[1])
+        mod = self._part(near.exposed) if near else import_source(self._path, self._dims)
+
+        def gaps(stage: int) -> Iterable[float]:
+            results = self._run_to(self._stages[stage], mod, self._rounded if near else {})
+            if near:
+                return self._gaps_of_part(near.exposed, results.values())
+            return self._gaps(results).values()
+
+        found = self._first(len(self._stages), gaps)
+        return found and WrongPass(self._stages[found[0]], found[1])
 
     def _first(
         self, count: int, gaps: Callable[[int], Iterable[float]]
@@ -144,23 +197,18 @@ class Check(Comparison):
         first = bisect_left(range(count), True, key=lambda trial: self.is_wrong(worst(trial)))
         return (first, worst(first)) if first < count else None
 
-    def _run_to(self, stage: str, mod: IRModule) -> list[Any]:
+    def _run_to(self, stage: str, mod: IRModule, more_inputs: Feed) -> dict[str, Any]:
         """The outputs of a build that leaves out each later pass that it can do without."""
         end = self._stages.index(stage)
         mod = optimised(mod, self._target, list(self._graph_passes.values())[:end])
         with PassContext(disabled_pass=self._stages[max(end, len(self._graph_passes)) + 1 :]):
             model = Model(build(mod, self._target, pipeline=None))
-        return list(model.run(deepcopy(self._feed)).values())
+        return model.run({**deepcopy(self._feed), **more_inputs})
 
 
 def _usual_tolerance(values: Iterable[Any]) -> float:
     dtypes = (np.asarray(value).dtype.name for value in values)
     return max((_LOOSER.get(dtype, _TOLERANCE) for dtype in dtypes), default=_TOLERANCE)
-
-
-def _differences(actual: Iterable[Any], expected: Iterable[Any]) -> list[float]:
-    pairs = zip(actual, expected, strict=True)
-    return [difference(np.asarray(got), np.asarray(wanted)) for got, wanted in pairs]
 
 
 def _liveness(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node], dict[str, float]]:

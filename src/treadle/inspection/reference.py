@@ -40,3 +40,19 @@ class Reference(ABC):
     @abstractmethod
     def cut(self, outputs: Sequence[str]) -> Any:
         """The model with these values for its outputs, as something that Treadle compiles."""
+
+
+class RoundingReference(Reference):
+    """A reference that can intervene where a model quantises its activations."""
+
+    @abstractmethod
+    def rounded(self, feed: Feed) -> dict[str, np.ndarray]:
+        """The integers that nodes have rounded, and the floats that a node rounds within itself."""
+
+    @abstractmethod
+    def cut(self, outputs: Sequence[str], given: Mapping[str, np.ndarray] = {}) -> Any:
+        """What reads a value in `given` reads a new input instead. An output is still computed."""
+
+    @abstractmethod
+    def outputs_with(self, feed: Feed, changed: Mapping[str, np.ndarray]) -> list[Any]:
+        """As `outputs`, with each element in which these differ from `rounded` put in its place."""
