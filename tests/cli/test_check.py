@@ -210,7 +210,8 @@ def test_a_fault_within_the_cost_of_rounding_is_still_found(quantized, monkeypat
 
     monkeypatch.setattr(Builder, "call", slightly_off)
     report, _ = failure(quantized)
-    assert report["check"]["difference"] < 0.01
+    assert 0 < report["check"]["difference"] < 0.01
+    assert report["first_node"]["difference"] < 0.01
     assert report["check"]["tolerance"] == 1e-4
 
 

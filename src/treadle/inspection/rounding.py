@@ -12,7 +12,8 @@ from treadle.tuning.comparison import difference
 
 _MOST_MOVED = 0.2
 """The share of a tensor that may be out by a step. Ties come near it, and truncation gives half."""
-_NUDGED = 0.01
+_NUDGED = 1e-4
+"""The share of each tensor that a trial moves."""
 _STEPS = 255
 
 

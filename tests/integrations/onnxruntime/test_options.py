@@ -116,6 +116,12 @@ def test_reading_the_options_changes_neither_them_nor_any_file(model, tmp_path, 
     assert (list(tmp_path.iterdir()), capfd.readouterr().err) == ([], "")
 
 
+def test_they_are_obeyed_where_a_program_has_rebound_the_class(model, options, monkeypatch):
+    monkeypatch.setattr(ort, "InferenceSession", treadle.InferenceSession)
+    options.add_initializer("w", kept := value(0, 1))
+    assert answer(model, options) == [[110, -878]]
+
+
 def test_options_that_cannot_be_obeyed_are_refused(model, options, tmp_path):
     options.add_external_initializers(["absent"], [kept := value(1)])
     with pytest.raises(treadle.Error, match="absent"):

@@ -13,6 +13,7 @@ from typing import Any
 
 from treadle.errors import Error, UnsupportedError
 from treadle.integrations.onnxruntime.binding import IOBinding
+from treadle.integrations.onnxruntime.probing import native_session
 from treadle.integrations.onnxruntime.providers import (
     ProviderOptions,
     Providers,
@@ -62,7 +63,7 @@ class GuestSession(InferenceSession):
         """ONNX Runtime's session of the same model."""
         self._variants.require_same_files()
         providers = list(self._provider_options.items())
-        return _ort().InferenceSession(self._source, self._sess_options, providers, treadle=False)
+        return native_session(self._source, self._sess_options, providers)
 
     def _evaluate(
         self, output_names: Sequence[str] | None, feed: Mapping[str, Any], run_options: object

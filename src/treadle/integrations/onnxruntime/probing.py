@@ -24,6 +24,7 @@ from treadle.integrations.onnxruntime.description import Description, External
 from treadle.integrations.onnxruntime.providers import CPU
 from treadle.integrations.onnxruntime.settings import Overrides, Weight
 
+_CLASSES = "onnxruntime.capi.onnxruntime_inference_collection"
 _UINT8 = 2
 _MARK = b"a placeholder of Treadle's"
 _OTHER_MARK = _MARK.upper()
@@ -31,6 +32,11 @@ _NO_TRACES = {"optimized_model_filepath": "", "enable_profiling": False, "log_se
 """Under these settings, a probe writes no file and logs nothing."""
 
 _lock = threading.Lock()
+
+
+def native_session(model: Path | bytes, options: Any, providers: list[Any]) -> Any:
+    """ONNX Runtime's own, even if Treadle's is in its place or under its name."""
+    return sys.modules[_CLASSES].InferenceSession(model, options, providers, treadle=False)
 
 
 def probe_session_options(options: Any, model: Description) -> Overrides:
@@ -69,14 +75,14 @@ def _probe(
     mark: bytes,
 ) -> tuple[dict[tuple[str, str], int], dict[str, Weight]]:
     """The pinned sizes, and the value of each weight, whose placeholder starts with `mark`."""
-    ort, unique = sys.modules["onnxruntime"], os.urandom(8).hex()
+    ort, unique = sys.modules[_CLASSES], os.urandom(8).hex()
     inputs = {f"{unique}{i}": (name, denotation) for i, (name, denotation) in enumerate(dimensions)}
     names = {unique: None, **weights}  # since it refuses a model with nothing in it
     places = list(filter(None, weights.values()))
     with _beside_its_files(_model(inputs, names, mark), places, mark) as model:
         try:
             with _leaving_no_traces(options):
-                session = ort.InferenceSession(model, options, [CPU], treadle=False)
+                session = native_session(model, options, [CPU])
             extents = {each.name: each.shape[1] for each in session.get_inputs()}
             sizes = {inputs[name]: n for name, n in extents.items() if isinstance(n, int)}
             feed = {
@@ -129,10 +135,9 @@ def _weight(value: Any) -> Weight:
 
 @cache
 def _constant_session() -> Any:
-    ort = sys.modules["onnxruntime"]
-    options = ort.SessionOptions()
+    options = sys.modules["onnxruntime"].SessionOptions()
     options.intra_op_num_threads = 1
-    return ort.InferenceSession(_model({}, {"weight": None}, _MARK), options, [CPU], treadle=False)
+    return native_session(_model({}, {"weight": None}, _MARK), options, [CPU])
 
 
 # A probe is written in protobuf's wire format, since `onnx` is slow to import. The numbers are
