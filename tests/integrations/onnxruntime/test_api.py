@@ -147,6 +147,12 @@ def test_a_sequence_is_a_list(ort, parse):
     assert ([x.tolist() for x in pair], y.tolist()) == ([[-1, 2], [0, 2]], [0, 2])
 
 
+def test_an_output_may_be_listed_twice_or_be_an_input(ort, parse):
+    model = parse("main (float[2] x) => (float[2] y, float[2] y, float[2] x) { y = Relu(x) }")
+    results = ort.InferenceSession(model).run(None, {"x": X[0, 0]})
+    assert [x.tolist() for x in results] == [[0, 2], [0, 2], [-1, 2]]
+
+
 def test_an_initializer_that_is_an_input_may_be_fed(ort, parse):
     model = parse("""main (float[2] x, float[n] w) => (float[2] y) <float[2] w = {10, 20}> {
         y = Add(x, w)

@@ -45,3 +45,23 @@ def test_a_session_takes_the_first_provider_that_is_there():
         np.testing.assert_allclose(y, [[0.25, 0.25, 0.5]], 1e-6)
     with pytest.warns(UserWarning, match="the CPU is used"):
         treadle.InferenceSession(MODEL, providers=[(providers[0], {"device_id": 99})])
+
+
+@pytest.mark.cuda
+def test_a_session_binds_the_gpus_memory():
+    if not tvm.cuda().exist:
+        pytest.skip("there is no GPU")
+    assert treadle.get_available_providers()[0] == "CUDAExecutionProvider"
+    session = treadle.InferenceSession(MODEL, providers=treadle.get_available_providers())
+    x = treadle.OrtValue.ortvalue_from_numpy(X, "cuda")
+    y = treadle.OrtValue.ortvalue_from_shape_and_type(X.shape, np.float32, "cuda")
+    binding = session.io_binding()
+    binding.bind_input("x", "cuda", 0, np.float32, X.shape, x.data_ptr())
+    binding.bind_output("y", "cuda", 0, np.float32, X.shape, y.data_ptr())
+    session.run_with_iobinding(binding)
+    binding.bind_output("y", "cpu")
+    session.run_with_iobinding(binding)
+    values = [y, *binding.get_outputs(), *session.run_with_ort_values(None, {"x": x})]
+    assert [value.device_name() for value in values] == ["cuda", "cpu", "cuda"]
+    for result in [*(value.numpy() for value in values), *session.run(None, {"x": x})]:
+        np.testing.assert_allclose(result, [[0.25, 0.25, 0.5]], 1e-6)

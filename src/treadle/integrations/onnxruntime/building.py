@@ -15,6 +15,7 @@ from treadle.integrations.onnxruntime.describing import declared, is_constant, r
 from treadle.integrations.onnxruntime.description import ATTACHMENT, Description
 from treadle.integrations.onnxruntime.settings import Settings, Weight
 from treadle.runtime.executable import Executable
+from treadle.runtime.model import ENTRY
 from treadle.runtime.progress import progress_bar, report
 
 
@@ -45,8 +46,8 @@ def build(source: Path | bytes, settings: Settings, cache: bool) -> Executable:
 
     mod = from_onnx(model, settings.shapes, dims=settings.dims, raw_data=raw_data)
     compiled = compile(mod, target=settings.target, quantize=settings.quantize, cache=cache)
-    attachments = {ATTACHMENT: refined(description, compiled).encoded()}
-    return replace(compiled._executable, attachments=attachments)
+    description = refined(description, compiled, mod[ENTRY].attrs["output_names"])
+    return replace(compiled._executable, attachments={ATTACHMENT: description.encoded()})
 
 
 def _pin_sizes(graph: messages.GraphProto, sizes: Mapping[tuple[str, str], int]) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle.errors import UnsupportedError
@@ -45,22 +46,28 @@ def declared(model: messages.ModelProto) -> Description:
     )
 
 
-def refined(description: Description, compiled: Model) -> Description:
-    """With the types, ranks and fixed sizes that the compiler has found."""
-    specs = {spec.name: spec for spec in compiled.inputs}
+def refined(description: Description, compiled: Model, output_names: Sequence[str]) -> Description:
+    """With the types, ranks and fixed sizes that the compiler has found.
+
+    `output_names` are the importer's, which may repeat. The compiled model's do not.
+    """
     names = {n for arg in description.inputs for n in arg.shape if isinstance(n, str)}
+    specs = {spec.name: spec for spec in compiled.inputs}
     inputs = [_merged(arg, specs[arg.name], set()) for arg in description.inputs]
-    outputs, tensors, rest = [], list[str | list[str]](), compiled.outputs
+    outputs, tensors = [], list[str | list[str]]()
+    rest = deque(zip(output_names, compiled.outputs, strict=True))
     for arg in description.outputs:
-        if rest and rest[0].name == arg.name:
-            outputs.append(_merged(arg, rest.pop(0), names))
-            tensors.append(arg.name)
+        if rest and rest[0][0] == arg.name:
+            _, spec = rest.popleft()
+            outputs.append(_merged(arg, spec, names))
+            tensors.append(spec.name)
             continue
         items: list[ValueSpec] = []
-        while rest and rest[0].name == f"{arg.name}[{len(items)}]":
-            if (item := rest.pop(0)).name in description.tensors:
-                raise UnsupportedError(f"the output {item.name!r} is named like part of a sequence")
-            items.append(item)
+        while rest and rest[0][0] == f"{arg.name}[{len(items)}]":
+            name, spec = rest.popleft()
+            if name in description.tensors:
+                raise UnsupportedError(f"the output {name!r} is named like a part of a sequence")
+            items.append(spec)
         found = f"seq({tensor_type(items[0].dtype)})" if items else ""
         outputs.append(NodeArg(arg.name, arg.type or found, ()))
         tensors.append([item.name for item in items])
