@@ -21,6 +21,7 @@ from treadle.errors import UnsupportedError
 from treadle.ir.module import IRModule
 from treadle.ir.span import source_names
 from treadle.runtime.model import Model
+from treadle.runtime.systems import system
 from treadle.runtime.tensor import address
 from treadle.target import Cpu
 from treadle.tir import PrimExpr, PrimFunc, Stmt, builtin
@@ -32,7 +33,7 @@ Sizes = Mapping[tir.Var, int]
 _LOG_WORDS = 1 << 22
 """Pages of the log that no run reaches are never given memory."""
 _SITE, _START, _END, _SIZES = 0, 1, 3, 5
-"""An entry of the log: the call's number, two `timespec`s, and the call's sizes."""
+"""An entry of the log: the call's number, two readings of the clock, and the call's sizes."""
 _SPARE_WORDS = 1 << 10
 """Past the end of the log, where entries go once it is full."""
 
@@ -91,18 +92,18 @@ class Probed:
         return list(self.model.run(feed).values())
 
     def run(self, feed: Feed, replaced: Collection[str] = ()) -> Run:
-        start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+        start = time.perf_counter_ns()
         self.outputs(feed, replaced)
-        seconds = (time.clock_gettime_ns(time.CLOCK_MONOTONIC) - start) / 1e9
+        seconds = (time.perf_counter_ns() - start) / 1e9
         if self._cursor[0] > _LOG_WORDS:
             raise UnsupportedError("one run of this model calls too many kernels to time each")
         return Run(seconds, list(self._events(start)))
 
     def _events(self, origin: int) -> Iterator[Event]:
-        words, at = self._log[: self._cursor[0]].tolist(), 0
+        words, at, tick = self._log[: self._cursor[0]].tolist(), 0, system.clock.tick
         while at < len(words):
             site = self._sites[words[at + _SITE]]
-            start, end = (words[at + k] * 10**9 + words[at + k + 1] for k in (_START, _END))
+            start, end = (words[at + k] * tick + words[at + k + 1] for k in (_START, _END))
             names = _whole_sizes(site)
             sizes = dict(zip(names, words[at + _SIZES : at + _SIZES + len(names)], strict=True))
             yield Event(site, sizes, (start - origin) / 1e9, max(end - start, 1) / 1e9)
@@ -120,9 +121,9 @@ class Probed:
             return tir.BufferStore(log, word, [at + place])
 
         def read_clock(place: int) -> Stmt:
-            clock = tir.const(time.CLOCK_MONOTONIC, INT32)
+            arguments = [tir.const(x, INT32) for x in system.clock.arguments]
             into = builtin.address_of(log[at + place])
-            return tir.Evaluate(builtin.call_extern(INT32, "clock_gettime", clock, into))
+            return tir.Evaluate(builtin.call_extern(INT32, system.clock.function, *arguments, into))
 
         call = site.statement()
         if site.name in self._rivals:

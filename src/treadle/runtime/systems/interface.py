@@ -7,7 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar, NamedTuple
+
+
+class Clock(NamedTuple):
+    """How native code reads `time.perf_counter`: it calls `function(*arguments, words)`.
+
+    Of the two int64 words, the first counts ticks. The second adds nanoseconds, or is left alone.
+    """
+
+    function: str
+    arguments: tuple[int, ...]
+    tick: float
+    """In nanoseconds."""
 
 
 class System(ABC):
@@ -27,8 +39,7 @@ class System(ABC):
 
     # Native code
 
-    clock_source: ClassVar[str]
-    """LLVM IR that defines `i64 @milliseconds()`, and `i64 @this_thread()` as Python numbers it."""
+    clock: ClassVar[Clock]
 
     @abstractmethod
     def create_jit(self) -> Any:

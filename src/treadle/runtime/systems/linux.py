@@ -5,11 +5,13 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from treadle.runtime import extensions
+from treadle.runtime.systems.interface import Clock
 from treadle.runtime.systems.posix import Posix
 
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -17,6 +19,8 @@ _FIRST_CPU = Path("/sys/devices/system/cpu/cpu0")
 
 
 class Linux(Posix):
+    clock = Clock("clock_gettime", (time.CLOCK_MONOTONIC,), 10**9)
+
     def usable_cores(self) -> int:
         """Those that the affinity mask and the cgroup's quota leave to this process."""
         return min([len(os.sched_getaffinity(0)), *_quotas()])

@@ -8,6 +8,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from treadle.runtime.systems.interface import Clock
 from treadle.runtime.systems.posix import Posix
 
 _FEATURES = {
@@ -25,14 +26,15 @@ _FEATURES = {
     "sha3": "SHA3",
 }
 """LLVM's name for each extension, and Arm's."""
-_F_FULLFSYNC = 51
-_COPYFILE_ACL = 1
+_CLOCK_UPTIME_RAW, _F_FULLFSYNC, _COPYFILE_ACL = 8, 51, 1
 
 _libc = ctypes.CDLL(None)
 
 
 class MacOS(Posix):
     """A performance level is one kind of core, and level 0 is the fastest."""
+
+    clock = Clock("clock_gettime", (_CLOCK_UPTIME_RAW,), 10**9)
 
     def usable_cores(self) -> int:
         """Efficiency cores are left out: every loop would wait for the chunk that one has taken."""

@@ -6,7 +6,6 @@ import fcntl
 import mmap
 import os
 import stat
-import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,27 +18,6 @@ from treadle.runtime.systems.interface import System
 
 
 class Posix(System):
-    clock_source = f"""
-        declare i64 @pthread_self()
-        declare i32 @clock_gettime(i32, ptr)
-
-        define private i64 @this_thread() nounwind {{
-          %self = call i64 @pthread_self()
-          ret i64 %self
-        }}
-
-        define private i64 @milliseconds() nounwind {{
-          %time = alloca [2 x i64]
-          call i32 @clock_gettime(i32 {time.CLOCK_MONOTONIC}, ptr %time)
-          %nanoseconds_at = getelementptr i64, ptr %time, i64 1
-          %seconds = load i64, ptr %time
-          %nanoseconds = load i64, ptr %nanoseconds_at
-          %whole = mul i64 %seconds, 1000
-          %fraction = udiv i64 %nanoseconds, 1000000
-          %now = add i64 %whole, %fraction
-          ret i64 %now
-        }}
-    """
     own_process_group: ClassVar[Mapping[str, Any]] = {"process_group": 0}
 
     def create_jit(self) -> Any:

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, ClassVar
 import llvmlite.binding as llvm
 
 from treadle.errors import UnsupportedError
-from treadle.runtime.systems.interface import System
+from treadle.runtime.systems.interface import Clock, System
 from treadle.runtime.systems.triples import object_format
 
 assert sys.platform == "win32"  # which keeps mypy out on other systems
@@ -48,24 +48,11 @@ _MOST_SECURITY_BYTES = 1 << 17
 _CREATE_NEW_PROCESS_GROUP = 0x200
 
 _kernel32 = ctypes.WinDLL("kernel32")
+_kernel32.QueryPerformanceFrequency(ctypes.byref(_ticks_a_second := ctypes.c_int64()))
 
 
 class Windows(System):
-    clock_source = """
-        declare i32 @GetCurrentThreadId()
-        declare i64 @GetTickCount64()
-
-        define private i64 @this_thread() nounwind {
-          %id = call i32 @GetCurrentThreadId()
-          %self = zext i32 %id to i64
-          ret i64 %self
-        }
-
-        define private i64 @milliseconds() nounwind {
-          %now = call i64 @GetTickCount64()
-          ret i64 %now
-        }
-    """
+    clock = Clock("QueryPerformanceCounter", (), 10**9 / _ticks_a_second.value)
     own_process_group: ClassVar[Mapping[str, Any]] = {"creationflags": _CREATE_NEW_PROCESS_GROUP}
 
     def usable_cores(self) -> int:
@@ -145,7 +132,7 @@ class Windows(System):
 
 @cache
 def _exported() -> dict[str, int]:
-    addresses = {}
+    addresses: dict[str, int] = {}
     for name, functions in _EXPORTS.items():
         library = ctypes.CDLL(name)
         addresses |= {x: ctypes.cast(library[x], ctypes.c_void_p).value or 0 for x in functions}
