@@ -17,6 +17,12 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("only_on"):
+        if sys.platform not in mark.args:
+            pytest.skip(f"only on {' and '.join(mark.args)}")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     """No test reads or fills the user's cache."""

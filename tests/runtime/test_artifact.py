@@ -103,6 +103,7 @@ def test_a_bad_path_is_explained(model, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.only_on("linux", "darwin")
 def test_a_failed_save_leaves_the_old_file(python, saved, tmp_path):
     (tmp_path / "model").write_text("old")
     script = """

@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+import sys
 import threading
 
 import numpy as np
@@ -13,6 +14,9 @@ import tvm
 from treadle.cli.feeds import save_arrays
 from treadle.cli.report import save_text
 from treadle.runtime import saving
+
+posix = pytest.mark.only_on("linux", "darwin")
+IS_ROOT = sys.platform != "win32" and os.geteuid() == 0
 
 
 @pytest.fixture(params=["unnamed", "named"])
@@ -31,12 +35,14 @@ WRITERS = {
     "model": lambda model, built, path: model.save(path),
     "module": lambda model, built, path: built.export_library(path),
     "source": lambda model, built, path: built.write_to_file(path, "ll"),
-    "library": lambda model, built, path: treadle.export_library(model, path),
     "arrays": lambda model, built, path: save_arrays(path, {"x": np.ones(2)}),
     "text": lambda model, built, path: save_text(path, "new"),
 }
+if sys.platform == "linux":
+    WRITERS["library"] = lambda model, built, path: treadle.export_library(model, path)
 
 
+@posix
 @pytest.mark.parametrize("writer", WRITERS)
 def test_each_writer_follows_a_link_and_keeps_the_mode(writer, model, built, tmp_path):
     (folder := tmp_path / "elsewhere").mkdir()
@@ -52,6 +58,7 @@ def test_each_writer_follows_a_link_and_keeps_the_mode(writer, model, built, tmp
     assert list(folder.iterdir()) == [target]
 
 
+@posix
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])
 def test_the_mode_is_kept_whatever_the_umask(drafts, mode, tmp_path):
     before = os.umask(0o027)
@@ -66,7 +73,7 @@ def test_the_mode_is_kept_whatever_the_umask(drafts, mode, tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == mode
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root may give a file away")
+@pytest.mark.skipif(not IS_ROOT, reason="only root may give a file away")
 def test_the_owner_is_kept(tmp_path):
     (path := tmp_path / "file").touch()
     os.chown(path, 1234, 5678)
@@ -77,13 +84,14 @@ def test_the_owner_is_kept(tmp_path):
 def test_a_write_protected_file_is_left_alone(tmp_path, monkeypatch):
     (path := tmp_path / "file").write_bytes(b"old")
     path.chmod(0o444)
-    if os.geteuid() == 0:  # who may write to anything
+    if IS_ROOT:  # who may write to anything
         monkeypatch.setattr(os, "access", lambda path, mode: False)
     with pytest.raises(treadle.Error, match="Permission denied"):
         saving.write_file(path, b"new")
     assert path.read_bytes() == b"old"
 
 
+@posix
 def test_a_link_may_lead_nowhere_yet_but_not_in_a_circle(drafts, tmp_path):
     (tmp_path / "link").symlink_to("target")
     saving.write_file(tmp_path / "link", b"new")
@@ -93,6 +101,7 @@ def test_a_link_may_lead_nowhere_yet_but_not_in_a_circle(drafts, tmp_path):
         saving.write_file(tmp_path / "circle", b"new")
 
 
+@posix
 def test_a_pipe_is_written_to_and_stays_one(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     (writer := threading.Thread(target=saving.write_file, args=(pipe, b"new"))).start()
@@ -108,6 +117,7 @@ def test_a_save_that_fails_leaves_only_the_old_file(drafts, tmp_path):
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"old"]
 
 
+@posix
 def test_a_save_spares_the_drafts_of_those_in_progress(drafts, tmp_path):
     with saving.scratch_folder(tmp_path / "a") as folder, saving.replacing(tmp_path / "a") as file:
         file.write(b"first")
@@ -116,6 +126,7 @@ def test_a_save_spares_the_drafts_of_those_in_progress(drafts, tmp_path):
     assert sorted(each.read_bytes() for each in tmp_path.iterdir()) == [b"first", b"second"]
 
 
+@pytest.mark.only_on("linux")
 @pytest.mark.parametrize(
     ("preparation", "save", "left"),
     [

@@ -10,6 +10,8 @@ import pytest
 
 import treadle
 import tvm
+from treadle.runtime import host
+from treadle.runtime.systems.triples import platform_of
 
 SOURCE = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
     main (float[b, 1] x, int64[1] pick, float[b, 1] total, float[b, p] past)
@@ -84,8 +86,8 @@ def test_a_file_has_the_initial_state_and_a_version_of_its_own(model, tmp_path):
     add(model, 1)
     model.save(path := tmp_path / "model.treadle")
     assert path.read_bytes()[8] == 3
-    is_x86 = model._executable.triple.startswith("x86_64")
-    for loaded in map(treadle.load, [path, VERSION_3] if is_x86 else [path]):
+    is_its_own = platform_of(host.triple()) == ("x86_64", "Linux")
+    for loaded in map(treadle.load, [path, VERSION_3] if is_its_own else [path]):
         assert [add(loaded, 2) for _ in range(3)] == [[2], [4], [6]]
     with pytest.raises(treadle.Error, match="keeps state"):
         tvm.relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())["main"]

@@ -1,7 +1,7 @@
 """Concurrent callers, the size of the pool, `fork` and exit."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import get_all_start_methods
 
 import numpy as np
 import pytest
@@ -70,7 +70,7 @@ def test_the_environment_gives_the_default(monkeypatch):
         threads.num_threads()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.only_on("linux")  # it counts threads in /proc
 def test_the_pool_grows_when_it_is_asked_to(python, saved):
     script = """
 before = len(os.listdir("/proc/self/task"))
@@ -80,7 +80,7 @@ print(is_right(), len(os.listdir("/proc/self/task")) - before)
     assert python(PRELUDE + script, saved, TREADLE_NUM_THREADS="1") == "True 2"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.only_on("linux")  # it counts threads in /proc
 def test_an_executable_with_its_own_number_of_threads_changes_no_other(python, saved):
     script = """
 from dataclasses import replace
@@ -97,6 +97,7 @@ print(workers_started(1), workers_started(None))
     assert python(PRELUDE + script, saved, TREADLE_NUM_THREADS="1") == "2 0 0 0 1"
 
 
+@pytest.mark.only_on("linux", "darwin")
 def test_a_child_works_though_its_parent_was_in_the_middle_of_a_call(python, saved):
     script = """
 import signal, warnings
@@ -140,7 +141,7 @@ def test_python_runs_while_a_kernel_does():
     assert seen_midway
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", sorted({"fork", "spawn"} & {*get_all_start_methods()}))
 def test_multiprocessing_takes_a_model_to_its_workers(python, saved, method):
     script = """
 import multiprocessing, warnings
@@ -159,7 +160,7 @@ import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for delay in range(20):
     try:
-        threading.Timer(delay / 2000, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(delay / 2000, signal.raise_signal, [signal.SIGINT]).start()
         keep_calling()
     except KeyboardInterrupt:
         assert is_right()
@@ -168,7 +169,7 @@ print("done")
     assert python(PRELUDE + script, saved, TREADLE_NUM_THREADS="3") == "done"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the states of threads in /proc")
+@pytest.mark.only_on("linux")  # it reads the states of threads in /proc
 def test_idle_workers_go_to_sleep_and_wake(python, saved):
     script = """
 import pathlib, time

@@ -111,10 +111,10 @@ def _verified_content(file: BufferedReader, is_mapped: bool) -> memoryview:
         raise BadValueError(f"{path} is damaged: it should have {total} bytes, but has {size}")
     found = zlib.crc32(header[_PREFIX.size :])
     if is_mapped:
-        content = memoryview(mmap.mmap(file.fileno(), total, access=mmap.ACCESS_READ))
-        # Read past the mapping, so that only the weights which a call uses become resident.
+        # Read the file, not the mapping, so that only the weights a call uses become resident.
         while chunk := file.read(_CHUNK_BYTES):
             found = zlib.crc32(chunk, found)
+        content = memoryview(mmap.mmap(file.fileno(), total, access=mmap.ACCESS_READ))
     else:
         content = aligned_empty([total], np.dtype(np.uint8)).data  # on huge pages, if it is large
         content[: (done := _HEADER_BYTES)] = header

@@ -129,10 +129,10 @@ def test_a_long_loop_takes_no_memory(parse):
 def test_a_signal_stops_an_endless_loop(parse, tmp_path, python):
     treadle.compile(parse(WHILE), cache=False).save(tmp_path / "model")
     script = """
-import os, signal, sys, threading, numpy as np, treadle
+import signal, sys, threading, numpy as np, treadle
 signal.signal(signal.SIGINT, signal.default_int_handler)
 model, x = treadle.load(sys.argv[1]), np.ones((1, 2), "float32")
-threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
 try:
     model(np.float32("inf"), x)
 except KeyboardInterrupt:

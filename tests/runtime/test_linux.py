@@ -1,14 +1,19 @@
-"""What the machine has: its processor's extensions, and the cores that a cgroup leaves."""
+"""What Linux says of the machine: its extensions, its caches, and the cores of a cgroup."""
 
 import ctypes
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import treadle
 from treadle.runtime import extensions, host
+
+if sys.platform != "linux":
+    pytest.skip("only on linux", allow_module_level=True)
+
 from treadle.runtime.systems import linux
 
 ARM = "aarch64-unknown-linux-gnu"
