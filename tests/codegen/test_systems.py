@@ -148,7 +148,8 @@ def test_the_objects_for_an_intel_mac_run():
     executable = link(tvm.IRModule({"scratch": scratch}), Cpu(INTEL_MAC, "generic", frozenset()))
     names, c = c_imports([*executable.objects, executable.pool]), ctypes.CDLL(None)
     addresses = {name: ctypes.cast(c[name], ctypes.c_void_p).value for name in names}
-    exports = ["_treadle.scratch", "_treadle_pool_reset_v1", "_treadle_pool_resize_v1"]
+    [symbol] = (x for x in undefined_symbols(executable.objects[0]) if x.startswith("treadle."))
+    exports = [f"_{symbol}", "_treadle_pool_reset_v1", "_treadle_pool_resize_v1"]
     library = mach_o_library(executable, exports, addresses)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # since its worker never stops
     library.function(exports[1], None)()
