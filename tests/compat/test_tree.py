@@ -1,8 +1,10 @@
 """The `tvm` tree: its names, their second names, and what it leaves out."""
 
 import importlib
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,6 +65,25 @@ def test_what_is_left_out_imports_and_refuses_to_be_used():
     for use in (matmul, tvm.rpc.connect, tvm.s_tir.dlight.adreno.Conv2d, *graph):
         with pytest.raises(treadle.Error, match="Treadle leaves out"):
             use()
+
+
+def test_each_absent_name_says_so_and_is_in_the_docs():
+    for name, row in (table := tvm._modules.ABSENT).items():
+        module = importlib.import_module(name)
+        for part in row.get("parts", "").split():
+            assert importlib.import_module(f"{name}.{part}") is module
+        absent = [importlib.import_module(f"{name}.{x}") for x in row.get("modules", "").split()]
+        for use in absent + [getattr(module, x) for x in row.get("names", "").split()]:
+            assert "Treadle leaves out" in repr(use), "run tools/list_absent.py"
+    root = Path(__file__).parents[2]
+    page = runpy.run_path(root / "tools/list_absent.py")["page"](table)
+    assert (root / "docs/left-out.md").read_text() == page
+
+
+def test_an_absent_method_says_so():
+    assert not hasattr(tvm.relax.VirtualMachine, "set_instrument")
+    with pytest.raises(treadle.Error, match="set_instrument is a part of TVM that Treadle leaves"):
+        tvm.relax.VirtualMachine.set_instrument  # noqa: B018
 
 
 def test_an_unknown_name_is_missing_in_the_usual_way():

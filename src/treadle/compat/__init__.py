@@ -8,7 +8,7 @@ from treadle.errors import Error as TVMError
 from treadle.ir.module import IRModule
 from treadle.runtime.registry import get_global_func, register_global_func, remove_global_func
 
-from ._modules import ALIASES, Finder, lazy
+from ._modules import ALIASES, Finder, complete, lazy
 from .runtime import Object, cpu, cuda, device, metal, opencl, rocm, vulkan
 
 __version__ = "0.23.0"
@@ -18,6 +18,8 @@ sys.meta_path.append(Finder("tvm_ffi"))  # last, so that an installed one is fou
 ALIASES.update(
     {
         "tvm_ffi": "tvm.ffi",
+        **{f"tvm.ffi.{part}": "tvm.ffi" for part in ("access_path", "container", "registry")},
+        "tvm.runtime.object": "tvm.runtime",
         "tvm.base": "tvm.error",
         "tvm.container": "tvm.ir",
         "tvm.transform": "tvm.ir.transform",
@@ -30,3 +32,5 @@ ALIASES.update(
     }
 )
 __getattr__ = lazy(__name__, compile="tvm.driver:compile", build="tvm.driver:build")
+complete(__name__)
+complete(f"{__name__}.runtime")  # which was loaded before there was a finder

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from treadle.errors import UnsupportedError
 
@@ -26,77 +30,20 @@ RENAMED = {
 }
 """Names of TVM 0.24 and 0.25 for things that did not change. Each lives beside its old name."""
 
-LEFT_OUT = (
-    "tvm.contrib.cblas",
-    "tvm.contrib.cc",
-    "tvm.contrib.coreml_runtime",
-    "tvm.contrib.cublas",
-    "tvm.contrib.cublaslt",
-    "tvm.contrib.cudnn",
-    "tvm.contrib.cutlass",
-    "tvm.contrib.dnnl",
-    "tvm.contrib.emcc",
-    "tvm.contrib.hexagon",
-    "tvm.contrib.hipblas",
-    "tvm.contrib.miopen",
-    "tvm.contrib.mkl",
-    "tvm.contrib.mps",
-    "tvm.contrib.mrvl",
-    "tvm.contrib.msc",
-    "tvm.contrib.ndk",
-    "tvm.contrib.nnpack",
-    "tvm.contrib.nvcc",
-    "tvm.contrib.popen_pool",
-    "tvm.contrib.rocblas",
-    "tvm.contrib.rocm",
-    "tvm.contrib.spirv",
-    "tvm.contrib.tflite_runtime",
-    "tvm.contrib.thrust",
-    "tvm.contrib.tvmjs",
-    "tvm.contrib.xcode",
-    "tvm.exec",
-    "tvm.meta_schedule",
-    "tvm.relax.backend",
-    "tvm.relax.frontend.nn.llm",
-    "tvm.relax.frontend.stablehlo",
-    "tvm.relax.testing.runtime_builtin",
-    "tvm.relax.testing.transform",
-    "tvm.rpc",
-    "tvm.tir.tensor_intrin.cuda",
-    "tvm.tir.tensor_intrin.metal",
-    "tvm.tir.tensor_intrin.riscv_cpu",
-    "tvm.topi.cpp",
-    "tvm.topi.gpu",
-    "tvm.topi.testing",
-)
-"""Modules that import, with all under them, and refuse to be used, unless they have a file."""
+ABSENT: dict[str, dict[str, str]] = json.loads(Path(__file__).with_name("absent.json").read_bytes())
+"""For each module, what TVM has under it and Treadle has not. `tools/list_absent.py` writes it.
+
+`parts` are sub-modules that are the module itself here, as `tvm.ir.base` is `tvm.ir`. `modules`
+import, with all under them, and refuse to be used. So do `names`, and classes' `members`.
+"""
 
 
-def lazy(package: str, parts: str = "", **names: str) -> Callable[[str], Any]:
-    """Return the `__getattr__` of a package whose sub-modules load on first use.
+def _absent(module: str, kind: str) -> list[str]:
+    return ABSENT.get(module, {}).get(kind, "").split()
 
-    `parts` lists sub-modules of TVM's that are this package itself here, as `tvm.ir.base` is
-    `tvm.ir`. `names` gives attributes that load on first use, each as "module:attribute".
-    """
-    for part in parts.split():
-        ALIASES[f"{package}.{part}"] = package
-        # Were it imported later, Python would bind the module over a function of its name.
-        sys.modules[f"{package}.{part}"] = sys.modules[package]
 
-    def find(name: str) -> Any:
-        if name in names:
-            setattr(sys.modules[package], name, resolve_name(names[name]))
-            return getattr(sys.modules[package], name)
-        if name in parts.split():
-            return sys.modules[package]
-        if name in RENAMED:
-            return getattr(sys.modules[package], RENAMED[name])
-        is_package = "__path__" in vars(sys.modules[package])
-        if is_package and name.isidentifier() and name[0] != "_" and find_spec(f"{package}.{name}"):
-            return import_module(f"{package}.{name}")
-        raise AttributeError(f"module {package!r} has no attribute {name!r}")
-
-    return find
+_MEMBERS = [name.split(".") for module in ABSENT for name in _absent(module, "members")]
+_REFUSAL = "{} is a part of TVM that Treadle leaves out"
 
 
 class _LeftOut(ModuleType):
@@ -108,34 +55,110 @@ class _LeftOut(ModuleType):
         return _LeftOut(f"{self.__name__}.{name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(f"{self.__name__} is a part of TVM that Treadle leaves out")
+        raise UnsupportedError(_REFUSAL.format(self.__name__))
 
-    __getitem__ = __mro_entries__ = __call__
+    __getitem__ = __instancecheck__ = __mro_entries__ = __call__
 
-
-def left_out(package: str, names: str) -> dict[str, Any]:
-    """Stand-ins for these names of a package, each of which refuses to be used."""
-    return {name: _LeftOut(f"{package}.{name}") for name in names.split()}
+    def __repr__(self) -> str:
+        return f"<{self.__name__}, which Treadle leaves out>"
 
 
-def or_left_out(package: str) -> Callable[[str], Any]:
-    """Return the `__getattr__` of a module of which Treadle has only what the file defines."""
-    return _LeftOut(package).__getattr__
+class _NoMemberError(UnsupportedError, AttributeError):
+    """`hasattr` is still false."""
+
+
+class _LeftOutMember:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, *owner: object) -> NoReturn:
+        raise _NoMemberError(_REFUSAL.format(self._name))
+
+
+def _add_members(value: Any) -> Any:
+    for owner, member in _MEMBERS if isinstance(value, type) else ():
+        if owner == value.__name__ and not hasattr(value, member):
+            setattr(value, member, _LeftOutMember(f"{owner}.{member}"))
+    return value
+
+
+def lazy(package: str, **names: str) -> Callable[[str], Any]:
+    """Return a `__getattr__` for attributes that load on first use, each as "module:attribute"."""
+
+    def find(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        setattr(sys.modules[package], name, _add_members(resolve_name(names[name])))
+        return getattr(sys.modules[package], name)
+
+    return find
+
+
+def add_part(package: str, part: str) -> None:
+    ALIASES[f"{package}.{part}"] = package
+    # Were it imported later, Python would bind the module over a function of its name.
+    sys.modules[f"{package}.{part}"] = sys.modules[package]
+
+
+def complete(package: str) -> None:
+    """Let a module that has been loaded find its sub-modules, its new names and what is absent."""
+    module, parts = sys.modules[package], _absent(package, "parts")
+    own = vars(module).get("__getattr__", lazy(package))
+    for value in vars(module).values():
+        _add_members(value)
+    for part in parts:
+        add_part(package, part)
+    for name in vars(module).keys() & {x.removeprefix(f"{package}.") for x in ABSENT}:
+        import_module(f"{package}.{name}")  # which may be one of Treadle's, and not complete yet
+    if parts or _absent(package, "modules"):
+        vars(module).setdefault("__path__", [])
+
+    def find(name: str) -> Any:
+        try:
+            return own(name)
+        except AttributeError:
+            if name in RENAMED and hasattr(module, RENAMED[name]):
+                return getattr(module, RENAMED[name])
+            if name in _absent(package, "names"):
+                return _LeftOut(f"{package}.{name}")
+            if name in parts:
+                return module
+            is_package = "__path__" in vars(module)
+            if (
+                is_package
+                and name.isidentifier()
+                and name[0] != "_"
+                and find_spec(f"{package}.{name}")
+            ):
+                return import_module(f"{package}.{name}")
+            raise
+
+    vars(module)["__getattr__"] = find
 
 
 def _is_under(name: str, package: str) -> bool:
     return name == package or name.startswith(package + ".")
 
 
-def _first_name(name: str) -> str | None:
+def _aliased(name: str) -> str | None:
+    """The first name of a module that this is a second name of."""
+    parent, _, last = name.rpartition(".")
+    if last in _absent(parent, "modules"):
+        return None
     for alias in sorted(ALIASES, key=len, reverse=True):
         if _is_under(name, alias):
             return ALIASES[alias] + name.removeprefix(alias)
     return None
 
 
+class _FileLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        complete(self.name)
+
+
 class Finder:
-    """The import hook for a package's modules in `ALIASES` and `LEFT_OUT`, which have no file."""
+    """The import hook for a package's modules: those with a file, in `ALIASES` or in `ABSENT`."""
 
     def __init__(self, package: str) -> None:
         self._package = package
@@ -145,14 +168,21 @@ class Finder:
     ) -> ModuleSpec | None:
         if not _is_under(name, self._package):
             return None
-        first = _first_name(name)
-        is_left_out = any(_is_under(name, left) for left in LEFT_OUT)
-        exists = find_spec(first) if first else is_left_out and not PathFinder.find_spec(name, path)
+        parent, _, last = name.rpartition(".")
+        if first := _aliased(name):
+            exists = find_spec(first) is not None
+        elif (spec := PathFinder.find_spec(name, path)) and spec.origin:
+            spec.loader = _FileLoader(name, spec.origin)
+            return spec
+        else:
+            exists = last in _absent(parent, "modules") or isinstance(sys.modules[parent], _LeftOut)
         return ModuleSpec(name, self, is_package=True) if exists else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return None if _first_name(spec.name) else _LeftOut(spec.name)
+        return None if _aliased(spec.name) else _LeftOut(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        if first := _first_name(module.__name__):
+        if first := _aliased(module.__name__):
             sys.modules[module.__name__] = import_module(first)
+            if module.__name__ in ABSENT:
+                complete(module.__name__)

@@ -14,7 +14,6 @@ from treadle.runtime.registry import ShapeTuple as Shape
 from treadle.runtime.registry import get_global_func, register_global_func, remove_global_func
 from treadle.runtime.tensor import Tensor
 
-from ._modules import lazy
 from .runtime import Object, convert
 
 _Class = TypeVar("_Class", bound=type)
@@ -55,4 +54,3 @@ def init_ffi_api(namespace: str, target_module_name: str | None = None) -> None:
 
 
 __path__: list[str] = []
-__getattr__ = lazy(__name__, "access_path container registry")

@@ -9,11 +9,7 @@ from treadle.runtime.device import cpu, device
 from treadle.runtime.module import Module, load_module
 from treadle.runtime.registry import get_global_func
 
-from ._modules import or_left_out
 from .contrib.utils import tempdir
-
-__path__: list[str] = []
-__getattr__ = or_left_out(__name__)
 
 
 class LocalSession:

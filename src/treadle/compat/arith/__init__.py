@@ -33,9 +33,4 @@ from treadle.arith.tvm_api.iter_sums import (
 )
 from treadle.arith.tvm_api.linear import deduce_bound, detect_clip_bound, detect_linear_equation
 
-from .._modules import lazy, left_out
-
-_SOLVERS = "IntConstraints IntGroupBounds solve_linear_equations solve_linear_inequalities"
-globals().update(left_out(__name__, f"PresburgerSet detect_common_subexpr {_SOLVERS}"))
 IntervalSet = IntSet
-__getattr__ = lazy(__name__, "analyzer bound int_set int_solver iter_affine_map pattern")

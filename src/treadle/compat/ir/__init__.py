@@ -20,10 +20,6 @@ from treadle.ir.structural import (
 from treadle.ir.type import FuncType, PointerType, PrimType, TupleType, Type
 from treadle.tir import PrimExpr, Range
 
-from .._modules import lazy, left_out
-
-globals().update(left_out(__name__, "GlobalVarSupply SourceMap register_intrin_lowering"))
-
 
 class CallingConv(IntEnum):
     DEFAULT = 0
@@ -40,6 +36,3 @@ def get_first_structural_mismatch(
 ) -> tuple[AccessPath, AccessPath] | None:
     mismatch = first_mismatch(lhs, rhs, map_free_vars, skip_tensor_content)
     return None if mismatch is None else (mismatch.lhs_path, mismatch.rhs_path)
-
-
-__getattr__ = lazy(__name__, "attrs base container expr function global_info module op supply type")

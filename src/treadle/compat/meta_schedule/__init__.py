@@ -1,9 +1,6 @@
 """`tvm.meta_schedule`: `tune_tir` and the database, on Treadle's own search."""
 
-from .._modules import or_left_out
 from . import database, relax_integration, space_generator, tir_integration
 from .database import Database
 from .tir_integration import tune_tir
 from .tune_context import TuneContext
-
-__getattr__ = or_left_out(__name__)

@@ -12,9 +12,6 @@ from treadle.schedule import Schedule, Trace
 from treadle.target import Cpu, Gpu, Target
 from treadle.tuning import database, records
 
-from .._modules import or_left_out
-
-__getattr__ = or_left_out(__name__)
 _Path = str | os.PathLike[str]
 
 Workload = records.Workload.of

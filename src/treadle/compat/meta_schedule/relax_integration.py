@@ -8,12 +8,9 @@ from treadle.passes import BindParams
 from treadle.target import Target
 from treadle.tuning.passes import MetaScheduleApplyDatabase
 
-from .._modules import or_left_out
 from ..driver import Executable, compile
 from .database import Database
 from .tir_integration import tune
-
-__getattr__ = or_left_out(__name__)
 
 
 def tune_relax(

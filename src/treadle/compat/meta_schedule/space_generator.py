@@ -7,10 +7,6 @@ from treadle.errors import UnsupportedError
 from treadle.schedule import Schedule
 from treadle.tuning.sampled import ScheduleFunction, schedules_of
 
-from .._modules import or_left_out
-
-__getattr__ = or_left_out(__name__)
-
 
 class ScheduleFn:
     """The function's steps are the whole schedule: no rule or postprocessor adds to them."""

@@ -18,12 +18,11 @@ from treadle.relax.op.core import (
 from treadle.relax.type import ObjectType, PackedFuncType, ShapeType, TensorType
 from treadle.relax.visitors import PyExprMutator, PyExprVisitor
 
-from .._modules import lazy, left_out
+from .._modules import lazy
 
 del expr, op, struct_info  # noqa: F821  (TVM's modules of these names hold more than ours)
 
 extern = ExternFunc
-globals().update(left_out(__name__, "BasePyModule ExecBuilder ExprFunctor"))
 
 
 def _update_struct_info(expr: Expr, struct_info: StructInfo) -> None:
@@ -32,7 +31,6 @@ def _update_struct_info(expr: Expr, struct_info: StructInfo) -> None:
 
 __getattr__ = lazy(
     __name__,
-    "expr struct_info ty block_builder vm_build",
     build="tvm.driver:relax_build",
     VMExecutable="tvm.driver:Executable",
     get_pipeline="treadle.driver.pipeline:get_pipeline",

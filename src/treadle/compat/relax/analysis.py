@@ -31,11 +31,6 @@ from treadle.relax.type import get_static_type
 from treadle.relax.well_formed import well_formed
 from treadle.tir import PrimFunc
 
-from .._modules import lazy, left_out
-
-globals().update(left_out(__name__, "estimate_memory_usage suggest_layout_transforms"))
-__getattr__ = lazy(__name__, "analysis")
-
 _CODE = Expr | Binding | BindingBlock | IRModule
 
 

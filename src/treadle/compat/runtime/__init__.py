@@ -11,6 +11,7 @@ from treadle.ir.node import Node as Object
 from treadle.runtime.device import Device, cpu, device
 from treadle.runtime.registry import ShapeTuple
 from treadle.runtime.tensor import Tensor, empty, from_dlpack, tensor
+from treadle.runtime.threads import num_threads
 from treadle.tir.expr import literal as const
 
 from .._modules import lazy
@@ -27,7 +28,6 @@ def convert(value: Any) -> Any:
 
 __getattr__ = lazy(
     __name__,
-    "container module object vm",
     VirtualMachine="treadle.runtime.machine:VirtualMachine",
     Executable="tvm.driver:Executable",
     Module="treadle.runtime.module:Module",

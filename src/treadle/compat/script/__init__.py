@@ -7,10 +7,9 @@ from typing import Any
 from treadle import script as _script
 from treadle.script import ir_module
 
-from .._modules import ALIASES, lazy
+from .._modules import ALIASES
 from . import ir, relax, tir
 
-__getattr__ = lazy(__name__, "parser")
 # TVM 0.24 and 0.25 split `tir` in two.
 ALIASES.update(
     {

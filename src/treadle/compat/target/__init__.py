@@ -7,7 +7,6 @@ from treadle.errors import BadValueError
 from treadle.target.tags import tags
 from treadle.target.target import Target, TargetKind
 
-from .._modules import lazy
 from ._canon import Canon
 
 _Options = str | list[str] | None
@@ -58,5 +57,3 @@ def register_tag(name: str, config: Mapping[str, Any], override: bool = False) -
 for _name, _method in vars(Canon).items():
     if isinstance(_method, staticmethod):
         setattr(Target, _name, _method)
-
-__getattr__ = lazy(__name__, "tag target")

@@ -25,6 +25,7 @@ from treadle.tir.math import (
     log,
     log2,
     log10,
+    logaddexp,
     nearbyint,
     popcount,
     power,
@@ -55,9 +56,5 @@ from treadle.tir.op import (
     truncdiv,
     truncmod,
 )
-
-from .._modules import lazy
-
-__getattr__ = lazy(__name__, "operation tag tensor")
 
 AXIS_SEPARATOR = IndexMap.AXIS_SEPARATOR

@@ -22,11 +22,8 @@ from treadle.testing.requirements import (
     uses_gpu,
 )
 
-from .._modules import lazy
-
-_find = lazy(__name__, "utils")
-
 
 def __getattr__(name: str) -> Any:
-    feature = name.removeprefix("requires_")
-    return _find(name) if feature == name else requires(feature)
+    if (feature := name.removeprefix("requires_")) == name:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return requires(feature)

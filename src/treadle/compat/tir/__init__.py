@@ -90,7 +90,7 @@ from treadle.tir.op import (
 )
 from treadle.tir.stmt import statements as stmt_list
 
-from .._modules import lazy, left_out
+from .._modules import lazy
 from .data_layout import BijectiveLayout, Layout, bijective_layout, layout
 
 
@@ -111,11 +111,9 @@ all, any = _of_some(_tir.op.all), _of_some(_tir.op.any)
 const, divide = literal, div
 EqualOp, NotEqualOp, PrimExprWithOp = EQ, NE, PrimExpr
 globals().update(INTRINSICS)
-globals().update(left_out(__name__, "BlockDependenceInfo trace"))
 del globals()["op"]  # `tvm.tir.op` is all of this package
 __getattr__ = lazy(
     __name__,
-    "block_scope buffer expr function generic op stmt",
     build="tvm.driver:build",
     get_default_tir_pipeline="tvm.driver:get_default_tir_pipeline",
     get_tir_pipeline="tvm.driver:get_tir_pipeline",

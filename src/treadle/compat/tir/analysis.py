@@ -11,10 +11,3 @@ from treadle.analysis import (
 )
 from treadle.analysis.costs import calculate_allocated_bytes, estimate_tir_flops, find_anchor_block
 from treadle.ir.structural import structural_equal as expr_deep_equal
-
-from .._modules import lazy, left_out
-
-globals().update(
-    left_out(__name__, "OOBChecker detect_buffer_access_lca verify_gpu_code verify_memory")
-)
-__getattr__ = lazy(__name__, "analysis")

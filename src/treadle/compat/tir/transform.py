@@ -29,8 +29,6 @@ from treadle.passes.tvm_api.inline_kernels import InlinePrivateFunctions
 from treadle.passes.tvm_api.left_to_build import ForceNarrowIndexToInt32
 from treadle.tir.function import PrimFunc, prim_func_pass
 
-from .._modules import or_left_out
-
 DefaultGPUSchedule = late("treadle.autoschedule.gpu.simple:DefaultGPUSchedule")
 PlanAndUpdateBufferAllocationLocation = CompactBufferAllocation
 
@@ -45,6 +43,3 @@ def BindTarget(target: object) -> PrimFuncPass:
 
 def Filter(fcond: Callable[[PrimFunc], bool]) -> PrimFuncPass:
     return Apply(lambda func: func if fcond(func) else None)
-
-
-__getattr__ = or_left_out(__name__)

@@ -6,11 +6,6 @@ from typing import Any
 
 from treadle.errors import BadValueError
 
-from .._modules import or_left_out
-
-__path__: list[str] = []
-__getattr__ = or_left_out(__name__)
-
 
 def strided_slice_python(
     data: Any,

@@ -6,7 +6,3 @@ from treadle.arith.facts import simplify
 from treadle.te.topi.shapes import get_const_tuple
 from treadle.te.topi.shapes import size as prod
 from treadle.tir.op import ceildiv as ceil_div
-
-from .._modules import or_left_out
-
-__getattr__ = or_left_out(__name__)

@@ -1,7 +1,3 @@
 """`tvm.relax.backend`, without the vendors' libraries and their patterns."""
 
 from treadle.passes.tvm_api.left_to_build import DispatchSampling, DispatchSortScan
-
-from ..._modules import or_left_out
-
-__getattr__ = or_left_out(__name__)

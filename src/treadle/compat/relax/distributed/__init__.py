@@ -8,7 +8,4 @@ from treadle.distributed.predicates import (
 )
 from treadle.relax.distributed import DeviceMesh, DTensorStructInfo, Placement, PlacementSpec
 
-from ..._modules import lazy
-
 device_mesh = DeviceMesh
-__getattr__ = lazy(__name__, "global_info struct_info")

@@ -46,8 +46,4 @@ from treadle.relax.dpl.shorthand import (
     wildcard,
 )
 
-from ..._modules import lazy
-
 used_by, only_used_by = Linkable.used_by, Linkable.only_used_by
-
-__getattr__ = lazy(__name__, "pattern context rewrite")

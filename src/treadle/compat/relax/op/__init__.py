@@ -7,9 +7,4 @@ from ..._modules import ALIASES, lazy
 
 _MODULES = "builtin ccl distributed grad image memory nn qdq sampling vision vm"
 ALIASES.update({f"{__name__}.{part}": f"treadle.relax.op.{part}" for part in _MODULES.split()})
-__getattr__ = lazy(
-    __name__,
-    "base binary create datatype index linear_algebra manipulate mask search set sorting "
-    "statistical ternary unary",
-    register_gradient="treadle.autodiff:register_gradient",
-)
+__getattr__ = lazy(__name__, register_gradient="treadle.autodiff:register_gradient")

@@ -1,6 +1,7 @@
 """`tvm.relax.testing`."""
 
-from ..._modules import ALIASES, lazy
+from treadle.testing.relax_nn import *
+
+from ..._modules import ALIASES
 
 ALIASES.update({f"{__name__}.{part}": f"treadle.testing.relax_{part}" for part in ("nn", "vm")})
-__getattr__ = lazy(__name__)

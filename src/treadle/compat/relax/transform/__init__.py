@@ -10,18 +10,6 @@ from treadle.tuning.passes import (
     MetaScheduleTuneTIR,
 )
 
-from ..._modules import lazy, left_out
+from ..._modules import lazy
 
-globals().update(
-    left_out(
-        __name__,
-        "AllocateWorkspace AttachAttrLayoutFreeBuffers "
-        "FastMathTransform FewShotTuning IPCAllReduceRewrite "
-        "OptimizeLayoutTransform "
-        "RunCodegen "
-        "SpecializePrimFuncBasedOnCallSite SplitCallTIRByPattern SplitLayoutRewritePreproc "
-        "VMBuiltinLower",
-    )
-)
-
-__getattr__ = lazy(__name__, "transform", Gradient="treadle.autodiff:Gradient")
+__getattr__ = lazy(__name__, Gradient="treadle.autodiff:Gradient")

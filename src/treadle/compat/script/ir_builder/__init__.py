@@ -1,7 +1,3 @@
 """`tvm.script.ir_builder`: `I`, `T` and `R` with frames in place of the decorators."""
 
 from treadle.script.builder.frames import IRBuilder
-
-from ..._modules import lazy
-
-__getattr__ = lazy(__name__, "base")

@@ -1,6 +1,7 @@
 """`tvm.script.parser.relax.entry`: TVM's names for the annotations, left uncalled."""
 
 from treadle.script.builder import annotations
+from treadle.script.relax import *
 
 CallableProxy, DTensorProxy = annotations.Function, annotations.DTensor
 ObjectProxy, PrimProxy, ShapeProxy = annotations.Object, annotations.Prim, annotations.Shape

@@ -4,8 +4,6 @@ from treadle import tir
 from treadle.ir.traversal import find
 from treadle.schedule import BlockRV, Schedule
 
-from ..._modules import or_left_out
-
 
 def has_block(sch: Schedule, block_name: str) -> bool:
     func = sch.mod[sch.func_working_on or "main"]
@@ -15,6 +13,3 @@ def has_block(sch: Schedule, block_name: str) -> bool:
 def is_output_block(sch: Schedule, block: BlockRV) -> bool:
     params = [b for func in find(tir.PrimFunc, sch.mod) for b in func.buffer_map.values()]
     return any(region.buffer in params for region in sch.get(block).writes)
-
-
-__getattr__ = or_left_out(__name__)

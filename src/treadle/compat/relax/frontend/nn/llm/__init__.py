@@ -2,7 +2,4 @@
 
 from treadle.frontend.nn.llm import *
 
-from ....._modules import left_out
 from . import kv_cache, position_embedding
-
-globals().update(left_out(__name__, "tree_attn"))

@@ -1,7 +1,3 @@
 """`tvm.relax.frontend.nn.llm.kv_cache`, without FlashInfer or the generators of TVM's kernels."""
 
 from treadle.frontend.nn.llm import AttnKind, PagedKVCache, RopeMode, TIRPagedKVCache
-
-from ....._modules import or_left_out
-
-__getattr__ = or_left_out(__name__)

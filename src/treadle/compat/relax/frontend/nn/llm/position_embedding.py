@@ -1,7 +1,3 @@
 """`tvm.relax.frontend.nn.llm.position_embedding`, without the generators of TVM's kernels."""
 
 from treadle.frontend.nn.llm import llama_rope
-
-from ....._modules import or_left_out
-
-__getattr__ = or_left_out(__name__)
