@@ -38,6 +38,8 @@ _Packing = tuple[relax.Var, tuple[int, ...], int]
 _Recipe = tuple[Hashable, Callable[[], Array]]
 """What identifies an array, and how to make it."""
 
+_BATCH_BYTES = 32 << 20
+"""So much is moved onto huge pages at a time, since it exists twice meanwhile."""
 _in_use: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 """What the parts that are alive have made of weights, by the contents and what was done to them."""
 
@@ -57,8 +59,13 @@ def _digest(array: Array) -> Hashable:
 
 def _once(recipes: Sequence[_Recipe]) -> list[Array]:
     found = {key: array for key, _ in recipes if (array := _in_use.get(key)) is not None}
+    made: dict[Hashable, Array] = {}
     missing = {key: make for key, make in recipes if key not in found}
-    found |= zip(missing, gathered([make() for make in missing.values()]), strict=True)
+    for count, (key, make) in enumerate(missing.items(), 1):
+        made[key] = make()
+        if count == len(missing) or sum(x.nbytes for x in made.values()) >= _BATCH_BYTES:
+            found |= zip(made, gathered(list(made.values())), strict=True)
+            made.clear()
     _in_use.update(found)
     return [found[key] for key, _ in recipes]
 
