@@ -15,6 +15,8 @@ Layout: TypeAlias = "int | list[Layout]"
 UNKNOWN_EXTENT, UNKNOWN_RANK = "?", "..."
 NO_ROOM = "a tensor of the state needs room for %d positions, and has %d"
 """How a function fails when its caller should make that room, and call it again."""
+PIN_IT = "pin it with `dims`"
+"""How a failure ends if the model has an answer for this value of a symbolic size."""
 
 
 @dataclass(frozen=True)

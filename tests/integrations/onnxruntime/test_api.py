@@ -171,6 +171,19 @@ def test_sizes_of_one_name_may_differ(ort, parse):
         assert session.run(None, {"a": a, "b": b})[0].tolist() == a + b
 
 
+def test_an_extent_of_1_or_0_may_change_what_an_operator_means(ort, parse):
+    session = ort.InferenceSession(parse("main (float[n, 2] x) => (float[] y) { y = Squeeze(x) }"))
+    results = [session.run(None, {"x": np.ones((n, 2), np.float32)})[0] for n in (3, 1)]
+    assert [y.shape for y in results] == [(3, 2), (2,)]
+    model = parse("""main (float[2, 2] x, float[n] like) => (float[?, ?] y) <int64[1] two = {2}> {
+        n = Shape(like)
+        shape = Concat<axis = 0>(n, two)
+        y = Reshape(x, shape)
+    }""")
+    [y] = ort.InferenceSession(model).run(None, {"x": [[1, 2], [3, 4]], "like": []})
+    assert y.tolist() == [[1, 2], [3, 4]]
+
+
 def test_an_input_may_have_any_rank(ort, parse):
     session = ort.InferenceSession(parse("main (float[] x) => (float[] y) { y = Relu(x) }"))
     assert listed(session.get_inputs()) == [("x", "tensor(float)", [])]

@@ -86,10 +86,11 @@ def test_what_only_onnx_runtime_can_do_stays_with_it(replaced, relu, tmp_path, m
 
 
 def test_a_refused_run_goes_to_onnx_runtime(replaced, parse, caplog):
-    session = InferenceSession(parse("main (float[n, 2] x) => (float[] y) { y = Squeeze(x) }"))
-    assert session.run(None, {"x": [[1, 2], [3, 4]]})[0].shape == (2, 2)
+    model = parse("main (float[3] x) => (int64[] y) { places = NonZero(x) y = Squeeze(places) }")
+    session = InferenceSession(model)
+    assert session.run(None, {"x": [1, 0, 1]})[0].tolist() == [0, 2]
     assert not caplog.messages
-    assert [session.run(None, {"x": [[1, 2]]})[0].shape for _ in range(2)] == [(2,), (2,)]
+    assert [session.run(None, {"x": [0, 0, 1]})[0].tolist() for _ in range(2)] == [2, 2]
     [message] = caplog.messages
     assert "on some inputs" in message
 

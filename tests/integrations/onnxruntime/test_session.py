@@ -67,6 +67,15 @@ def test_a_variant_is_not_compiled_from_another_file(parse, relu, tmp_path):
         session.run(None, {"x": X})
 
 
+def test_a_pinned_size_stays_pinned_in_a_variant(parse):
+    model = parse("g (float[n, m] x) => (float[] y) { y = Squeeze(x) }")
+    session = treadle.InferenceSession(model, dims={"m": 2})
+    assert session.get_inputs()[0].shape == ["n", 2]
+    assert session.run(None, {"x": [[1, 2]]})[0].tolist() == [1, 2]
+    with pytest.raises(treadle.Error, match="must be 2, but is 3"):
+        session.run(None, {"x": [[1, 2, 3]]})
+
+
 def test_a_seed_repeats_the_random_numbers(parse, monkeypatch):
     monkeypatch.setitem(registry._FUNCTIONS, RANDOM_KEY, registry.get_global_func(RANDOM_KEY))
     session = treadle.InferenceSession(

@@ -40,4 +40,4 @@ class Settings(NamedTuple):
     quantize: str | None
     overrides: Overrides
     shapes: dict[str, Shape]
-    """Of inputs that are declared otherwise than in the model. An initialiser among them is fed."""
+    """If any, these replace the inputs' shapes. An initialiser among them becomes an input."""

@@ -1,12 +1,14 @@
 """A session's model, compiled for the inputs that it is given.
 
-One compilation serves nearly every model. But ONNX Runtime takes three things that a compiled
-signature cannot: an input whose rank the model does not state, a value for an initialiser, and
-different extents for sizes of one name. Each gets a variant of the model, when it is first met.
+One compilation serves nearly every model. But ONNX Runtime takes some things that a compiled
+signature cannot: an input whose rank the model does not state, a value for an initialiser,
+different extents for sizes of one name, and an extent of 0 or 1 that changes what an operator
+means. Each gets a variant of the model, when it is first met.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -22,6 +24,7 @@ from treadle.integrations.onnxruntime.description import ATTACHMENT, Description
 from treadle.integrations.onnxruntime.settings import Overrides, Settings
 from treadle.runtime.executable import Executable
 from treadle.runtime.model import Model
+from treadle.runtime.program import PIN_IT
 from treadle.target import Target
 
 
@@ -73,18 +76,16 @@ class Variants:
 
     def run(self, feed: dict[str, Any]) -> list[Any]:
         """A value for each output. `feed` has each input's tensor, and perhaps initialisers'."""
-        if self._usual and len(feed) == len(self.description.inputs):
+        is_usual = len(feed) == len(self.description.inputs)
+        tried = [self._usual if self._usual and is_usual else self._variant(self._shapes(feed))]
+        while True:
             try:
-                return self._usual.run(feed)
-            except BadValueError:
-                if not self._unusual_shapes(feed):
+                return tried[-1].run(feed)
+            except BadValueError as error:
+                other = self._variant(self._shapes(feed, pins_small=str(error).endswith(PIN_IT)))
+                if other in tried:
                     raise
-        shapes = self._unusual_shapes(feed)
-        if (key := repr(shapes)) not in self._variants:
-            self.require_same_files()
-            entry = self._entry(settings := self._settings._replace(shapes=shapes))
-            self._variants[key] = self._found(entry) or self._built(entry, settings)
-        return self._variants[key].run(feed)
+                tried.append(other)
 
     @property
     def has_same_files(self) -> bool:
@@ -97,23 +98,36 @@ class Variants:
                 "session was made"
             )
 
-    def _unusual_shapes(self, feed: Mapping[str, Any]) -> dict[str, Shape]:
-        """The inputs that must be declared otherwise for this feed."""
+    def _shapes(self, feed: Mapping[str, Any], pins_small: bool = False) -> dict[str, Shape]:
+        """How the inputs must be declared to take this feed."""
         defaults = [arg for arg in self.description.overridable if arg.name in feed]
         given = [(arg, np.shape(feed[arg.name])) for arg in self.description.inputs + defaults]
-        sizes = {pair for arg, shape in given for pair in zip(arg.shape, shape, strict=False)}
-        names = [name for name, _ in sizes if isinstance(name, str)]
-        unequal = {name for name in names if names.count(name) > 1} - self._settings.dims.keys()
+        pairs = {pair for arg, shape in given for pair in zip(arg.shape, shape, strict=False)}
+        values_of = Counter(stated for stated, _ in pairs)
 
-        def loosened(arg: NodeArg, rank: int) -> Shape:
-            stated = [None] * rank if arg.extents is None else arg.extents
-            return [None if extent in unequal else extent for extent in stated]
+        def extent(stated: int | str | None, actual: int) -> int | str | None:
+            if isinstance(stated, int):
+                return stated
+            if stated and stated in self._settings.dims:
+                return self._settings.dims[stated]
+            if pins_small and actual <= 1:
+                return actual
+            return stated if values_of[stated] == 1 else None
 
-        return {
-            arg.name: loosened(arg, len(shape))
-            for arg, shape in given
-            if arg in defaults or arg.extents is None or unequal.intersection(arg.extents)
-        }
+        def shape_of(arg: NodeArg, actual: tuple[int, ...]) -> Shape:
+            stated = [None] * len(actual) if arg.extents is None else arg.shape
+            return list(map(extent, stated, actual)) if len(stated) == len(actual) else stated
+
+        return {arg.name: shape_of(arg, shape) for arg, shape in given}
+
+    def _variant(self, shapes: dict[str, Shape]) -> _Variant:
+        if self._usual and shapes == {arg.name: arg.shape for arg in self.description.inputs}:
+            return self._usual
+        if (key := repr(shapes)) not in self._variants:
+            self.require_same_files()
+            entry = self._entry(settings := self._settings._replace(dims={}, shapes=shapes))
+            self._variants[key] = self._found(entry) or self._built(entry, settings)
+        return self._variants[key]
 
     def _entry(self, settings: Settings) -> Entry | None:
         """The model's files do not identify it if the options supply weights."""

@@ -28,6 +28,7 @@ from treadle.frontend.building.integers import (
 )
 from treadle.frontend.building.values import Value, static
 from treadle.frontend.onnx.registry import converts
+from treadle.runtime.program import PIN_IT
 from treadle.te.topi.shapes import (
     ONE,
     ZERO,
@@ -78,7 +79,7 @@ def reshape(b: Builder, data: Value, shape: Value, allowzero: int = 0) -> Value:
         if not (isinstance(extent, tir.IntImm) or b.facts.equal(extent, own)):
             # To copy the extent then would cost every run the knowledge that this is `extent`.
             rule = "a size in the new shape cannot be 0, which would stand for the input's %d"
-            b.require(tir.op.any(extent != 0, own == 0), rule, own)
+            b.require(tir.op.any(extent != 0, own == 0), f"{rule}: {PIN_IT}", own)
     given = [data.shape[axis] if axis in copied else n for axis, n in enumerate(wanted)]
     return reshaped(b, data, inferred(b, data.shape, given))
 
@@ -111,8 +112,8 @@ def squeeze(b: Builder, data: Value, axes: Integers | None = None) -> Value:
     if axes is None:
         for extent in data.shape:
             if not isinstance(extent, tir.IntImm):
-                rule = "with no `axes`, a symbolic extent of 1 would change the rank: pin it"
-                b.require(extent != 1, rule)
+                rule = "with no `axes`, a symbolic extent of 1 would change the rank"
+                b.require(extent != 1, f"{rule}: {PIN_IT}")
         named = [tir.index(axis) for axis, extent in enumerate(data.shape) if extent == 1]
     shape = spread(b, named, [ONE] * len(named), data.shape)
     if (dropped := static(named)) is not None:
