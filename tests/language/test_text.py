@@ -66,10 +66,12 @@ def test_a_message_cannot_write_a_special_token(theirs):
     ],
 )
 def test_a_template_renders_as_in_transformers(template):
+    """An older transformers keeps the keys whose value is None, so it is given none."""
+    plain = [{key: x for key, x in message.items() if x is not None} for message in CHAT]
     (theirs := tiny_checkpoint.wrapped(tiny_checkpoint.byte_level())).chat_template = template
     for variables in {"extra": 5}, {"tools": [{"name": "add"}]}:
         options = {"tokenize": False, "add_generation_prompt": True, **variables}
-        assert render(template, CHAT, variables) == theirs.apply_chat_template(CHAT, **options)
+        assert render(template, CHAT, variables) == theirs.apply_chat_template(plain, **options)
 
 
 @pytest.mark.parametrize(

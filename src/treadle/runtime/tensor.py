@@ -16,6 +16,7 @@ from treadle.errors import BadTypeError, BadValueError
 from treadle.runtime import dlpack
 from treadle.runtime.device import Device, numbered_device
 
+_NUMPY_IMPORTS_READ_ONLY = np.lib.NumpyVersion(np.__version__) < "2.2.5"
 ALIGNMENT = 64
 """Storage that Treadle allocates starts on a cache line. Kernels do not depend on it."""
 
@@ -53,7 +54,8 @@ def as_array(value: Any) -> NDArray[Any]:
         is_writable = True
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             value, is_writable = dlpack.plain_torch(value, torch)
-        if str(getattr(value, "dtype", "")).rpartition(".")[2].startswith(("bfloat", "float8")):
+        dtype = str(getattr(value, "dtype", "")).rpartition(".")[2]
+        if dtype.startswith(("bfloat", "float8")) or _NUMPY_IMPORTS_READ_ONLY:
             array = dlpack.from_capsule(dlpack.capsule_of(value))
         else:
             array = np.from_dlpack(value)

@@ -14,6 +14,8 @@ def _parse(graph, opset=18):
 
 def _single_node(op_type, inputs, mode="fed", /, opset=18, outputs=1, **attributes):
     """An input that is not an array is always a constant, and None is omitted."""
+    if opset > onnx.defs.onnx_opset_version():
+        pytest.skip(f"this onnx package has no opset {opset}")
     arrays = {f"x{i}": _array(x) for i, x in enumerate(inputs) if x is not None}
     names = [f"x{i}" if x is not None else "" for i, x in enumerate(inputs)]
     fed = [n for n, x in zip(names, inputs, strict=True) if isinstance(x, np.ndarray)]

@@ -96,6 +96,7 @@ def test_a_length_beyond_the_keys_is_refused(single_node):
         treadle.compile(model, cache=False).run(feed)
 
 
+@pytest.mark.skipif(defs.onnx_opset_version() < 29, reason="later operators would seem contrib")
 def test_each_attribute_of_a_contrib_operator_may_be_at_its_default():
     """Where the schema has no default, the converter's own must be allowed."""
     schemas = {(schema.domain, schema.name): schema for schema in get_all_operator_schema()}

@@ -116,6 +116,8 @@ def converted(inputs, dtype):
 @pytest.mark.parametrize(("op_type", "inputs", "dtype", "options"), CASES)
 def test_only_the_result_is_rounded(op_type, inputs, dtype, options, single_node, session):
     """The judge is ONNX's reference in float64, or ONNX Runtime in float32 for what is its own."""
+    if op_type in ("SoftmaxCrossEntropyLoss", "MeanVarianceNormalization"):
+        pytest.importorskip("onnx", "1.24")  # the references of 1.19 overflow, or fail in float64
     short, is_own = converted(inputs, dtype), "domain" in options
     model, feed = single_node(op_type, short, **options)
     actual = treadle.compile(model, cache=False).run(feed)["y0"]

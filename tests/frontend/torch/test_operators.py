@@ -57,6 +57,8 @@ def check(lines, export, assert_same, lowered=False):
 
 @pytest.mark.parametrize("family", CASES)
 def test_calls_as_exported(family, export, assert_same):
+    if family == "scalars":
+        pytest.importorskip("torch", "2.13")  # 2.10 cannot export these
     check(CASES[family], export, assert_same)
 
 
@@ -74,6 +76,7 @@ def overloads():
 
 
 def test_core_aten_is_covered():
+    pytest.importorskip("torch", "2.13")  # each release has a set of its own
     table = decompositions()
     core = [op for op in overloads() if torch.Tag.core in op.tags and op not in table]
     # Tracing replaces an operator that writes to `out` by the one that does not.

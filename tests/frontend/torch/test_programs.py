@@ -176,6 +176,8 @@ def test_branches_and_loops(export, assert_same):
 
 
 def test_scan_and_map(export, assert_same):
+    pytest.importorskip("torch", "2.13")  # 2.10 exports a scan only for a fixed length
+
     def running(x):
         last, products = scan(lambda total, row: (total + row, total * row), x[0].clone(), x)
         return last, map_rows(lambda row, other: row - other, products, last)

@@ -22,7 +22,10 @@ _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "output_t
 def refuse_unsupported(graph: messages.GraphProto, context: Context) -> None:
     opset, newest = context.opsets.get("", 1), native.defs.schema_version_map()[""][1]
     if not 1 <= opset <= newest:
-        raise UnsupportedError(f"the model uses opset {opset}; the onnx package has 1 to {newest}")
+        raise UnsupportedError(
+            f"the model uses opset {opset}; the onnx package has 1 to {newest}"
+            + ": pip install --upgrade onnx" * (opset > newest)
+        )
     limits.NODES.check(trampoline(_expanded(graph.node, context, {})), "the model")
     survey = _Survey(context)
     survey.graph(graph, context.opsets, "")

@@ -213,7 +213,7 @@ class _Program(Program):
             elif argument.space in (Space.OPERAND, Space.NULL):
                 if argument.space is Space.OPERAND:
                     moving.append((len(fixed), argument.number, argument.offset))
-                fixed += [None, _int64(0)]
+                fixed += [fixed[0], _int64(0)]  # any buffer, since pyopencl 2025 takes no None
             else:
                 pointer = locate(argument)
                 fixed += [pointer.block.handle, _int64(pointer.offset)]
