@@ -1,9 +1,10 @@
 BIN := .venv/bin
 READY := .venv/.installed
+DEMO_READY := .venv/.installed-demo
 
-.PHONY: demo test test-install lint bench cuda
+.PHONY: demo test test-install test-versions lint bench cuda cuda-tests cuda-bench cuda-rehearsal
 
-demo: $(READY)
+demo: $(DEMO_READY)
 	$(BIN)/python examples/embed.py
 
 # Many tests start a Python, which wants bytecode. A reference's spinning threads would slow the other worker.
@@ -13,6 +14,10 @@ test: $(READY)
 
 test-install:
 	.ci/install
+
+test-versions:
+	.ci/versions lowest
+	.ci/versions newest
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -30,15 +35,31 @@ bench: $(READY)
 # The tests and the benchmark that need an NVIDIA GPU. It installs nothing, so that it runs offline:
 # name a Python whose PyTorch has CUDA, as in `make cuda PYTHON=python3`.
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
-CUDA_TESTS := tests/runtime/gpu tests/integrations/test_gpu.py tests/codegen/test_arithmetic.py \
+# The longest come first.
+CUDA_TESTS := tests/relax/op/test_lowerings_on_gpus.py tests/autoschedule/gpu tests/runtime/gpu \
+	tests/integrations/test_gpu.py tests/codegen/test_arithmetic.py \
 	tests/passes/test_devices.py tests/passes/test_random_graphs.py \
 	tests/schedule/test_gpu_fuzz.py tests/lowering/gpu tests/lowering/test_random_programs.py \
-	tests/autoschedule/gpu tests/autoschedule/test_random_kernels.py \
-	tests/relax/op/test_lowerings_on_gpus.py
-cuda: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+	tests/autoschedule/test_random_kernels.py tests/frontend/torch/test_writes.py \
+	tests/schedule/test_intrinsics.py tests/passes/test_quantize_weights.py
+cuda-tests cuda-bench: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 cuda:
-	echo $(CUDA_TESTS) | xargs -n 1 -P $$(nproc) $(PYTHON) -m pytest -q -m cuda; tests=$$?; \
-	$(PYTHON) benchmarks/gpu.py $(ARGS) && exit $$tests
+	$(MAKE) --keep-going --jobs=1 cuda-tests cuda-bench
+
+cuda-tests:
+	echo $(CUDA_TESTS) | OMP_NUM_THREADS=1 xargs -n 1 -P $$(nproc) $(PYTHON) -m pytest -q -m cuda
+
+cuda-bench:
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
+
+cuda-rehearsal:
+	.ci/versions cuda12
+	.ci/versions cuda13
+
+$(DEMO_READY): pyproject.toml
+	python3 -m venv .venv
+	$(BIN)/pip install --quiet -e '.[check]' tokenizers
+	touch $@
 
 $(READY): pyproject.toml requirements-dev.txt
 	python3 -m venv .venv
