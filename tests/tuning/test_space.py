@@ -67,6 +67,12 @@ def test_a_gpus_candidates_are_right_at_every_size(program, gpu):
     check_candidates(program, Gpu.of(Target(gpu.type)), gpu.type, 3)
 
 
+def test_a_gpus_candidates_fit_the_default_limits():
+    workload = Workload.of(te.create_prim_func(doubled()[0]))
+    space = Space(workload, Gpu.of(Target("opencl -max_num_threads=1024")))
+    assert {x for r in space.around(Record(workload)) for x in r.choices.values()} == {"64", "128"}
+
+
 def test_the_centre_is_the_default_and_stored_choices_lead_back_to_their_trace(matmul, cpu):
     space = Space(workload := Workload.of(matmul), cpu)
     centre, *others = itertools.islice(space.around(Record(workload)), 4)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from treadle import tir
 from treadle.autoschedule.choices import choose
@@ -10,7 +10,7 @@ from treadle.autoschedule.stages import Stage, extent_of, fused
 from treadle.kernels.definition import known
 from treadle.runtime.gpu.program import POINTER_ALIGNMENT
 from treadle.schedule import LoopRV, Schedule
-from treadle.target import Gpu
+from treadle.target import Gpu, Target
 from treadle.tir import Var
 
 THREADS = 256
@@ -21,9 +21,18 @@ _WORTH_VECTORS = 1 << 15
 """With fewer elements than this, vectors would leave processors without threads."""
 
 
+def portable(counts: Iterable[int], useful: float, gpu: Gpu) -> list[int]:
+    """Those numbers of threads that find work, and that every GPU of this kind grants a block.
+
+    A kernel that is tuned with one device's limits is often built with the default ones.
+    """
+    return [
+        n for n in counts if n <= min(useful, gpu.max_threads, Target(gpu.kind).max_num_threads)
+    ]
+
+
 def block_threads(gpu: Gpu, useful: float) -> int:
-    """How many threads a block has. More than `useful` would find no work."""
-    others = (n for n in (128, 512, 64) if n < useful and n <= gpu.max_threads)
+    others = portable((128, 512, 64), useful - 1, gpu)
     return choose("threads of a block", [min(THREADS, gpu.max_threads), *others])
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from treadle import tir
 from treadle.analysis.reducers import NoReductionError, Reduction
 from treadle.autoschedule.choices import choose
-from treadle.autoschedule.gpu.maps import THREADS, block_threads, spread
+from treadle.autoschedule.gpu.maps import THREADS, block_threads, portable, spread
 from treadle.autoschedule.pipelines import reads_along
 from treadle.autoschedule.stages import Stage, fused
 from treadle.ir.traversal import find
@@ -47,13 +47,11 @@ class _Team(NamedTuple):
             return cls(block_threads(gpu, rows), 1)
 
         def size_of(guess: int, others: Sequence[int], most: int) -> int:
-            return choose("threads of a row", [guess, *(n for n in others if n <= most)])
+            return choose("threads of a row", [guess, *portable(others, most, gpu)])
 
         if is_along or rows == 1:
             guess = min(max(useful, WARP), THREADS, gpu.max_threads)
-            return cls(
-                1, size_of(guess, (128, 32, 64, 512), min(length, gpu.max_threads)), "y", "x"
-            )
+            return cls(1, size_of(guess, (128, 32, 64, 512), length), "y", "x")
         threads = block_threads(gpu, rows * length)
         size = size_of(max(min(useful, threads // (WARP // 2)), 1), (4, 1, 32), threads)
         return cls(threads // size, size)
