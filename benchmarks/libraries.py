@@ -1,12 +1,10 @@
 """Run the real job of libraries that use ONNX Runtime, on it and on Treadle, and compare.
 
-    python -m venv /tmp/libraries && . /tmp/libraries/bin/activate
-    pip install . fastembed magika optimum-onnx piper-tts rapidocr sentence-transformers silero-vad
     python benchmarks/libraries.py [JOB ...]
 
-They need an environment of their own, since optimum asks for an older transformers. Each job builds
-its own sessions. The replacement is strict, so whatever Treadle refuses fails the job. Text, labels
-and integers must be equal. Floats may differ by `TOLERANCE` of their largest magnitude.
+docs/onnxruntime.md says how to install them. Each job builds its own sessions. The replacement is
+strict, so whatever Treadle refuses fails the job. Text, labels and integers must be equal. Floats
+may differ by `TOLERANCE` of their largest magnitude.
 """
 
 from __future__ import annotations
@@ -57,7 +55,7 @@ def magika() -> list[Any]:
     from magika import Magika
 
     contents = [Path(__file__).read_bytes(), json.dumps({"lines": SENTENCES * 9}).encode()]
-    contents += [Path(treadle.__file__).with_name("codegen").joinpath("llvm/pool.ll").read_bytes()]
+    contents += [Path(__file__).parents[1].joinpath("README.md").read_bytes()]
     results = list(map(Magika().identify_bytes, contents))
     return [[str(each.output.label) for each in results], [each.score for each in results]]
 

@@ -95,6 +95,15 @@ def test_a_refused_run_goes_to_onnx_runtime(replaced, parse, caplog):
     assert "on some inputs" in message
 
 
+def test_a_run_does_not_go_to_onnx_runtime_with_other_weights(replaced, parse):
+    model = parse("main (float[1] x) => (float[1] y) <float[1] w = {1}> { y = Add(x, w) }")
+    session = InferenceSession(model, options := onnxruntime.SessionOptions())
+    options.add_initializer("w", kept := onnxruntime.OrtValue.ortvalue_from_numpy(X[0, 0, :1]))
+    assert session.run(None, {"x": [1]})[0].tolist() == [2]
+    with pytest.raises(treadle.Error, match="other weights"):
+        session.run(None, {"x": [1, 2]})
+
+
 def test_errors_are_onnx_runtimes_own(replaced, relu, caplog):
     with pytest.raises(NoSuchFile):
         InferenceSession(relu.with_name("absent.onnx"))

@@ -13,6 +13,7 @@ from typing import Any
 
 from treadle.errors import Error, UnsupportedError
 from treadle.integrations.onnxruntime.binding import IOBinding
+from treadle.integrations.onnxruntime.obeying import overrides_of
 from treadle.integrations.onnxruntime.probing import native_session
 from treadle.integrations.onnxruntime.providers import (
     ProviderOptions,
@@ -62,6 +63,9 @@ class GuestSession(InferenceSession):
     def native(self) -> Any:
         """ONNX Runtime's session of the same model."""
         self._variants.require_same_files()
+        weights = overrides_of(self._sess_options, self._variants.description).weights
+        if weights != self._variants.settings.overrides.weights:
+            raise Error("this needs ONNX Runtime, but the session's options now set other weights")
         providers = list(self._provider_options.items())
         return native_session(self._source, self._sess_options, providers)
 
@@ -73,10 +77,10 @@ class GuestSession(InferenceSession):
             try:
                 return super()._evaluate(output_names, feed, run_options)
             except Error as error:
-                if self._is_strict or not self._variants.has_same_files:
+                if self._is_strict:
                     raise
                 refusal = error
-        arrays = {name: x if isinstance(x, list) else on_host(x) for name, x in feed.items()}
+        arrays = {name: on_host(x) for name, x in feed.items()}
         results = self.native.run(output_names, arrays, run_options)
         if refusal and not self._has_warned:
             log.warning("ONNX Runtime runs %s on some inputs: %s", title_of(self._source), refusal)

@@ -20,6 +20,7 @@ from typing import Any
 
 from treadle.integrations.onnxruntime.environment import set_seed
 from treadle.integrations.onnxruntime.guest import GuestBinding, GuestSession, log, title_of
+from treadle.integrations.onnxruntime.session import InferenceSession
 
 _NAME, _API_VERSION = "onnxruntime", "1.32.0"
 _ATTRIBUTES = (
@@ -59,7 +60,7 @@ def replace_onnxruntime(*, strict: bool = False) -> Replacement:
     """
     if find_spec(_NAME) is None:
         sys.modules[_NAME] = _stand_in()
-    elif (ort := import_module(_NAME)) is not _stand_in():
+    elif (ort := import_module(_NAME)).InferenceSession is not InferenceSession:
         _patch(ort)
     return Replacement(strict)
 

@@ -60,17 +60,17 @@ class Variants:
         self._usual = self._found(entry)
         with entry.workers() if entry and not self._usual else nullcontext():
             declared = self._usual.description if self._usual else _describe(source)
-            self._settings = settings._replace(overrides=read_overrides(declared))
+            self.settings = settings._replace(overrides=read_overrides(declared))
             self._watch_weights(declared)
-            if self._settings != settings:
-                self._usual = self._found(entry := self._entry(self._settings))
+            if self.settings != settings:
+                self._usual = self._found(entry := self._entry(self.settings))
             if not self._usual and all(arg.extents is not None for arg in declared.inputs):
-                self._usual = self._built(entry, self._settings)
+                self._usual = self._built(entry, self.settings)
         self.description = self._usual.description if self._usual else declared
 
     def _watch_weights(self, model: Description) -> None:
         if isinstance(self._source, Path):
-            folder = self._settings.overrides.folder or self._source.parent
+            folder = self.settings.overrides.folder or self._source.parent
             for name in {place.location for place in model.weights.values() if place}:
                 self._files.watch(Path(folder, name))
 
@@ -87,12 +87,8 @@ class Variants:
                     raise
                 tried.append(other)
 
-    @property
-    def has_same_files(self) -> bool:
-        return self._files.is_current
-
     def require_same_files(self) -> None:
-        if not self.has_same_files:
+        if not self._files.is_current:
             raise Error(
                 "this needs the model to be read again, but its files have changed since the "
                 "session was made"
@@ -108,8 +104,8 @@ class Variants:
         def extent(stated: int | str | None, actual: int) -> int | str | None:
             if isinstance(stated, int):
                 return stated
-            if stated and stated in self._settings.dims:
-                return self._settings.dims[stated]
+            if stated and stated in self.settings.dims:
+                return self.settings.dims[stated]
             if pins_small and actual <= 1:
                 return actual
             return stated if values_of[stated] == 1 else None
@@ -125,7 +121,7 @@ class Variants:
             return self._usual
         if (key := repr(shapes)) not in self._variants:
             self.require_same_files()
-            entry = self._entry(settings := self._settings._replace(dims={}, shapes=shapes))
+            entry = self._entry(settings := self.settings._replace(dims={}, shapes=shapes))
             self._variants[key] = self._found(entry) or self._built(entry, settings)
         return self._variants[key]
 
