@@ -268,7 +268,7 @@ class Facts(Prover):
     def _canonical(self, node: Node) -> Node | None:
         if type(node) in _ARITHMETIC or isinstance(node, tir.Cast):
             assert isinstance(node, PrimExpr)
-            if is_index(node) and _on_indices(node):
+            if is_index(node) and on_indices(node):
                 return self.expr(self.poly(node), node.dtype)
         elif isinstance(node, Var) and node in self._ranges and is_index(node):
             poly = self.poly(node)
@@ -279,7 +279,7 @@ class Facts(Prover):
 
     def _decided(self, node: Node) -> Node | None:
         if isinstance(node, tir.CmpExpr):
-            if is_index(node.a) and _on_indices(node.a) and _on_indices(node.b):
+            if is_index(node.a) and on_indices(node.a) and on_indices(node.b):
                 if self.prove(node):
                     return tir.const(True)
                 return tir.const(False) if self.prove(_opposite(node)) else None
@@ -302,7 +302,7 @@ def simplify(node: Any) -> Any:
     return Facts().simplify(node)
 
 
-def _on_indices(expr: PrimExpr) -> bool:
+def on_indices(expr: PrimExpr) -> bool:
     """Whether integer arithmetic is on variables, constants and checked indices alone."""
     stack = [expr]
     while stack:

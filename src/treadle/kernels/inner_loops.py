@@ -66,7 +66,8 @@ class Loops:
         """With a tile of so many `rows`. If their `count` is one less, the last is a repeat."""
 
         def existing(row: PrimExpr) -> PrimExpr:
-            return op.if_then_else(known(count) == rows or row < rows - 1, row, count - 1)
+            """As arithmetic, and not a choice, so that the addresses which use it simplify."""
+            return row if known(count) == rows else row - (row + 1) // rows * (rows - count)
 
         plan = self.plan
         if plan.reading is Reading.DOT:

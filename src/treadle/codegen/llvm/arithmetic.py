@@ -6,6 +6,8 @@ operation traps or is undefined: they wrap, and a division by zero gives the quo
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from treadle import tir
 from treadle.codegen.llvm.builder import FunctionBuilder, Value
 from treadle.codegen.llvm.conversions import rounded
@@ -22,8 +24,13 @@ _PLAIN: dict[type, str] = {
 }
 
 
-def binary(out: FunctionBuilder, kind: type, dtype: DataType, a: Value, b: Value) -> Value:
-    """The operation of a node class, on operands of type `dtype`."""
+def binary(
+    out: FunctionBuilder, kind: type, dtype: DataType, a: Value, b: Value, naturals: Sequence[bool]
+) -> Value:
+    """The operation of a node class, on operands of type `dtype`.
+
+    For a division, `naturals` says of each operand whether it is known not to be negative.
+    """
     if dtype.is_int and kind in _PLAIN:
         return out.plain(_PLAIN[kind], dtype, a, b)
     if issubclass(kind, tir.CmpExpr):
@@ -38,7 +45,9 @@ def binary(out: FunctionBuilder, kind: type, dtype: DataType, a: Value, b: Value
         return out.intrinsic(
             f"{'s' if dtype.is_signed else 'u'}{kind.__name__.lower()}", dtype, a, b
         )
-    quotient = _quotient(out, dtype, a, b, floors=kind in (tir.FloorDiv, tir.FloorMod))
+    if kind is tir.FloorMod and isinstance(b, int) and b > 0 and b.bit_count() == 1:
+        return a % b if isinstance(a, int) else out.plain("and", dtype, a, b - 1)
+    quotient = _quotient(out, dtype, a, b, kind in (tir.FloorDiv, tir.FloorMod), naturals)
     if kind in (tir.Div, tir.FloorDiv):
         return quotient
     return out.plain("sub", dtype, a, out.plain("mul", dtype, quotient, b))
@@ -79,35 +88,53 @@ def _opposes(out: FunctionBuilder, dtype: DataType, remainder: Value, divisor: V
     return out.plain("and", test, out.plain("xor", test, *signs), nonzero)
 
 
-def _quotient(out: FunctionBuilder, dtype: DataType, a: Value, b: Value, floors: bool) -> Value:
+def _quotient(
+    out: FunctionBuilder,
+    dtype: DataType,
+    a: Value,
+    b: Value,
+    floors: bool,
+    naturals: Sequence[bool],
+) -> Value:
+    """It divides magnitudes, which cannot overflow, so that LLVM may hoist it out of a loop."""
     zero, one = constant(0, dtype), constant(1, dtype)
+    is_positive = isinstance(b, int) and b > 0
     if isinstance(b, int) and b > 0:
         if isinstance(a, int) and a >= 0:
             return a // b
-        if not (floors and dtype.is_signed):
-            return out.plain("sdiv" if dtype.is_signed else "udiv", dtype, a, b)
+        if dtype.is_signed and not floors:
+            return out.plain("sdiv", dtype, a, b)
         if b.bit_count() == 1:
-            return out.plain("ashr", dtype, a, b.bit_length() - 1)
-        sign = out.plain("ashr", dtype, a, dtype.bits - 1)  # a // b is ~(~a / b) for a < 0
+            return out.plain("ashr" if dtype.is_signed else "lshr", dtype, a, b.bit_length() - 1)
+
+    def divided(a: Value, b: Value) -> Value:
         return out.plain(
-            "xor", dtype, out.plain("udiv", dtype, out.plain("xor", dtype, a, sign), b), sign
+            "udiv", dtype, a, b if is_positive else out.intrinsic("umax", dtype, b, one)
         )
-    # Dividing magnitudes cannot overflow, and LLVM may hoist it out of a loop.
-    sizes = [magnitude(out, dtype, x) for x in (a, b)]
-    quotient = out.plain("udiv", dtype, sizes[0], out.intrinsic("umax", dtype, sizes[1], one))
-    if dtype.is_signed:
-        negative = out.compare("lt", dtype, out.plain("xor", dtype, a, b), zero)
-        quotient = out.select(negative, dtype, out.plain("sub", dtype, zero, quotient), quotient)
-        if floors:
-            remainder = out.plain("sub", dtype, a, out.plain("mul", dtype, quotient, b))
-            lower = out.plain("sub", dtype, quotient, one)
-            quotient = out.select(_opposes(out, dtype, remainder, b), dtype, lower, quotient)
+
+    def sign(x: Value) -> Value:
+        """All ones if it is negative."""
+        return out.plain("ashr", dtype, x, constant(dtype.bits - 1, dtype))
+
+    def flipped(x: Value, mask: Value) -> Value:
+        return out.plain("xor", dtype, x, mask)
+
+    if not dtype.is_signed or all(naturals):
+        quotient = divided(a, b)
+    elif floors and (is_positive or naturals[1]):  # a // b is ~(~a / b) for a < 0
+        quotient = flipped(divided(flipped(a, sign(a)), b), sign(a))
+    else:
+        sizes = [out.plain("sub", dtype, flipped(x, sign(x)), sign(x)) for x in (a, b)]
+        negative = flipped(sign(a), sign(b))
+        if floors:  # a negative quotient is ~((|a| - 1) / |b|)
+            negative = out.select(out.compare("eq", dtype, a, zero), dtype, zero, negative)
+            less = out.plain("add", dtype, sizes[0], negative)
+            quotient = flipped(divided(less, sizes[1]), negative)
+        else:
+            quotient = out.plain("sub", dtype, flipped(divided(*sizes), negative), negative)
+    if is_positive:
+        return quotient
     return out.select(out.compare("eq", dtype, b, zero), dtype, zero, quotient)
-
-
-def magnitude(out: FunctionBuilder, dtype: DataType, a: Value) -> Value:
-    negated = out.plain("sub", dtype, constant(0, dtype), a)
-    return out.intrinsic("smax", dtype, a, negated) if dtype.is_signed else a
 
 
 def _is_literal(value: Value) -> bool:

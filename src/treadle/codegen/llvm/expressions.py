@@ -16,6 +16,7 @@ from treadle.codegen.llvm.failures import Failures
 from treadle.codegen.llvm.functions import emit_function
 from treadle.codegen.llvm.memory import Memory
 from treadle.codegen.llvm.permutes import permuted
+from treadle.codegen.llvm.signs import is_natural
 from treadle.codegen.llvm.types import constant, literal_vector, memory_type, register_type
 from treadle.dtype import INT64, DataType
 from treadle.errors import BadValueError, UnsupportedError
@@ -27,6 +28,7 @@ from treadle.tir.dots import MATRIX_DOT, Dot
 
 _BYTE = DataType("uint8")
 _ARITHMETIC = tir.BinaryOpExpr, tir.Cast
+_DIVISIONS = tir.FloorDiv, tir.FloorMod, tir.Div, tir.Mod
 _CONSTANTS = IntImm, tir.FloatImm
 _LITERALS = int, str
 _TALLEST_FORMULA = 24
@@ -48,6 +50,8 @@ class ExpressionEmitter:
         self.out, self.failures = out, failures
         self.memory = Memory(out, failures, self)
         self.values: dict[Var, Value] = {}
+        self.naturals: set[Var] = set()
+        """The variables whose present values are known not to be negative."""
         self._formulas: dict[int, _Formula] = {}
         """Each node met so far that is one."""
 
@@ -67,10 +71,12 @@ class ExpressionEmitter:
         return self.values[var]
 
     @contextmanager
-    def bound(self, var: Var, value: Value) -> Iterator[None]:
+    def bound(self, var: Var, value: Value, is_natural: bool = False) -> Iterator[None]:
         """The scope of a variable."""
         outer, self.values[var] = self.values.get(var), value
+        (self.naturals.add if is_natural else self.naturals.discard)(var)
         yield
+        self.naturals.discard(var)
         if outer is None:
             del self.values[var]
         else:
@@ -85,13 +91,18 @@ class ExpressionEmitter:
             a = (yield self._operand(node.a, known)) if a is None else a
             b = self._at_hand(node.b, known)
             b = (yield self._operand(node.b, known)) if b is None else b
-            value = binary(self.out, type(node), node.a.dtype, a, b)
+            value = self._binary(node, a, b)
         else:
             value = yield from self._compound(node, known)
         known[id(node)] = value
         if isinstance(node, _ARITHMETIC):
             self._note_formula(node)
         return value
+
+    def _binary(self, node: tir.BinaryOpExpr, a: Value, b: Value) -> Value:
+        parts = (node.a, node.b) if isinstance(node, _DIVISIONS) else ()
+        naturals = [is_natural(part, self.naturals) for part in parts]
+        return binary(self.out, type(node), node.a.dtype, a, b, naturals)
 
     def _note_formula(self, node: tir.BinaryOpExpr | tir.Cast) -> None:
         operands: list[_Formula | Var | Value] = []
@@ -123,7 +134,7 @@ class ExpressionEmitter:
             else:
                 operands.append(part if isinstance(part, _LITERALS) else self.variable(part))
         if isinstance(node, tir.BinaryOpExpr):
-            value = binary(out, type(node), node.a.dtype, *operands)
+            value = self._binary(node, *operands)
         else:
             value = cast(out, operands[0], node.value.dtype, node.dtype)
         out.available[key] = value

@@ -11,6 +11,7 @@ from treadle.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Typed, 
 from treadle.codegen.llvm.conversions import narrowed
 from treadle.codegen.llvm.expressions import ExpressionEmitter
 from treadle.codegen.llvm.failures import Failures
+from treadle.codegen.llvm.signs import is_natural
 from treadle.codegen.llvm.types import constant, register_type
 from treadle.dtype import INT64
 from treadle.errors import BadValueError, UnsupportedError
@@ -102,7 +103,8 @@ class _StatementEmitter:
                 with self.exprs.bound(stmt.buffer_var, data):
                     yield self.stmt(stmt.body)
             case tir.LetStmt():
-                with self.exprs.bound(stmt.var, self.exprs.expr(stmt.value)):
+                natural = is_natural(stmt.value, self.exprs.naturals)
+                with self.exprs.bound(stmt.var, self.exprs.expr(stmt.value), natural):
                     yield self.stmt(stmt.body)
             case tir.AssertStmt():
                 self._assert(stmt)
@@ -215,7 +217,7 @@ class _StatementEmitter:
             and extent.value <= _MAX_UNROLL
         ):
             for step in range(extent.value):
-                with self.exprs.bound(loop.loop_var, constant(step, extent.dtype)):
+                with self.exprs.bound(loop.loop_var, constant(step, extent.dtype), True):
                     yield self.stmt(loop.body)
         elif loop.kind == ForKind.THREAD_BINDING:
             raise UnsupportedError(
@@ -233,7 +235,8 @@ class _StatementEmitter:
         out.do(f"br i1 {out.compare('lt', INT64, begin, end)}, label %{body}, label %{done}")
         with out.region(body):
             counter = out.value(f"phi i64 [{begin}, %{before}], [{following}, %{latch}]")
-            with self.exprs.bound(loop.loop_var, narrowed(out, counter, loop.loop_var.dtype)):
+            position = narrowed(out, counter, loop.loop_var.dtype)
+            with self.exprs.bound(loop.loop_var, position, True):
                 yield self.stmt(loop.body)
             out.do(f"br label %{latch}")
             out.start(latch)
@@ -254,6 +257,7 @@ class _StatementEmitter:
         worker = _StatementEmitter(out.module, self._name)
         body_name = out.module.private_name(self._name)
         worker.exprs.memory.volatile = self.exprs.memory.volatile
+        worker.exprs.naturals |= self.exprs.naturals
         parameters = worker.parameters(captured, self._distinct)
         yield from worker.serial(loop, "%begin", "%end")
         worker.finish(
