@@ -36,7 +36,7 @@ def _private_cache(tmp_path_factory):
 def _no_workers():
     """The tests keep every core busy already, so workers would only add the cost of starting."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("treadle.codegen.workers._MOST_WORKERS", 1)
+        patch.setattr("treadle.codegen.workers._MOST_WORKERS", 0)
         yield
 
 

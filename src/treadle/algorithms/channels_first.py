@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from treadle.algorithms.planar_transposed import planar_sizes, tiles_for
+from treadle.arith.facts import same_extents
 from treadle.dtype import FLOAT32
 from treadle.kernels.definition import known
 from treadle.kernels.window import LONGEST_WINDOW, MOST_TAPS, MOST_TERMS
-from treadle.passes.peephole import dtype_of, extents, name_of, same_extents
+from treadle.passes.peephole import dtype_of, extents, name_of
 from treadle.relax.expr import Binding, Call, DataflowVar, Expr, Function, Id, Var
 from treadle.relax.op.definition import operator_of
 from treadle.relax.op.nn.convolution import Conv, Convolving, ConvTranspose

@@ -10,12 +10,13 @@ from functools import partial
 
 from treadle.algorithms.channels_first import final_images, is_faster_in_place, mixes_an_input
 from treadle.algorithms.transposed import as_convolution
+from treadle.arith.facts import same_extents
 from treadle.dtype import FLOAT32
 from treadle.ir.module import IRModule
 from treadle.ir.node import NODE_TYPES
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.kernels.definition import known
-from treadle.passes.peephole import VIEW, Graph, dtype_of, extents, same_extents, swept
+from treadle.passes.peephole import VIEW, Graph, dtype_of, extents, swept
 from treadle.passes.rules import identities
 from treadle.relax import op
 from treadle.relax.expr import Call, Expr, Function, Id, ShapeExpr, Tuple, Var

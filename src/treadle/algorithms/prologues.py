@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle import te
+from treadle.arith.facts import same_extents
 from treadle.ir.node import node
-from treadle.passes.peephole import Graph, dtype_of, extents, same_extents
+from treadle.passes.peephole import Graph, dtype_of, extents
 from treadle.passes.rules.identities import permutation
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import Operator, OpPatternKind, define, operator_of

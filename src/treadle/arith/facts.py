@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from treadle import tir
@@ -300,6 +300,10 @@ class Facts(Prover):
 def simplify(node: Any) -> Any:
     """`Facts.simplify`, where nothing is known."""
     return Facts().simplify(node)
+
+
+def same_extents(a: Sequence[ExprLike], b: Sequence[ExprLike]) -> bool:
+    return len(a) == len(b) and all(map(Facts().equal, a, b))
 
 
 def on_indices(expr: PrimExpr) -> bool:

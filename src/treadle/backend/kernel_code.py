@@ -1,79 +1,34 @@
 """From a module's kernels to their object code.
 
-A kernel's code is a pure function of the kernel, the processor and the pass options. So it is named
-by a digest of those, the cache shares it between models, and a worker process can make it.
+A kernel is named by a digest of all that decides its code, so the cache shares it between models.
+Worker processes take those that are missing from one end, and this process from the other.
 """
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from treadle.backend.device_code import DeviceSources
 from treadle.codegen.background import Background
 from treadle.codegen.llvm.builder import Unit
 from treadle.codegen.llvm.machine import compile_ir, rendered
 from treadle.codegen.llvm.statements import emit_module
+from treadle.codegen.recipe import Recipe
 from treadle.codegen.workers import WorkerDiedError, WorkerPool, worker_pool
 from treadle.errors import Error
 from treadle.ir.expr import GlobalVar
-from treadle.ir.module import IRModule
-from treadle.ir.serialization import digest, load_json, save_json
-from treadle.ir.transform import Pass, PassContext, Sequential
+from treadle.ir.serialization import save_json
+from treadle.ir.transform import PassContext
 from treadle.ir.traversal import find
 from treadle.lowering import lower
-from treadle.lowering.checking import is_checking
 from treadle.runtime import store
-from treadle.target import Cpu, Gpu
+from treadle.target import Gpu
 from treadle.tir import Block, PrimFunc
-from treadle.tir.function import prim_func_pass
 
-Scheduler = Callable[[Cpu, Gpu | None], Pass]
-"""Makes the pass that schedules a kernel and keeps its signature. A worker finds it by its name."""
-
-_KERNELS_FOR_WORKERS = 12
-"""Fewer are compiled before workers have made up for the time that they take to start."""
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that decides a kernel's code, but the kernel."""
-
-    cpu: Cpu
-    gpu: Gpu | None
-    scheduler: Scheduler | None
-    options: Mapping[str, Any]
-    """Of the `PassContext`."""
-
-    def lowered(
-        self, name: str, kernel: PrimFunc, step: Callable[[PrimFunc], PrimFunc] = lower
-    ) -> dict[str, PrimFunc]:
-        """Lowering runs as a pass, so that instruments see the kernel before and after it."""
-        mod = IRModule({name: kernel})
-        if self.scheduler is not None:
-            mod = Sequential([self.scheduler(self.cpu, self.gpu)])(mod)
-        lowering = prim_func_pass(lambda func, mod, ctx: step(func), name="tir.Lower")
-        return {name: lowering(mod)[name]}
-
-    def symbol(self, kernel: PrimFunc, name: str | None) -> str:
-        """Only a bounds check's message has the names of buffers in it."""
-        scheduler = self.scheduler and (self.scheduler.__module__, self.scheduler.__qualname__)
-        content = digest(kernel, names=bool(is_checking()))
-        key = content, name, self.cpu.identity, self.gpu, scheduler, self.options
-        return hashlib.sha256(ascii(key).encode()).hexdigest()
-
-
-def _compiled(recipe: Recipe, name: str, text: str, symbols: Mapping[str, str]) -> bytes | None:
-    """A worker's job. A kernel that is refused, or that LLVM may refuse, gives None."""
-    with suppress(Error), PassContext(**recipe.options):
-        unit = emit_module(recipe.lowered(name, load_json(text)), recipe.cpu, symbols)
-        return None if unit.is_foreign else compile_ir(unit, recipe.cpu)
-    return None
+_KERNELS_FOR_WORKERS = 8
+"""Fewer are compiled before a worker has started."""
 
 
 class KernelCode:
@@ -109,15 +64,12 @@ class KernelCode:
             worker_pool(len(missing) >= _KERNELS_FOR_WORKERS) as pool,
             Background(pool.size) as threads,
         ):
-            jobs: dict[str, Future[bytes | None]] = {
-                name: threads.submit(self._in_worker, pool, name, save_json(self._kernels[name]))
-                for name in (missing if pool.size else ())
-            }
+            jobs = {name: threads.submit(self._in_worker, pool, name) for name in missing}
             yield objects
-            waiting = list(dict.fromkeys([*missing, *(x for x in names if found[x] is None)]))
-            for done, name in enumerate(waiting):
-                report(done, len(waiting))
-                code = jobs[name].result() if name in jobs else None
+            own = [name for name in names if name not in self._keys]
+            for done, name in enumerate([*own, *reversed(missing)]):
+                report(done, len(own) + len(missing))
+                code = jobs[name].result() if name in jobs and not jobs[name].cancel() else None
                 found[name] = self._here(name) if code is None else self._kept(name, code)
         objects += [code for code in found.values() if code is not None]
 
@@ -131,10 +83,10 @@ class KernelCode:
             ]
             return rendered(units, recipe.cpu, form)
 
-    def _in_worker(self, pool: WorkerPool, name: str, text: str) -> bytes | None:
+    def _in_worker(self, pool: WorkerPool, name: str) -> bytes | None:
         own = {name: self.symbols[name]} if name in self.symbols else {}
         with suppress(WorkerDiedError):
-            return pool.call(_compiled, self._recipe, name, text, own)
+            return pool.call(self._recipe.compiled, name, save_json(self._kernels[name]), own)
         return None
 
     def _here(self, name: str) -> bytes:

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from treadle.backend.assembly import Assembly, Caller, KernelCall
 from treadle.backend.entries import add_kernel_entry
 from treadle.backend.functions import add_function
-from treadle.backend.kernel_code import KernelCode, Recipe, Scheduler
+from treadle.backend.kernel_code import KernelCode
 from treadle.codegen.llvm.machine import compile_ir
 from treadle.codegen.llvm.pool import pool_object
 from treadle.codegen.llvm.statements import emit_module
+from treadle.codegen.recipe import Recipe, Scheduler
 from treadle.ir.module import IRModule
 from treadle.ir.transform import PassContext
 from treadle.relax.expr import Function

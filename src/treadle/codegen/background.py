@@ -43,6 +43,8 @@ class Background:
     def _serve(self) -> None:
         while (waiting := self._calls.get()) is not None and self._is_open:
             future, call = waiting
+            if not future.set_running_or_notify_cancel():
+                continue
             try:
                 future.set_result(call())
             except BaseException as error:

@@ -23,7 +23,7 @@ R = TypeVar("R")
 
 _MOST_WORKERS = 16
 """Each takes about 100 MB, and few models have the kernels to keep more of them busy."""
-_COMPILER = "treadle.autoschedule.rules", "treadle.backend.kernel_code"
+_COMPILER = "treadle.autoschedule.rules", "treadle.codegen.recipe"
 """What a pool's workers import while they wait for their first kernel."""
 
 _current: ContextVar[WorkerPool | None] = ContextVar("worker_pool", default=None)
@@ -95,11 +95,10 @@ class WorkerPool:
 
 
 def worker_count() -> int:
-    """On one core, workers would only add their own cost."""
+    """One core is this process's own."""
     from treadle.runtime import host, threads  # which a lone worker does without
 
-    cores = min(host.usable_cores(), threads.num_threads(), _MOST_WORKERS)
-    return cores if cores > 1 else 0
+    return min(host.usable_cores() - 1, threads.num_threads() - 1, _MOST_WORKERS)
 
 
 def current_pool() -> WorkerPool | None:

@@ -12,7 +12,8 @@ import base64
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
@@ -38,6 +39,7 @@ _DIALECTS = (
     "treadle.relax.distributed",
     "treadle.algorithms.paged_attention",
 )
+_DEEPER = object()
 _MAX_NESTING = 64
 """How deeply lists and maps may nest in one field. Nodes may nest to any depth."""
 
@@ -58,31 +60,41 @@ def digest(root: Any, *, names: bool = True) -> str:
 
 def _as_json(root: Any, spell_bytes: Callable[[Any], str], spans: bool, names: bool = True) -> str:
     nodes: list[Any] = []
-    position: dict[int, int] = {}
+    references: dict[int, Any] = {}
 
-    def encode(value: Any) -> Steps[Any]:
+    def at_once(value: Any) -> Any:
+        """What needs no descent, or else `_DEEPER`."""
         if isinstance(value, Node):
-            if id(value) not in position:
-                fields = {}
-                wanted = (f.name for f in value.node_fields if (f.saved if names else f.compare))
-                for name in [*wanted, *["span"] * spans]:
-                    item = getattr(value, name)
-                    if item is not None or name in value.argument_names:
-                        fields[name] = yield encode(item)
-                position[id(value)] = len(nodes)
-                nodes.append([value.type_key, fields])
-            return {"node": position[id(value)]}
-        if isinstance(value, dict):
-            return {"map": (yield encode(list(value.items())))}
-        if isinstance(value, tuple | list):
-            items = []
-            for item in value:
-                items.append((yield encode(item)))
-            return items
+            return references.get(id(value), _DEEPER)
+        if isinstance(value, tuple | list | dict):
+            return _DEEPER if value or isinstance(value, dict) else []
         return _encode_leaf(value, spell_bytes)
 
-    encoded = trampoline(encode(root))
-    return json.dumps({"format": FORMAT, "version": VERSION, "nodes": nodes, "root": encoded})
+    def encode(value: Any) -> Steps[Any]:
+        if isinstance(value, dict):
+            return {"map": (yield encode(list(value.items())))}
+        if not isinstance(value, Node):
+            items = []
+            for item in value:
+                items.append((yield encode(item)) if (code := at_once(item)) is _DEEPER else code)
+            return items
+        fields = {}
+        for name in _written_fields(value.type_key, spans, names):
+            if (item := getattr(value, name)) is not None or name in value.argument_names:
+                fields[name] = (yield encode(item)) if (code := at_once(item)) is _DEEPER else code
+        references[id(value)] = {"node": len(nodes)}
+        nodes.append([value.type_key, fields])
+        return references[id(value)]
+
+    [encoded] = trampoline(encode([root]))
+    document = {"format": FORMAT, "version": VERSION, "nodes": nodes, "root": encoded}
+    return json.dumps(document, check_circular=False)
+
+
+@cache
+def _written_fields(key: str, spans: bool, names: bool) -> list[str]:
+    fields = [f.name for f in NODE_TYPES[key].node_fields if (f.saved if names else f.compare)]
+    return [*fields, "span"] if spans else fields
 
 
 def _encode_leaf(value: Any, spell_bytes: Callable[[Any], str]) -> Any:
@@ -100,9 +112,12 @@ def _encode_leaf(value: Any, spell_bytes: Callable[[Any], str]) -> Any:
     raise BadTypeError(f"a value of type {type(value).__name__} cannot be saved as JSON")
 
 
-def load_json(json_str: str | bytes) -> Any:
-    """Read what `save_json` wrote. Only the constructors of declared nodes are run."""
-    for dialect in _DIALECTS:
+def load_json(json_str: str | bytes, *, dialects: Sequence[str] = _DIALECTS) -> Any:
+    """Read what `save_json` wrote. Only the constructors of declared nodes are run.
+
+    `dialects` are the modules that declare those, which are imported first.
+    """
+    for dialect in dialects:
         import_module(dialect)
     try:
         document = json.loads(

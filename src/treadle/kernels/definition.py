@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from treadle import tir
 from treadle.arith import Facts, Poly
+from treadle.arith.facts import same_extents
 from treadle.dtype import INT64
 from treadle.ir.node import Node
 from treadle.ir.traversal import find, rewrite, walk
 from treadle.lowering.addresses import flat_offset
 from treadle.lowering.elementary import FLOAT32_FORMULAS
-from treadle.passes.peephole import same_extents
 from treadle.tir import BufferLoad, IntImm, IterVar, PrimExpr, Var
 
 Point = Mapping[Var, PrimExpr]

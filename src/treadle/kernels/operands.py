@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from treadle import tir
-from treadle.arith import Facts
+from treadle.arith import Facts, Poly
 from treadle.ir.node import Node
 from treadle.ir.traversal import rewrite
 from treadle.kernels.blocking import DepthBlocks, Line
@@ -55,27 +55,29 @@ class Rows:
     ) -> None:
         self._code, self._product, self._plan, self._depth = code, product, plan, depth
         self._factor, self._first = product.a, first
-        self._table = self._strip = None
+        self._table = self._strip = self._stride = None
         value = self._factor.value
         is_plain = isinstance(value, BufferLoad) and value.dtype is product.factor_dtype
         if not is_plain and plan.reading is not Reading.DOT:
             room = depth.terms + (plan.lanes if isinstance(self._factor, Words) else 0)
             self._strip = code.scratch("strip", product.factor_dtype, plan.rows, room)
-        elif isinstance(value, BufferLoad) and (strides := self._uneven_strides()):
-            self._table = code.scratch("offsets", first.dtype, most)
-            self._fill_table(strides, count)
+        elif isinstance(value, BufferLoad) and len(strides := self._strides()) > 1:
+            if self._is_even(strides):
+                self._stride = Facts().expr(strides[-1])
+            else:
+                self._table = code.scratch("offsets", first.dtype, most)
+                self._fill_table(list(map(Facts().expr, strides)), count)
 
-    def _uneven_strides(self) -> list[PrimExpr] | None:
-        """The stride of each axis of the rows, unless one stride serves all or none can."""
-        side, facts = self._factor.side, Facts()
-        strides = [self._factor.stride(var) for var in side.variables]
+    def _strides(self) -> list[Poly]:
+        """That of each axis of the rows, or none if one has none."""
+        strides = [self._factor.stride(var) for var in self._factor.side.variables]
         found = [stride for stride in strides if stride is not None]
-        if len(found) < len(strides):
-            return None
-        inside = zip(found, found[1:], side.extents[1:], strict=False)
-        if all(outer == inner * facts.poly(extent) for outer, inner, extent in inside):
-            return None
-        return list(map(facts.expr, found))
+        return found if len(found) == len(strides) else []
+
+    def _is_even(self, strides: list[Poly]) -> bool:
+        """Whether the last stride leads from each row to the next."""
+        inside = zip(strides, strides[1:], self._factor.side.extents[1:], strict=False)
+        return all(outer == inner * Facts().poly(extent) for outer, inner, extent in inside)
 
     def _fill_table(self, strides: list[PrimExpr], count: PrimExpr) -> None:
         """Count through the rows as an odometer does."""
@@ -121,9 +123,13 @@ class Rows:
     def at(self, piece: Piece, row: PrimExpr, point: Point, value: PrimExpr) -> PrimExpr:
         """The factor, or a value that reads the same row of its buffer, such as a scale."""
         stage, point, number = self._product.stage, {**piece.batch, **point}, piece.first + row
-        if self._table is None:
+        if self._table is not None:
+            start: PrimExpr = self._table[number - self._first]
+        elif self._stride is not None and value is self._factor.value:
+            start = number * self._stride  # which lowering would take long to find
+        else:
             return stage.at(point | self._factor.side.at(number), value)
-        buffer, start = self._factor.load.buffer, self._table[number - self._first]
+        buffer = self._factor.load.buffer
 
         def moved(load: Node) -> Node | None:
             if not isinstance(load, BufferLoad) or load.buffer is not buffer:

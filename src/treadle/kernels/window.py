@@ -13,12 +13,12 @@ from functools import cached_property
 
 from treadle import tir
 from treadle.arith import Facts, Poly
+from treadle.arith.facts import same_extents
 from treadle.dtype import FLOAT32, INT32, INT64, DataType
 from treadle.ir.structural import structural_equal
 from treadle.ir.traversal import find, rewrite, walk
 from treadle.kernels.definition import Axes, Definition, can_load_early, joined, known, stride_of
 from treadle.lowering.summation import GEMM_TERMS, GEMV_TERMS, SLACK
-from treadle.passes.peephole import same_extents
 from treadle.tir import BufferLoad, PrimExpr, Var, builtin, op
 
 MOST_TAPS = 64

@@ -10,7 +10,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from treadle import tir
-from treadle.passes.peephole import Graph, dtype_of, extents, name_of, same_extents
+from treadle.arith.facts import same_extents
+from treadle.passes.peephole import Graph, dtype_of, extents, name_of
 from treadle.passes.rules.identities import reshaped
 from treadle.relax import op
 from treadle.relax.conversion import const

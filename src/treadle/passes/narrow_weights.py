@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from treadle.arith.facts import same_extents
 from treadle.dtype import FLOAT32, INT32, DataType
 from treadle.ir.transform import Pass
 from treadle.passes.peephole import (
@@ -18,7 +19,6 @@ from treadle.passes.peephole import (
     extents,
     name_of,
     peephole_pass,
-    same_extents,
 )
 from treadle.passes.rules.algebra import either_order
 from treadle.passes.rules.identities import reshaped

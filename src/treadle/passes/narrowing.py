@@ -12,6 +12,7 @@ from itertools import zip_longest
 from operator import is_
 
 from treadle import tir
+from treadle.arith.facts import same_extents
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import mutable_values
@@ -20,7 +21,6 @@ from treadle.passes.peephole import (
     extents,
     is_open_to_rules,
     name_of,
-    same_extents,
     sole_number,
 )
 from treadle.relax import op

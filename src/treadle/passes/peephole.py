@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from treadle import tir
-from treadle.arith import Facts
 from treadle.dtype import DataType
 from treadle.ir.expr import Op
 from treadle.ir.span import Span, joined
@@ -89,10 +88,6 @@ def extents(tensor: Expr) -> list[tir.PrimExpr]:
 def dtype_of(tensor: Expr) -> DataType:
     assert isinstance(tensor.struct_info, TensorStructInfo)
     return tensor.struct_info.dtype
-
-
-def same_extents(a: Sequence[tir.ExprLike], b: Sequence[tir.ExprLike]) -> bool:
-    return len(a) == len(b) and all(map(Facts().equal, a, b))
 
 
 def scalar(expr: Expr) -> float | None:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.arith.facts import same_extents
 from treadle.dtype import FLOAT32, DataType
 from treadle.errors import BadValueError
 from treadle.ir.module import IRModule
@@ -26,7 +27,7 @@ from treadle.ir.span import origin
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
 from treadle.passes.constant_arguments import with_constant_arguments_bound
 from treadle.passes.dense_layers import DenseLayer
-from treadle.passes.peephole import Graph, Rule, dtype_of, extents, peephole_pass, same_extents
+from treadle.passes.peephole import Graph, Rule, dtype_of, extents, peephole_pass
 from treadle.passes.rules.identities import lengthened, reshaped
 from treadle.passes.tied_weights import table_of, tied_tables
 from treadle.relax import op

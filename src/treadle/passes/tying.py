@@ -15,9 +15,10 @@ from functools import cached_property
 from typing import Any, cast
 
 from treadle import tir
+from treadle.arith.facts import same_extents
 from treadle.errors import BadKeyError, BadTypeError, BadValueError, UnsupportedError
 from treadle.ir.module import IRModule
-from treadle.passes.peephole import dtype_of, extents, is_open_to_rules, name_of, same_extents
+from treadle.passes.peephole import dtype_of, extents, is_open_to_rules, name_of
 from treadle.passes.views import viewed
 from treadle.relax import op
 from treadle.relax.assertions import assertion

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from treadle.passes.peephole import VIEW, dtype_of, extents, is_open_to_rules, name_of, same_extents
+from treadle.arith.facts import same_extents
+from treadle.passes.peephole import VIEW, dtype_of, extents, is_open_to_rules, name_of
 from treadle.passes.rules.identities import permutation, reshaped
 from treadle.relax import op
 from treadle.relax.expr import Call, Expr

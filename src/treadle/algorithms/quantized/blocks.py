@@ -8,9 +8,10 @@ from treadle.algorithms.quantized.layer import Layer, in_blocks
 from treadle.algorithms.quantized.operands import Array, Weights
 from treadle.algorithms.quantized.products import BlockProduct, DequantizingProduct
 from treadle.algorithms.quantized.rows import QuantizeRows
+from treadle.arith.facts import same_extents
 from treadle.dtype import FLOAT32
 from treadle.kernels.microkernels import STEPS_IN_HALVES, microkernels_of
-from treadle.passes.peephole import dtype_of, extents, same_extents
+from treadle.passes.peephole import dtype_of, extents
 from treadle.passes.rules.identities import lengthened, reshaped
 from treadle.relax.expr import Call, Expr
 from treadle.relax.op.definition import operator_of

@@ -13,9 +13,10 @@ from treadle import tir
 from treadle.algorithms.panels import pack_panels, panel_width
 from treadle.algorithms.quantized.operands import Array, Quantized, Weights
 from treadle.algorithms.quantized.products import DequantizingProduct, PanelProduct
+from treadle.arith.facts import same_extents
 from treadle.dtype import INT32
 from treadle.kernels.definition import known
-from treadle.passes.peephole import Graph, extents, same_extents
+from treadle.passes.peephole import Graph, extents
 from treadle.passes.rules.identities import reshaped
 from treadle.relax import op
 from treadle.relax.conversion import const

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from treadle import tir
 from treadle.analysis.dependence import is_single_assignment, runs_whole_domain
+from treadle.arith.facts import same_extents
 from treadle.autoschedule.gpu.fallback import launched, mark_parallel
 from treadle.autoschedule.gpu.maps import schedule_map
 from treadle.autoschedule.gpu.products import product_in, tiled_product
@@ -18,7 +19,6 @@ from treadle.ir.traversal import find
 from treadle.kernels.definition import known
 from treadle.kernels.index_types import with_one_index_type
 from treadle.lowering.gpu.threads import has_launch
-from treadle.passes.peephole import same_extents
 from treadle.schedule import Schedule
 from treadle.target import Gpu
 from treadle.tir import BufferLoad, PrimFunc, Stmt

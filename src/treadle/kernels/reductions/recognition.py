@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from treadle import tir
 from treadle.arith import Facts, Poly
+from treadle.arith.facts import same_extents
 from treadle.dtype import FLOAT32
 from treadle.ir.node import Node
 from treadle.ir.structural import StructuralKey
@@ -14,7 +15,6 @@ from treadle.ir.traversal import find, rewrite, walk
 from treadle.kernels.definition import Axes, Definition, N, known, stride_of
 from treadle.kernels.reductions.chain import Chain, Held, Reduction, Statistic, memory_order
 from treadle.lowering.reductions import term_of
-from treadle.passes.peephole import same_extents
 from treadle.tir import BufferLoad, BufferStore, PrimExpr, Var
 
 _MOST_MAPS = 2

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from treadle import te, tir
+from treadle.arith.facts import same_extents
 from treadle.ir.node import node
 from treadle.passes.peephole import (
     VIEW,
@@ -15,7 +16,6 @@ from treadle.passes.peephole import (
     dtype_of,
     extents,
     name_of,
-    same_extents,
     scalar,
 )
 from treadle.passes.rules.algebra import Product, either_order

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 
 from treadle import tir
+from treadle.arith.facts import same_extents
 from treadle.passes.peephole import (
     VIEW,
     Graph,
     Rules,
     dtype_of,
     extents,
-    same_extents,
     scalar,
     sole_number,
 )

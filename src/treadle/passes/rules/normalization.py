@@ -9,7 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from treadle import tir
-from treadle.passes.peephole import Graph, Rules, dtype_of, extents, name_of, same_extents
+from treadle.arith.facts import same_extents
+from treadle.passes.peephole import Graph, Rules, dtype_of, extents, name_of
 from treadle.passes.rules.algebra import Product, either_order, plus_scalar
 from treadle.passes.rules.identities import reshaped
 from treadle.relax import op

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from treadle.arith.facts import same_extents
 from treadle.passes.narrowing import operand_axes
 from treadle.passes.peephole import (
     VIEW,
@@ -19,7 +20,6 @@ from treadle.passes.peephole import (
     dtype_of,
     extents,
     name_of,
-    same_extents,
     scalar,
 )
 from treadle.passes.rules.identities import reshaped

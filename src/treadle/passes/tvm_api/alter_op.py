@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle import tir
+from treadle.arith.facts import same_extents
 from treadle.errors import BadValueError, UnsupportedError
 from treadle.ir.expr import GlobalVar
 from treadle.ir.module import IRModule
 from treadle.ir.transform import ModulePass, Pass, PassContext, PassInfo
-from treadle.passes.peephole import extents, same_extents
+from treadle.passes.peephole import extents
 from treadle.relax import op
 from treadle.relax.expr import Call, Expr, Tuple, TupleGetItem, Var
 from treadle.relax.functor import Mutator

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 
 from treadle import tir
+from treadle.arith.facts import same_extents
 from treadle.ir.module import IRModule
 from treadle.ir.structural import structural_equal
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import may_write
-from treadle.passes.peephole import dtype_of, extents, same_extents
+from treadle.passes.peephole import dtype_of, extents
 from treadle.relax import op
 from treadle.relax.dead_bindings import remove_all_unused
 from treadle.relax.expr import (

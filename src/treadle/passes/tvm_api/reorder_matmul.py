@@ -8,10 +8,11 @@ from functools import reduce
 
 from treadle import tir
 from treadle.arith import Facts
+from treadle.arith.facts import same_extents
 from treadle.ir.module import IRModule
 from treadle.ir.transform import FunctionPass, Pass, PassContext, PassInfo
 from treadle.passes.aliases import mutable_values
-from treadle.passes.peephole import dtype_of, extents, same_extents
+from treadle.passes.peephole import dtype_of, extents
 from treadle.passes.rules.identities import permutation, reshaped
 from treadle.relax import op
 from treadle.relax.dead_bindings import remove_all_unused
