@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ X = np.linspace(-1, 1, 24, dtype="float32").reshape(3, 8)
 
 
 @pytest.fixture(autouse=True)
-def two_workers(monkeypatch, tmp_path):
+def a_worker(monkeypatch, tmp_path):
     monkeypatch.setattr(workers, "_MOST_WORKERS", 2)
     monkeypatch.setattr(host, "usable_cores", lambda: 2)
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
@@ -53,7 +54,7 @@ def check(model, scale=1.0, last=np.tanh):
     np.testing.assert_allclose(model(X), [powers / powers.sum(1)[:, None], last(X)], rtol=1e-5)
 
 
-def test_workers_give_the_same_code_and_outlast_a_refused_kernel(compiled_here):
+def test_workers_give_the_same_code_and_outlast_a_refused_kernel(compiled_here, monkeypatch):
     @T.prim_func
     def launches(a: T.Buffer(4, "int32")):
         for i in T.thread_binding(4, "threadIdx.x"):
@@ -62,6 +63,7 @@ def test_workers_give_the_same_code_and_outlast_a_refused_kernel(compiled_here):
     with tvm.transform.PassContext(disabled_pass=["tir.VectorizeLoop"]):
         expected = build(network())
         compiled_here.clear()
+        monkeypatch.setattr(Future, "cancel", lambda self: False)  # so the worker gets them all
         with worker_pool():
             with pytest.raises(treadle.Error, match="bound to a GPU thread"):
                 build(launches)
@@ -74,6 +76,7 @@ def test_workers_give_the_same_code_and_outlast_a_refused_kernel(compiled_here):
 @pytest.mark.parametrize("program", ["/bin/false", "/bin/echo", "/no/such/python"])
 def test_the_work_of_a_dead_worker_is_done_here(monkeypatch, program):
     monkeypatch.setattr(sys, "executable", program)
+    monkeypatch.setattr(Future, "cancel", lambda self: not workers.current_pool().size)
     with worker_pool():
         check(treadle.compile(network(), cache=False))
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, field
+from itertools import chain, count
 
 from treadle.codegen.llvm.types import (
     constant,
@@ -16,13 +17,14 @@ from treadle.codegen.llvm.types import (
     register_type,
     vector_of,
 )
-from treadle.dtype import BOOL, DataType
+from treadle.dtype import BOOL, INT64, DataType
 from treadle.target import Cpu
 
 Value = str | int
 """An operand: a register's name, or a literal."""
 Typed = tuple[str, Value]
 
+_REGISTER = re.compile(r"%v\d+")
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
@@ -37,6 +39,8 @@ class Unit:
     """Whether the user chose some of the instructions, so that LLVM may refuse them."""
     vectorizes: bool = False
     """Whether LLVM may vectorise serial loops."""
+    is_tidy: bool = False
+    """Whether its loops are scheduled and hold nothing invariant, so a few passes are enough."""
 
 
 def kernel_symbol(name: str) -> str:
@@ -49,6 +53,7 @@ class ModuleBuilder:
         self.cpu, self._symbols = cpu, symbols
         self.imports: list[str] = []
         self.is_foreign = False
+        self.is_tidy = True
         self._definitions: list[str] = []
         self._declarations: dict[str, str] = {}
         self._strings: dict[str, str] = {}
@@ -94,17 +99,47 @@ class ModuleBuilder:
         header = f'target triple = "{quoted(self.cpu.triple)}"'
         shared = f'attributes #0 = {{ nounwind "tune-cpu"="{quoted(self.cpu.name)}" }}'
         text = "\n\n".join([header, *self._definitions, *self._declarations.values(), shared])
-        return Unit(text, self.imports, self.is_foreign or bool(self.imports), vectorizes)
+        return Unit(
+            text, self.imports, self.is_foreign or bool(self.imports), vectorizes, self.is_tidy
+        )
+
+
+@dataclass
+class _Loop:
+    """One that is being written."""
+
+    preheader: list[str]
+    """It runs once, if the body runs at all."""
+    steady: Container[object]
+    """The memory that stays the same throughout."""
+    regions: int
+    """How many are open in its body."""
+    may_have_left: bool = False
+    is_innermost: bool = True
+    hoisted: dict[str, str] = field(default_factory=dict)
+    rewritten: set[object] = field(default_factory=set)
+    """The memory in which it stores to the same place again and again."""
 
 
 class FunctionBuilder:
-    """Appends instructions to one function. A pure one that is already at hand is not repeated."""
+    """Appends instructions to one function.
+
+    A pure one that is already at hand is not repeated, and one that is invariant goes ahead of its
+    loop. That spares LLVM the passes which take most of its time.
+    """
 
     def __init__(self, module: ModuleBuilder) -> None:
         self.module = module
         self.block = "entry"
         self._slots: list[str] = []
         self._lines: list[str] = []
+        self._pieces = [self._lines]
+        self._loops: list[_Loop] = []
+        self._depths: dict[str, int] = {}
+        """In how many loops each register is defined, if in any."""
+        self._regions = 0
+        self.accumulators: set[object] = set()
+        """The memory that an innermost loop has rewritten, which belongs in registers."""
         self.available: dict[Hashable, Value] = {}
         """The values at hand here, each under the instruction or other key that stands for it."""
         self._serial = count()
@@ -119,15 +154,51 @@ class FunctionBuilder:
         self._lines.append(f"  {instruction}")
 
     def value(self, instruction: str) -> str:
+        return self._defined(instruction, self._lines, len(self._loops))
+
+    def _defined(self, instruction: str, lines: list[str], depth: int) -> str:
         name = self.name()
-        self._lines.append(f"  {name} = {instruction}")
+        lines.append(f"  {name} = {instruction}")
+        self._depths[name] = depth
         return name
 
     def pure(self, instruction: str) -> Value:
+        """It has no effect and never traps, so it may also run where it is not needed."""
         name = self.available.get(instruction)
         if name is None:
-            name = self.available[instruction] = self.value(instruction)
+            name = self.available[instruction] = self._placed(instruction, self._depth(instruction))
         return name
+
+    def load(self, instruction: str, memory: object) -> Value:
+        """It leaves the innermost loop only if every iteration would get the same from it."""
+        depth = len(self._loops)
+        if depth and memory in (loop := self._loops[-1]).steady:
+            is_certain = loop.regions == self._regions and not loop.may_have_left
+            if is_certain and self._depth(instruction) < depth:
+                return self._placed(instruction, depth - 1)
+        return self.value(instruction)
+
+    def store(self, instruction: str, address: Value, memory: object) -> None:
+        self.do(instruction)
+        if self._depth(str(address)) < len(self._loops):
+            self._loops[-1].rewritten.add(memory)
+
+    def _depth(self, instruction: str) -> int:
+        operands = _REGISTER.findall(instruction) if self._loops else ()
+        return max([0, *[self._depths.get(name, 0) for name in operands]])
+
+    def _placed(self, instruction: str, depth: int) -> str:
+        if depth == len(self._loops):
+            return self._defined(instruction, self._lines, depth)
+        loop = self._loops[depth]
+        if instruction not in loop.hoisted:
+            loop.hoisted[instruction] = self._defined(instruction, loop.preheader, depth)
+        return loop.hoisted[instruction]
+
+    def leave(self, status: int) -> None:
+        self.do(f"ret i32 {status}")
+        for loop in self._loops:
+            loop.may_have_left = True
 
     def call(self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False) -> Value:
         self.module.declare(name, result, [kind.removesuffix(" align 1") for kind, _ in arguments])
@@ -158,14 +229,38 @@ class FunctionBuilder:
         """Code that may be skipped, so its values are not at hand afterwards."""
         self.start(label)
         known = len(self.available)
+        self._regions += 1
         yield
+        self._regions -= 1
         while len(self.available) > known:
             self.available.popitem()
 
+    @contextmanager
+    def loop(self, begin: Value, end: Value, steady: Container[object]) -> Iterator[str]:
+        """Gives the int64 counter."""
+        ahead, body, latch, done = map(self.label, ["ahead", "loop", "next", "done"])
+        self.do(f"br i1 {self.compare('lt', INT64, begin, end)}, label %{ahead}, label %{done}")
+        self.start(ahead)
+        preheader, self._lines = self._lines, [f"  br label %{body}"]
+        self._pieces.append(self._lines)
+        with self.region(body):
+            self._loops.append(_Loop(preheader, steady, self._regions))
+            following = self.name()
+            yield (counter := self.value(f"phi i64 [{begin}, %{ahead}], [{following}, %{latch}]"))
+            self.do(f"br label %{latch}")
+            self.start(latch)
+            self.do(f"{following} = add nsw i64 {counter}, 1")
+            goes_on = self.value(f"icmp slt i64 {following}, {end}")
+            self.do(f"br i1 {goes_on}, label %{body}, label %{done}")
+            if (closed := self._loops.pop()).is_innermost:
+                self.accumulators |= closed.rewritten
+        for outer in self._loops:
+            outer.is_innermost = False
+        self.start(done)
+
     def finish(self, header: str) -> None:
-        self.module.define(
-            "\n".join([f"{header} #0 {{", "entry:", *self._slots, *self._lines, "}"])
-        )
+        lines = chain([f"{header} #0 {{", "entry:"], self._slots, *self._pieces, ["}"])
+        self.module.define("\n".join(lines))
 
     # Single instructions on scalars and vectors, by dtype
 

@@ -55,7 +55,7 @@ class Failures:
     def leave(self, status: int) -> None:
         for pointer in self.heap:
             self.out.call("@free", "void", [("ptr", pointer)])
-        self.out.do(f"ret i32 {status}")
+        self.out.leave(status)
 
     def check_status(self, status: Value) -> None:
         self.require(self.out.pure(f"icmp eq i32 {status}, 0"), None)

@@ -46,7 +46,7 @@ def _level() -> int:
 def _job(units: Sequence[Unit], cpu: Cpu, level: int, form: str) -> dict[str, Any]:
     # The features alone say which instructions may be used; each function names a CPU to tune for.
     return {
-        "units": [([unit.text, *unit.imports], unit.vectorizes) for unit in units],
+        "units": [([unit.text, *unit.imports], unit.vectorizes, unit.is_tidy) for unit in units],
         "form": form,
         "level": level,
         **object_format(cpu.triple),

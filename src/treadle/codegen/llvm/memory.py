@@ -42,6 +42,8 @@ class Memory:
         self.out, self.failures, self.operands = out, failures, operands
         self.volatile: set[Var] = set()
         """The pointers whose accesses may be neither merged nor dropped."""
+        self.in_registers: set[Var] = set()
+        """The stack memory that only plain accesses at known places have touched, for SROA."""
         self._sums: dict[int, tuple[PrimExpr, list[_Term]]] = {}
         """Each index met so far, with its terms."""
 
@@ -103,6 +105,7 @@ class Memory:
                 unknown.append((value, scale))
         start = self.operands.variable(buffer.data)
         if unknown:
+            self.in_registers.discard(buffer.data)
             key = start, buffer.dtype, *unknown
             if key not in out.available:
                 out.available[key] = out.advanced(start, buffer.dtype, self._total(unknown))
@@ -116,14 +119,16 @@ class Memory:
         return reduce(partial(self.out.plain, "add", INT64), products)
 
     def _read(self, access: _Access, address: Value, dtype: DataType) -> Value:
-        opcode = "load volatile" if access.buffer.data in self.volatile else "load"
-        bits = self.out.value(f"{opcode} {memory_type(dtype)}, ptr {address}, align 1")
-        return loaded(self.out, bits, dtype)
+        out, operands = self.out, f"{memory_type(dtype)}, ptr {address}, align 1"
+        if access.buffer.data in self.volatile:
+            return loaded(out, out.value(f"load volatile {operands}"), dtype)
+        return loaded(out, out.load(f"load {operands}", access.buffer.data), dtype)
 
     def _write(self, access: _Access, address: Value, dtype: DataType, value: Value) -> None:
         opcode = "store volatile" if access.buffer.data in self.volatile else "store"
         bits = stored(self.out, value, dtype)
-        self.out.do(f"{opcode} {memory_type(dtype)} {bits}, ptr {address}, align 1")
+        instruction = f"{opcode} {memory_type(dtype)} {bits}, ptr {address}, align 1"
+        self.out.store(instruction, address, access.buffer.data)
 
     def _address(self, access: _Access) -> tuple[Value, bool]:
         """The address of a run of elements, and True; or one address for each lane, and False."""
@@ -137,6 +142,7 @@ class Memory:
             position = position.base
         if (count := position.dtype.lanes) == 1:
             return self._element(access.buffer, position), True
+        self.in_registers.discard(access.buffer.data)
         base, at = self.operands.variable(access.buffer.data), self.operands.index(position)
         if element.lanes == 1:
             return out.advanced(base, element, at, count), False
@@ -151,6 +157,7 @@ class Memory:
     def _masked(self, access: _Access, dtype: DataType, value: Value | None) -> Value:
         """A load, or with `value` a store, through one of LLVM's masked intrinsics."""
         verb = "load" if value is None else "store"
+        self.in_registers.discard(access.buffer.data)
         if access.buffer.data in self.volatile:
             raise UnsupportedError(
                 f"{access.buffer.name} is volatile, so a {verb} can have no mask and no vector of "
@@ -196,6 +203,7 @@ class Memory:
             return None
         if access.predicate is not None or element.lanes > 1:
             return None
+        self.in_registers.discard(access.buffer.data)
         first = self._element(access.buffer, position.base)
         stride = self.operands.index(position.stride)
         offsets = (

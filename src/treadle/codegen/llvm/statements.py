@@ -11,6 +11,7 @@ from treadle.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Typed, 
 from treadle.codegen.llvm.conversions import narrowed
 from treadle.codegen.llvm.expressions import ExpressionEmitter
 from treadle.codegen.llvm.failures import Failures
+from treadle.codegen.llvm.invariance import changed_in, passes_pointers
 from treadle.codegen.llvm.signs import is_natural
 from treadle.codegen.llvm.types import constant, register_type
 from treadle.dtype import INT64
@@ -39,14 +40,17 @@ def emit_module(
 ) -> Unit:
     """LLVM IR for lowered functions. `symbols` renames kernels, where defined or called."""
     module = ModuleBuilder(cpu, symbols or {})
+    is_by_hand = any(map(_is_by_hand, functions.values()))
+    is_plain = not (is_by_hand or any(passes_pointers(func.body) for func in functions.values()))
+    module.is_tidy = is_plain
     for name, func in functions.items():
         symbol = module.kernel_symbol(name)
-        emitter = _StatementEmitter(module, name)
+        emitter = _StatementEmitter(module, name, hoists_loads=is_plain)
         parameters = emitter.parameters(list(func.params), bool(func.attrs.get("tir.noalias")))
         trampoline(emitter.stmt(func.body))
         emitter.finish(f"define i32 {symbol}({parameters})")
         module.mark_defined(symbol)
-    return module.unit(vectorizes=not stays_scalar() and any(map(_is_by_hand, functions.values())))
+    return module.unit(is_by_hand and not stays_scalar())
 
 
 def _is_by_hand(func: PrimFunc) -> bool:
@@ -55,11 +59,11 @@ def _is_by_hand(func: PrimFunc) -> bool:
 
 
 class _StatementEmitter:
-    def __init__(self, module: ModuleBuilder, name: str) -> None:
+    def __init__(self, module: ModuleBuilder, name: str, hoists_loads: bool) -> None:
         self.out = FunctionBuilder(module)
         self.failures = Failures(self.out)
         self.exprs = ExpressionEmitter(self.out, self.failures)
-        self._name = name
+        self._name, self._hoists_loads = name, hoists_loads
         self._stack_bytes = 0
         self._distinct: set[Var] = set()
         """The pointers through which alone their memory is reached."""
@@ -79,6 +83,8 @@ class _StatementEmitter:
     def finish(self, header: str) -> None:
         self.failures.leave(0)
         self.out.finish(header)
+        # Only the standard pipeline can keep other memory in registers while a loop runs.
+        self.out.module.is_tidy &= self.out.accumulators <= self.exprs.memory.in_registers
 
     def stmt(self, stmt: Stmt) -> Steps[None]:
         match stmt:
@@ -141,9 +147,13 @@ class _StatementEmitter:
                 self.failures.require(condition, text.replace("%", "%%"))
 
     def _if(self, stmt: tir.IfThenElse) -> Steps[None]:
-        out = self.out
+        out, condition = self.out, self._truth(stmt.condition)
+        if condition in ("true", "false"):  # as in a copy of an unrolled loop
+            if (taken := stmt.then_case if condition == "true" else stmt.else_case) is not None:
+                yield self.stmt(taken)
+            return
         yes, no, end = out.label("then"), out.label("else"), out.label("end")
-        out.do(f"br i1 {self._truth(stmt.condition)}, label %{yes}, label %{no}")
+        out.do(f"br i1 {condition}, label %{yes}, label %{no}")
         for label, body in (yes, stmt.then_case), (no, stmt.else_case):
             with out.region(label):
                 if body is not None:
@@ -173,6 +183,7 @@ class _StatementEmitter:
         size = math.prod(known) * stmt.dtype.itemsize
         if len(known) == len(extents) and 0 <= size <= _STACK_BYTES - self._stack_bytes:
             self._stack_bytes += size
+            self.exprs.memory.in_registers.add(stmt.buffer_var)
             with self.exprs.bound(stmt.buffer_var, out.slot(f"[{size} x i8]", ALIGNMENT)):
                 yield self.stmt(stmt.body)
             return
@@ -229,22 +240,11 @@ class _StatementEmitter:
             yield from self.serial(loop, 0, self.exprs.index(extent))
 
     def serial(self, loop: For, begin: Value, end: Value) -> Steps[None]:
-        out = self.out
-        body, latch, done = out.label("loop"), out.label("next"), out.label("done")
-        following, before = out.name(), out.block
-        out.do(f"br i1 {out.compare('lt', INT64, begin, end)}, label %{body}, label %{done}")
-        with out.region(body):
-            counter = out.value(f"phi i64 [{begin}, %{before}], [{following}, %{latch}]")
-            position = narrowed(out, counter, loop.loop_var.dtype)
+        steady = self._distinct - changed_in(loop) if self._hoists_loads else ()
+        with self.out.loop(begin, end, steady) as counter:
+            position = narrowed(self.out, counter, loop.loop_var.dtype)
             with self.exprs.bound(loop.loop_var, position, True):
                 yield self.stmt(loop.body)
-            out.do(f"br label %{latch}")
-            out.start(latch)
-            out.do(f"{following} = add nsw i64 {counter}, 1")
-            out.do(
-                f"br i1 {out.compare('lt', INT64, following, end)}, label %{body}, label %{done}"
-            )
-        out.start(done)
 
     def _parallel(self, loop: For) -> Steps[None]:
         """The loop becomes a function of a range of iterations, which the thread pool calls."""
@@ -254,7 +254,7 @@ class _StatementEmitter:
         fields = [("ptr", "%fault"), *((register_type(v.dtype), values[v]) for v in captured)]
         record = f"{{{', '.join(kind for kind, _ in fields)}}}"
 
-        worker = _StatementEmitter(out.module, self._name)
+        worker = _StatementEmitter(out.module, self._name, self._hoists_loads)
         body_name = out.module.private_name(self._name)
         worker.exprs.memory.volatile = self.exprs.memory.volatile
         worker.exprs.naturals |= self.exprs.naturals

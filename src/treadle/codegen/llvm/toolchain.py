@@ -7,8 +7,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-Unit = tuple[Sequence[str], bool]
-"""A module, then those that are linked into it; and whether its serial loops are vectorised."""
+Unit = tuple[Sequence[str], bool, bool]
+"""A module, then those that are linked into it; and its `vectorizes` and `is_tidy`."""
 
 
 def render(units: Sequence[Unit], form: str, level: int, triple: str, **machine: str) -> bytes:
@@ -17,7 +17,9 @@ def render(units: Sequence[Unit], form: str, level: int, triple: str, **machine:
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(triple).create_target_machine(opt=level, **machine)
     context = llvm.create_context()
-    whole, *others = (_optimised(unit, target, level, context) for unit in units or [([""], False)])
+    whole, *others = (
+        _optimised(unit, target, level, context) for unit in units or [([""], False, False)]
+    )
     for module in others:
         whole.link_in(module)
     if form == "o":
@@ -26,7 +28,7 @@ def render(units: Sequence[Unit], form: str, level: int, triple: str, **machine:
 
 
 def _optimised(unit: Unit, target: Any, level: int, context: Any) -> Any:
-    sources, vectorizes = unit
+    sources, vectorizes, is_tidy = unit
     module, *imports = (llvm.parse_assembly(text, context) for text in sources)
     for part in module, *imports:
         part.verify()
@@ -39,8 +41,18 @@ def _optimised(unit: Unit, target: Any, level: int, context: Any) -> Any:
         options.loop_unrolling = options.slp_vectorization = False
         options.loop_vectorization = options.loop_interleaving = vectorizes
         passes = llvm.create_pass_builder(target, options)
-        passes.getModulePassManager().run(module, passes)
+        (_few_passes() if is_tidy else passes.getModulePassManager()).run(module, passes)
     return module
+
+
+def _few_passes() -> Any:
+    """They take a quarter of the time of the standard pipeline."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 def _link_privately(module: Any, imports: Sequence[Any]) -> None:
