@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, count
@@ -46,6 +47,10 @@ class Unit:
 def kernel_symbol(name: str) -> str:
     """A prefix keeps a user's function from taking the place of one in the C library."""
     return f"treadle.{name}"
+
+
+def call_text(name: str, result: str, arguments: Sequence[Typed]) -> str:
+    return f"call {result} {name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
 
 
 class ModuleBuilder:
@@ -110,8 +115,8 @@ class _Loop:
 
     preheader: list[str]
     """It runs once, if the body runs at all."""
-    steady: Container[object]
-    """The memory that stays the same throughout."""
+    changed: Container[object]
+    """The memory that it stores to."""
     regions: int
     """How many are open in its body."""
     may_have_left: bool = False
@@ -138,6 +143,9 @@ class FunctionBuilder:
         self._depths: dict[str, int] = {}
         """In how many loops each register is defined, if in any."""
         self._regions = 0
+        self.unaliased: Container[object] = ()
+        """The memory that changes only by `store`, or as `note_changes` is told."""
+        self._versions: Counter[object] = Counter()
         self.accumulators: set[object] = set()
         """The memory that an innermost loop has rewritten, which belongs in registers."""
         self.available: dict[Hashable, Value] = {}
@@ -166,34 +174,39 @@ class FunctionBuilder:
         """It has no effect and never traps, so it may also run where it is not needed."""
         name = self.available.get(instruction)
         if name is None:
-            name = self.available[instruction] = self._placed(instruction, self._depth(instruction))
+            if (depth := self._depth(instruction)) == len(self._loops):
+                name = self.value(instruction)
+            elif (name := (loop := self._loops[depth]).hoisted.get(instruction)) is None:
+                name = loop.hoisted[instruction] = self._defined(instruction, loop.preheader, depth)
+            self.available[instruction] = name
         return name
 
     def load(self, instruction: str, memory: object) -> Value:
-        """It leaves the innermost loop only if every iteration would get the same from it."""
-        depth = len(self._loops)
-        if depth and memory in (loop := self._loops[-1]).steady:
-            is_certain = loop.regions == self._regions and not loop.may_have_left
-            if is_certain and self._depth(instruction) < depth:
-                return self._placed(instruction, depth - 1)
-        return self.value(instruction)
+        """It is like a pure instruction until `memory` changes, but never runs unless it must."""
+        if memory not in self.unaliased:
+            return self.value(instruction)
+        key, depth = (instruction, self._versions[memory]), len(self._loops)
+        if key not in self.available:
+            if depth and memory not in (loop := self._loops[-1]).changed:
+                is_certain = loop.regions == self._regions and not loop.may_have_left
+                depth -= is_certain and self._depth(instruction) < depth
+            is_hoisted = depth < len(self._loops)
+            lines = self._loops[-1].preheader if is_hoisted else self._lines
+            self.available[key] = self._defined(instruction, lines, depth)
+        return self.available[key]
 
     def store(self, instruction: str, address: Value, memory: object) -> None:
         self.do(instruction)
+        self.note_changes([memory])
         if self._depth(str(address)) < len(self._loops):
             self._loops[-1].rewritten.add(memory)
+
+    def note_changes(self, memories: Iterable[object]) -> None:
+        self._versions.update(memories)
 
     def _depth(self, instruction: str) -> int:
         operands = _REGISTER.findall(instruction) if self._loops else ()
         return max([0, *[self._depths.get(name, 0) for name in operands]])
-
-    def _placed(self, instruction: str, depth: int) -> str:
-        if depth == len(self._loops):
-            return self._defined(instruction, self._lines, depth)
-        loop = self._loops[depth]
-        if instruction not in loop.hoisted:
-            loop.hoisted[instruction] = self._defined(instruction, loop.preheader, depth)
-        return loop.hoisted[instruction]
 
     def leave(self, status: int) -> None:
         self.do(f"ret i32 {status}")
@@ -201,14 +214,14 @@ class FunctionBuilder:
             loop.may_have_left = True
 
     def call(self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False) -> Value:
-        self.module.declare(name, result, [kind.removesuffix(" align 1") for kind, _ in arguments])
+        self.module.declare(name, result, [kind for kind, _ in arguments])
         return self.invoke(name, result, arguments, pure)
 
     def invoke(
         self, name: str, result: str, arguments: Sequence[Typed], pure: bool = False
     ) -> Value:
         """A call that declares nothing."""
-        text = f"call {result} {name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
+        text = call_text(name, result, arguments)
         if result == "void":
             self.do(text)
             return ""
@@ -236,21 +249,22 @@ class FunctionBuilder:
             self.available.popitem()
 
     @contextmanager
-    def loop(self, begin: Value, end: Value, steady: Container[object]) -> Iterator[str]:
+    def loop(self, begin: Value, end: Value, changed: Collection[object]) -> Iterator[str]:
         """Gives the int64 counter."""
         ahead, body, latch, done = map(self.label, ["ahead", "loop", "next", "done"])
         self.do(f"br i1 {self.compare('lt', INT64, begin, end)}, label %{ahead}, label %{done}")
         self.start(ahead)
+        self.note_changes(changed)
         preheader, self._lines = self._lines, [f"  br label %{body}"]
         self._pieces.append(self._lines)
         with self.region(body):
-            self._loops.append(_Loop(preheader, steady, self._regions))
+            self._loops.append(_Loop(preheader, changed, self._regions))
             following = self.name()
             yield (counter := self.value(f"phi i64 [{begin}, %{ahead}], [{following}, %{latch}]"))
             self.do(f"br label %{latch}")
             self.start(latch)
-            self.do(f"{following} = add nsw i64 {counter}, 1")
-            goes_on = self.value(f"icmp slt i64 {following}, {end}")
+            self.do(f"{following} = add nuw nsw i64 {counter}, 1")
+            goes_on = self.value(f"icmp ne i64 {following}, {end}")
             self.do(f"br i1 {goes_on}, label %{body}, label %{done}")
             if (closed := self._loops.pop()).is_innermost:
                 self.accumulators |= closed.rewritten

@@ -1,4 +1,4 @@
-"""Which memory a loop leaves alone, so that a load from it can be done once, ahead of the loop."""
+"""Which memory a loop leaves alone, so that a load from it need not be repeated."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from treadle.lowering.statements import walk_statements
 from treadle.tir import Stmt, Var, builtin
 
 
-def passes_pointers(body: Stmt) -> bool:
-    """Whether memory may be reached otherwise than by the loads and stores of its own buffer."""
-    if any(isinstance(x, tir.LetStmt) and x.var.dtype.is_handle for x in walk_statements(body)):
-        return True
+def is_opaque(body: Stmt) -> bool:
+    """Whether memory may change otherwise than by a store to its own buffer, in a `For` or none."""
+    for stmt in walk_statements(body):
+        if isinstance(stmt, tir.While) or (
+            isinstance(stmt, tir.LetStmt) and stmt.var.dtype.is_handle
+        ):
+            return True
     calls = (call for call in find(tir.Call, body) if call.op is not builtin.PREFETCH)
     return any(
         arg.dtype.is_handle and not isinstance(arg, tir.StringImm)

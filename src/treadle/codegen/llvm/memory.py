@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Protocol, TypeVar
 
 from treadle import tir
-from treadle.codegen.llvm.builder import FunctionBuilder, Value
+from treadle.codegen.llvm.builder import FunctionBuilder, Value, call_text
 from treadle.codegen.llvm.conversions import loaded, stored
 from treadle.codegen.llvm.failures import Failures
 from treadle.codegen.llvm.types import (
@@ -176,10 +176,16 @@ class Memory:
         # The alignment is an argument, as LLVM 20 wants. Later versions make it an attribute.
         place = (pointer, address), ("i32", "1")
         if value is None:
-            name = f"@llvm.masked.{verb if dense else 'gather'}.{overload}"
-            return self.out.call(name, kind, [*place, mask, (kind, "zeroinitializer")])
-        name = f"@llvm.masked.{verb if dense else 'scatter'}.{overload}"
-        return self.out.call(name, "void", [(kind, value), *place, mask])
+            name, result = f"@llvm.masked.{verb if dense else 'gather'}.{overload}", kind
+            arguments = [*place, mask, (kind, "zeroinitializer")]
+        else:
+            name, result = f"@llvm.masked.{verb if dense else 'scatter'}.{overload}", "void"
+            arguments = [(kind, value), *place, mask]
+        self.out.module.declare(name, result, [kind for kind, _ in arguments])
+        if value is None:
+            return self.out.load(call_text(name, result, arguments), access.buffer.data)
+        self.out.store(call_text(name, result, arguments), address, access.buffer.data)
+        return value
 
     def _guarded(self, access: _Access, dtype: DataType, value: Value | None) -> Value:
         """A scalar access with a predicate: when that is off, it goes to a spare cell."""
@@ -193,7 +199,7 @@ class Memory:
         )
         if value is None:
             return out.value(f"load {kind}, ptr {chosen}, align 1")
-        out.do(f"store {kind} {value}, ptr {chosen}, align 1")
+        out.store(f"store {kind} {value}, ptr {chosen}, align 1", address, access.buffer.data)
         return value
 
     def _lane_addresses(self, access: _Access) -> list[Value] | None:

@@ -11,7 +11,7 @@ from treadle.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Typed, 
 from treadle.codegen.llvm.conversions import narrowed
 from treadle.codegen.llvm.expressions import ExpressionEmitter
 from treadle.codegen.llvm.failures import Failures
-from treadle.codegen.llvm.invariance import changed_in, passes_pointers
+from treadle.codegen.llvm.invariance import changed_in, is_opaque
 from treadle.codegen.llvm.signs import is_natural
 from treadle.codegen.llvm.types import constant, register_type
 from treadle.dtype import INT64
@@ -41,11 +41,11 @@ def emit_module(
     """LLVM IR for lowered functions. `symbols` renames kernels, where defined or called."""
     module = ModuleBuilder(cpu, symbols or {})
     is_by_hand = any(map(_is_by_hand, functions.values()))
-    is_plain = not (is_by_hand or any(passes_pointers(func.body) for func in functions.values()))
+    is_plain = not (is_by_hand or any(is_opaque(func.body) for func in functions.values()))
     module.is_tidy = is_plain
     for name, func in functions.items():
         symbol = module.kernel_symbol(name)
-        emitter = _StatementEmitter(module, name, hoists_loads=is_plain)
+        emitter = _StatementEmitter(module, name, is_plain)
         parameters = emitter.parameters(list(func.params), bool(func.attrs.get("tir.noalias")))
         trampoline(emitter.stmt(func.body))
         emitter.finish(f"define i32 {symbol}({parameters})")
@@ -59,14 +59,16 @@ def _is_by_hand(func: PrimFunc) -> bool:
 
 
 class _StatementEmitter:
-    def __init__(self, module: ModuleBuilder, name: str, hoists_loads: bool) -> None:
+    def __init__(self, module: ModuleBuilder, name: str, is_plain: bool) -> None:
         self.out = FunctionBuilder(module)
         self.failures = Failures(self.out)
         self.exprs = ExpressionEmitter(self.out, self.failures)
-        self._name, self._hoists_loads = name, hoists_loads
+        self._name, self._is_plain = name, is_plain
         self._stack_bytes = 0
         self._distinct: set[Var] = set()
         """The pointers through which alone their memory is reached."""
+        if is_plain:
+            self.out.unaliased = self._distinct
 
     def parameters(self, variables: list[Var], distinct: bool | set[Var]) -> str:
         spelled = ["ptr %fault"]
@@ -240,8 +242,7 @@ class _StatementEmitter:
             yield from self.serial(loop, 0, self.exprs.index(extent))
 
     def serial(self, loop: For, begin: Value, end: Value) -> Steps[None]:
-        steady = self._distinct - changed_in(loop) if self._hoists_loads else ()
-        with self.out.loop(begin, end, steady) as counter:
+        with self.out.loop(begin, end, changed_in(loop) if self._is_plain else ()) as counter:
             position = narrowed(self.out, counter, loop.loop_var.dtype)
             with self.exprs.bound(loop.loop_var, position, True):
                 yield self.stmt(loop.body)
@@ -254,7 +255,7 @@ class _StatementEmitter:
         fields = [("ptr", "%fault"), *((register_type(v.dtype), values[v]) for v in captured)]
         record = f"{{{', '.join(kind for kind, _ in fields)}}}"
 
-        worker = _StatementEmitter(out.module, self._name, self._hoists_loads)
+        worker = _StatementEmitter(out.module, self._name, self._is_plain)
         body_name = out.module.private_name(self._name)
         worker.exprs.memory.volatile = self.exprs.memory.volatile
         worker.exprs.naturals |= self.exprs.naturals
@@ -277,6 +278,7 @@ class _StatementEmitter:
         task.finish(f"define private i32 {task_name}(ptr {_CLOSURE}, i64 %begin, i64 %end)")
 
         out.module.mark_defined(task_name)
+        out.note_changes(changed_in(loop))
         launch: list[Typed] = [
             ("ptr", task_name),
             ("ptr", closure),
