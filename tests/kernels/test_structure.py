@@ -135,7 +135,7 @@ def pool(monkeypatch):
         made.counts.append(count)
         return max(run(closure, k, k + 1) for k in reversed(range(count)))
 
-    def symbols(code):
+    def symbols(code, size):
         entry = ctypes.cast(backwards, ctypes.c_void_p).value
         return {threads.PARALLEL_FOR: entry, threads.THREAD_COUNT: ctypes.addressof(made.threads)}
 

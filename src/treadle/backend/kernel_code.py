@@ -85,8 +85,10 @@ class KernelCode:
 
     def _in_worker(self, pool: WorkerPool, name: str) -> bytes | None:
         own = {name: self.symbols[name]} if name in self.symbols else {}
+        func = self._kernels[name]  # whose struct info a worker could not read
+        bare = PrimFunc(func.params, func.body, func.ret_type, func.buffer_map, func.attrs)
         with suppress(WorkerDiedError):
-            return pool.call(self._recipe.compiled, name, save_json(self._kernels[name]), own)
+            return pool.call(self._recipe.compiled, name, save_json(bare), own)
         return None
 
     def _here(self, name: str) -> bytes:
