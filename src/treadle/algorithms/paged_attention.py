@@ -23,10 +23,11 @@ class PagedAttention(Operator):
 
     `tiles` and `pages` are the tables of `runtime/paging.py`. The kernel trusts their addresses, so
     only Treadle's own code may make them. A call writes only its own layer of its own tokens, and
-    the same each time, so it counts as pure. A `window` or a `cap` of zero is none.
+    the same each time, so it counts as pure. A `window` or a `cap` of zero is none. `windows` holds
+    a positive int64 for each tile, which takes the place of `window`.
     """
 
-    scale: float
+    scale: float = 1.0
     window: int = 0
     cap: float = 0.0
     cache_dtype: DataType = FLOAT32
@@ -45,6 +46,7 @@ class PagedAttention(Operator):
         layer: TensorStructInfo,
         tiles: TensorStructInfo,
         pages: TensorStructInfo,
+        windows: TensorStructInfo | None = None,
     ) -> StructInfo:
         if {x.dtype for x in (query, key, value)} != {FLOAT32}:
             raise BadTypeError("the queries, keys and values must be float32")
@@ -57,14 +59,14 @@ class PagedAttention(Operator):
     def lower(
         self, query: te.Tensor, key: te.Tensor, value: te.Tensor, *tables: te.Tensor
     ) -> te.Tensor:
-        layer, tiles, pages = tables
+        layer, tiles, pages, *windows = tables
         if "gpu" in (target := Target.current() or Target("cpu")).keys:
             raise UnsupportedError(f"the paged cache is on the CPU, and not on {target.kind.name}")
         cpu = Cpu.of(target)
         options = self.scale, self.window, self.cap, cpu.lanes(FLOAT32), cpu.vector_registers
         layout = self.layout(key.shape, value.shape)
         return kernel.PagedAttention(
-            query, key, value, layer, tiles, pages, layout, *options
+            query, key, value, layer, tiles, pages, layout, *options, *windows
         ).result()
 
     def factors(self, result: Shape, *operands: Sequence[Shape]) -> Labels:

@@ -19,6 +19,7 @@ import numpy as np
 
 from treadle import te, tir
 from treadle.dtype import FLOAT32, FLOAT64, HANDLE, DataType
+from treadle.kernels.definition import known
 from treadle.kernels.microkernels import RegisterTile, Shape
 from treadle.kernels.prefetch import prefetch
 from treadle.kernels.shuffles import lane_sums, run_of
@@ -61,7 +62,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class PagedAttention:
-    """The tensors are (token, head, feature). A `window` or a `cap` of zero is none."""
+    """The tensors are (token, head, feature). A `window` or a `cap` of zero is none.
+
+    `windows` gives each tile a window of its own, in place of that.
+    """
 
     query: te.Tensor
     key: te.Tensor
@@ -75,6 +79,7 @@ class PagedAttention:
     cap: float
     lanes: int
     registers: int
+    windows: te.Tensor | None = None
 
     @property
     def group(self) -> int:
@@ -91,7 +96,8 @@ class PagedAttention:
             self._append(code, self._tile(code, number), head)
         with code.grid([layout.heads, count], PAGE * layout.depth * _WIDEST) as (head, number):
             tile = self._tile(code, number)
-            task = partial(_Task, self, code, tile, head)
+            window = self.window if self.windows is None else self.windows(number)
+            task = partial(_Task, self, code, tile, code.named("window", tir.index(window)), head)
             code.cases(
                 (tile.tokens == 1, lambda: task(1).write(result, parts, number)),
                 (True, lambda: task(TILE).write(result, parts, number)),
@@ -167,9 +173,16 @@ class _Task:
     """Writes the code for a tile of at most so many tokens, and one head of keys."""
 
     def __init__(
-        self, attention: PagedAttention, code: Procedure, tile: Tile, head: PrimExpr, most: int
+        self,
+        attention: PagedAttention,
+        code: Procedure,
+        tile: Tile,
+        window: PrimExpr,
+        head: PrimExpr,
+        most: int,
     ) -> None:
         self.attention, self.code, self.tile, self.head = attention, code, tile, head
+        self.window, self.slides = window, known(window) != 0
         self.layout, self.lanes, group = attention.layout, attention.lanes, attention.group
         self.is_lone = most == 1
         self.rows = math.ceil(group / math.ceil(group / _ROWS)) if self.is_lone else _ROWS
@@ -213,13 +226,12 @@ class _Task:
         return tir.index(0) if self.is_lone else row // group, self.head * group + row % group
 
     def _first_seen(self, position: PrimExpr) -> PrimExpr:
-        window = self.attention.window
-        return op.maximum(position - window + 1, 0) if window else tir.index(0)
+        return op.maximum(position - self.window + 1, 0) if self.slides else tir.index(0)
 
     def _sees(self, row: PrimExpr, start: PrimExpr, key: PrimExpr) -> PrimExpr:
         position = self._position(row)
         ends = [key < position + 1 - start]
-        ends += [tir.Not(key < self._first_seen(position) - start)] * bool(self.attention.window)
+        ends += [tir.Not(key < self._first_seen(position) - start)] * self.slides
         return op.all(*ends)
 
     def _start(self) -> None:

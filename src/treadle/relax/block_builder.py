@@ -75,8 +75,9 @@ class BlockBuilder(Normalizer):
         if not isinstance(func, BaseFunc):
             raise BadTypeError(f"a module holds functions, not {type(func).__name__}")
         if (symbol := func.attrs.get("global_symbol")) is not None:
-            if symbol in self._mod and structural_equal(self._mod[symbol], func):
-                return self._mod.get_global_var(symbol)
+            for var, known in self._mod.functions.items():
+                if known.attrs.get("global_symbol") == symbol and structural_equal(known, func):
+                    return var
             return self._add(func, func_name)
         if self._private is None:
             self._private = {

@@ -7,7 +7,7 @@ follows the tokens that are held, and a page is freed when no sequence has it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ TILE = 24
 SEGMENT = 4 * PAGE
 """A lone query's keys are shared out between tasks, so many to each."""
 WHOLE = -1
+EVICTED = np.empty(0, np.uint8)
+"""It stands for a page that a sliding window has left, and no kernel reads."""
 
 
 class Tile(NamedTuple):
@@ -57,6 +59,15 @@ class Pages:
     def cut(self, length: int) -> Pages:
         kept = self.pages[: -(-length // PAGE)]
         return Pages(self.page_bytes, kept, length, min(self.shared, len(kept)))
+
+    def evicted(self, first: int) -> Pages:
+        """Without the pages that end before this position."""
+        gone = first // PAGE
+        return replace(self, pages=(EVICTED,) * gone + self.pages[gone:])
+
+    def holds(self, first: int) -> bool:
+        """Whether it has all the pages from this position on."""
+        return all(page is not EVICTED for page in self.pages[first // PAGE :])
 
     def grown(self, count: int) -> Pages:
         """With room for more tokens, which a step is then to write."""

@@ -41,7 +41,8 @@ class Rotary:
         if kind not in _KINDS:
             raise UnsupportedError(f"there is no rope_type {kind!r}; there are {', '.join(_KINDS)}")
         pairs = np.arange(width).reshape(-1, 2)
-        self._firsts, self._seconds = pairs.T if kind in _INTERLEAVED else pairs.reshape(2, -1)
+        self._is_interleaved = kind in _INTERLEAVED
+        self._firsts, self._seconds = pairs.T if self._is_interleaved else pairs.reshape(2, -1)
         self.partners = np.arange(depth, dtype=np.int64)
         self.partners[self._firsts], self.partners[self._seconds] = self._seconds, self._firsts
         self.gain, self.short_length = 1.0, None
@@ -61,6 +62,11 @@ class Rotary:
         except KeyError as error:
             raise BadValueError(f"the rope_type {kind!r} needs {error} in rope_scaling") from None
         self.frequencies, self.long_frequencies = (self._signed(x * scale) for x in (short, long))
+
+    def plain(self, theta: float) -> Rotary:
+        """One that pairs the same features, with this base and no scaling."""
+        scaling = {"rope_type": "gptj"} if self._is_interleaved else {}
+        return Rotary(len(self.partners), 2 * len(self._firsts), theta, 1, scaling)
 
     def _signed(self, of_pairs: Floats) -> Floats:
         frequencies = np.zeros(len(self.partners))

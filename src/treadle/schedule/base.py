@@ -6,7 +6,7 @@ import copy
 import functools
 import random
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from treadle import tir
@@ -361,9 +361,14 @@ class ScheduleBase:
         moved: Iterable[tir.Buffer] = (),
         partial: Sequence[tir.Block] = (),
     ) -> Nest:
-        """Edit a function. Concurrent loops are checked again for races on the `moved` buffers."""
+        """Edit a function. Concurrent loops are checked again for races on the `moved` buffers.
+
+        A loop outside the scopes of the edits is not, since it sees the same blocks as before.
+        """
         version = self._version(next(iter(edits)))
-        return self._replace(version, edited(version.nest, edits), heirs, moved, partial)
+        around = [set(site.scope.ancestors()) for site in edits]
+        outside = {x.var for x in set.intersection(*around) if isinstance(x, LoopSite)}
+        return self._replace(version, edited(version.nest, edits), heirs, moved, partial, outside)
 
     def _replace(
         self,
@@ -372,8 +377,10 @@ class ScheduleBase:
         heirs: Mapping[Site, tir.Block] | None = None,
         moved: Iterable[tir.Buffer] = (),
         partial: Sequence[tir.Block] = (),
+        outside: Container[tir.Var] = (),
     ) -> Nest:
         successor = version.successor(func, heirs or {}, partial)
         self._versions = {**self._versions, version.name: successor}
-        require_no_race(successor, list(dict.fromkeys([*moved, *newly_shared(version, successor)])))
+        buffers = list(dict.fromkeys([*moved, *newly_shared(version, successor)]))
+        require_no_race(successor, buffers, outside)
         return successor.nest

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from treadle import tir
 from treadle.analysis.dependence import (
@@ -218,9 +218,11 @@ def newly_shared(old: Version, new: Version) -> list[Buffer]:
     ]
 
 
-def require_no_race(version: Version, buffers: Sequence[Buffer]) -> None:
+def require_no_race(
+    version: Version, buffers: Sequence[Buffer], exempt: Container[tir.Var] = ()
+) -> None:
     for loop in version.nest.sites if buffers else ():
-        if isinstance(loop, LoopSite) and is_concurrent(loop):
+        if isinstance(loop, LoopSite) and is_concurrent(loop) and loop.var not in exempt:
             require_independent(version, loop, [b for b in buffers if loop.writers(b)])
 
 

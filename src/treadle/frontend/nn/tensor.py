@@ -144,6 +144,10 @@ class Parameter(Tensor):
         self._data: runtime.Tensor | None = None
         self.attrs: dict[str, Any] = {}
 
+    def __bool__(self) -> bool:
+        """True, since `if self.bias:` asks whether there is one."""
+        return True
+
     @property
     def data(self) -> runtime.Tensor | None:
         """It can be set to anything with `__dlpack__`, which is copied."""

@@ -109,4 +109,4 @@ def _converted(
 ) -> Value:
     """The layer's number is data, so that all layers share a kernel."""
     operands = query, key, value, const([layer], "int64"), tiles, pages
-    return b.call(paged_attention, *operands, scale, window, cap, DataType(cache_dtype))
+    return b.call(paged_attention, *operands, None, scale, window, cap, DataType(cache_dtype))

@@ -1,7 +1,7 @@
 """The paged key-value cache, as a module's methods see it. `runtime/kv_state.py` is the rest.
 
 A method gets the cache as an opaque argument, so it cannot know how that was made. The cache's
-rotary embedding therefore comes as data, with the tables of the step.
+rotary embedding and its windows therefore come as data, with the tables of the step.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NoReturn
 
-from treadle import relax, tir
+from treadle import relax, te, tir
 from treadle.algorithms.paged_attention import PagedAttention, paged_attention
-from treadle.dtype import FLOAT32, INT32, INT64, DataType
+from treadle.dtype import BOOL, FLOAT32, INT32, INT64, DataType
 from treadle.errors import BadTypeError, BadValueError, UnsupportedError
 from treadle.frontend.nn.llm.position_embedding import fused_heads, split_rotary
 from treadle.frontend.nn.tensor import Object, Tensor, current_builder, emit, unwrap
@@ -24,16 +24,17 @@ from treadle.relax import TensorStructInfo, op
 from treadle.relax.dead_bindings import remove_all_unused
 from treadle.relax.op.definition import operator_of
 from treadle.relax.usage import bindings
-from treadle.runtime.kv_state import CREATE, POSITIONS, TABLES, Heads
+from treadle.runtime.kv_state import CREATE, NO_WINDOW, POSITIONS, TABLES, Heads, Tables
 from treadle.runtime.paging import Tile
 from treadle.runtime.rotary import Rotary
 from treadle.target import Target
+from treadle.te.topi.shapes import Index
 
 _DTYPES = "float32", "float16", "bfloat16"
 
 
 class AttnKind(IntEnum):
-    """Only `MHA` is served, which includes grouped heads."""
+    """`MHA` includes grouped heads. `MLA` is not served."""
 
     MHA = 0
     MLA = 1
@@ -80,15 +81,15 @@ class PagedKVCache(Object):
         heads = _heads(num_qo_heads, *fused_heads(qkv, num_qo_heads), qkv.dtype)
         batch, length, *rest = qkv.shape
         tokens = tir.index(batch * length)
-        tiles, pages, turns, partners = self._tables(tokens, layer, heads)
+        tiles, pages, *tables = self._tables(tokens, layer, heads)
         fused = unwrap(qkv.reshape(tokens, *rest))
-        parts = builder.emit_te(split_rotary, fused, turns, partners, num_qo_heads, FLOAT32)
         number = (
             relax.const([layer.value], INT64)
             if isinstance(layer, tir.IntImm)
             else op.arange(layer, layer + 1, dtype=INT64)
         )
-        operands = parts[0], parts[1], parts[2], number, tiles, pages
+        parts = builder.emit_te(split_heads, fused, number, *tables, num_qo_heads)
+        operands = parts[0], parts[1], parts[2], number, tiles, pages, parts[3]
         result = paged_attention(*operands, float(sm_scale), cache_dtype=qkv.dtype)
         shape = batch, length, num_qo_heads, heads.depth
         return emit(op.reshape(op.astype(result, qkv.dtype), shape), "attention")
@@ -98,12 +99,17 @@ class PagedKVCache(Object):
     ) -> Sequence[relax.Var]:
         """Layers share one request, so that no call of Python comes between them."""
         builder, key = current_builder(), StructuralKey([tokens, *heads])
-        infos = [
-            TensorStructInfo([tir.SizeVar("tiles", INT64), len(Tile._fields)], INT64),
-            TensorStructInfo([tir.SizeVar("pages", INT64)], INT64),
-            TensorStructInfo([tokens, 2, heads.depth], FLOAT32),
-            TensorStructInfo([heads.depth], INT64),
-        ]
+        tiles, pages, layers = (tir.SizeVar(name, INT64) for name in ("tiles", "pages", "layers"))
+        turns = TensorStructInfo([tokens, 2, heads.depth], FLOAT32)
+        infos = Tables(
+            tiles=TensorStructInfo([tiles, len(Tile._fields)], INT64),
+            pages=TensorStructInfo([pages], INT64),
+            turns=turns,
+            partners=TensorStructInfo([heads.depth], INT64),
+            slides=TensorStructInfo([layers], BOOL),
+            sliding_turns=turns,
+            windows=TensorStructInfo([tiles], INT64),
+        )
 
         def call(layers: Sequence[tir.PrimExpr]) -> relax.Call:
             ranks = [TensorStructInfo(dtype=info.dtype, ndim=info.ndim) for info in infos]
@@ -116,9 +122,9 @@ class PagedKVCache(Object):
             request.layers.append(layer)
             return request.tables
         var = builder.emit(call([layer]), "step")
-        names = "tiles", "pages", "turns", "partners"
         tables = [
-            builder.match_cast(builder.emit(var[n]), infos[n], name) for n, name in enumerate(names)
+            builder.match_cast(builder.emit(var[n]), infos[n], name)
+            for n, name in enumerate(Tables._fields)
         ]
         self._requests[key] = _Request(var, [layer], tables)
         return tables
@@ -170,12 +176,16 @@ class TIRPagedKVCache(PagedKVCache):
         target: Any,
         name: str = "paged_kv_cache",
     ) -> None:
-        kinds = {attn_kind} if isinstance(attn_kind, str) else set(attn_kind)
+        layers = int(num_hidden_layers)
+        kinds = [attn_kind] * layers if isinstance(attn_kind, str) else list(attn_kind)
+        if len(kinds) != layers:
+            raise BadValueError(f"attn_kind names {len(kinds)} kinds for {layers} layers")
+        unknown = sorted({*kinds} - {"mha", "mha_sliding"})
         stages = [
             getattr(x, "value", x) for x in getattr(layer_partition, "values", layer_partition)
         ]
         for is_asked, what in [
-            (kinds != {"mha"}, f"the attn_kind {sorted(kinds - {'mha'})}: it has only 'mha'"),
+            (unknown, f"the attn_kind {unknown}: it has only 'mha' and 'mha_sliding'"),
             (stages != [0, num_hidden_layers], f"a layer_partition but [0, {num_hidden_layers}]"),
             (v_head_dim != qk_head_dim, "a v_head_dim that differs from qk_head_dim"),
             (enable_disaggregation, "disaggregation"),
@@ -197,11 +207,34 @@ class TIRPagedKVCache(PagedKVCache):
             else:
                 Rotary(**rope)  # which checks it now, and not when the cache is made
         limits = relax.ShapeExpr([max_batch_size, max_total_seq_len, prefill_chunk_size, page_size])
-        description = json.dumps([int(num_hidden_layers), heads, rope])
+        sliding = [layer for layer, kind in enumerate(kinds) if kind == "mha_sliding"]
+        description = json.dumps([layers, heads, rope, *sliding])
         call = op.call_pure_packed(
             CREATE, limits, description, *factors, sinfo_args=relax.ObjectStructInfo()
         )
         super().__init__(_expr=call, _name=name)
+
+
+def split_heads(
+    qkv: te.Tensor,
+    layer: te.Tensor,
+    turns: te.Tensor,
+    partners: te.Tensor,
+    slides: te.Tensor,
+    sliding_turns: te.Tensor,
+    windows: te.Tensor,
+    query_heads: int,
+) -> list[te.Tensor]:
+    """A layer's queries, keys and values, and then its windows."""
+
+    def turn(*i: tir.ExprLike) -> tir.PrimExpr:
+        return tir.Select(slides(layer(0)), sliding_turns(*i), turns(*i))
+
+    def window(i: Index) -> tir.PrimExpr:
+        return tir.Select(slides(layer(0)), windows(*i), tir.index(NO_WINDOW))
+
+    parts = split_rotary(qkv, turn, partners, query_heads, FLOAT32)
+    return [*parts, te.tabulate(windows.shape, window, "windows")]
 
 
 def require_attention_used(func: relax.Function, name: str) -> None:

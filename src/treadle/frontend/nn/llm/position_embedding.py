@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle import relax, te, tir
@@ -31,7 +31,11 @@ def fused_heads(qkv: Tensor, query_heads: int) -> tuple[int, int]:
 
 
 def split_rotary(
-    qkv: te.Tensor, turns: te.Tensor, partners: te.Tensor, query_heads: int, dtype: DataType
+    qkv: te.Tensor,
+    turns: Callable[..., tir.PrimExpr],
+    partners: te.Tensor,
+    query_heads: int,
+    dtype: DataType,
 ) -> list[te.Tensor]:
     """The last axes of `qkv` are (token, head, feature). The tables are a `Rotary`'s."""
     *tokens, heads, depth = qkv.shape

@@ -20,9 +20,9 @@ from treadle.te.topi.options import require_option
 relu, relu6, silu = map(unary, [op.nn.relu, op.nn.relu6, op.nn.silu])
 
 
-def gelu(x: Tensor, approximate: str | None = None, name: str = "gelu") -> Tensor:
-    require_option("approximate", approximate, [None, "none", "tanh"])
-    return emit((op.nn.gelu_tanh if approximate == "tanh" else op.nn.gelu)(unwrap(x)), name)
+def gelu(x: Tensor, approximate: str | bool | None = None, name: str = "gelu") -> Tensor:
+    require_option("approximate", approximate, [None, "none", False, "tanh", True])
+    return emit((op.nn.gelu_tanh if approximate in ("tanh", True) else op.nn.gelu)(unwrap(x)), name)
 
 
 def softplus(
