@@ -54,9 +54,13 @@ class Codebook:
     factor: Factor
     field: PrimExpr
     lanes: int
+    words: int
+    """Neighbouring lanes take their fields from so many words in turn. A broadcast spreads those,
+    where terms in their own order would need a shuffle for each column."""
 
     @classmethod
-    def of(cls, factor: Factor, lanes: int) -> Codebook | None:
+    def of(cls, factor: Factor, lanes: int, rows: int, columns: int) -> Codebook | None:
+        """For a tile of dot products."""
         fields = {x: found[1] for x in walk(factor.value) if (found := _field(x))}
         last = factor.side.stage.reduced[-1]
 
@@ -68,7 +72,15 @@ class Codebook:
             return None
         assert isinstance(field, PrimExpr)
         rest = walk(factor.value, enter=lambda x: x is not field and not is_grouped(x))
-        return None if last in set(rest) else cls(factor, field, lanes)
+        words = lanes // factor.packing if rows < columns and lanes % factor.packing == 0 else 1
+        return None if last in set(rest) else cls(factor, field, lanes, words)
+
+    def _term(self, lane: PrimExpr) -> PrimExpr:
+        return lane % self.words * (self.lanes // self.words) + lane // self.words
+
+    def reordered(self, vector: PrimExpr) -> PrimExpr:
+        """Neighbouring terms of the other factor, in the order of this one's lanes."""
+        return tir.Shuffle([vector], [self._term(tir.const(lane)) for lane in range(self.lanes)])
 
     def vector(self, code: Procedure, point: Point, dtype: DataType) -> PrimExpr:
         """Along the depth, from a point that is a multiple of the lanes along it."""
@@ -81,6 +93,8 @@ class Codebook:
         with code.loop(self.lanes, "vectorize") as lane:
             entries = tir.substitute(stage.at(point, value), {entry: lane.astype(INT32)})
             table[lane] = entries.astype(dtype)
-            codes[lane] = stage.at({**point, last: point[last] + lane}, bits).astype(INT32)
+            codes[lane] = stage.at({**point, last: point[last] + self._term(lane)}, bits).astype(
+                INT32
+            )
         whole = run_of(0, self.lanes)
         return tir.Call(dtype.with_lanes(self.lanes), builtin.PERMUTE, [table[whole], codes[whole]])

@@ -12,7 +12,7 @@ from treadle.arith import Facts
 from treadle.kernels.blocking import DepthBlocks, Line
 from treadle.kernels.codebook import Codebook
 from treadle.kernels.contraction import Contraction
-from treadle.kernels.definition import known
+from treadle.kernels.definition import Point, known
 from treadle.kernels.microkernels import NARROWEST, MatrixTile, RegisterTile, Shape
 from treadle.kernels.operands import Columns, Piece, Reader, Rows
 from treadle.kernels.plan import Plan, Reading
@@ -34,6 +34,8 @@ _ONES = 0x10001
 
 _Row = Callable[[PrimExpr], PrimExpr]
 """Gives the row that a row of the tile reads."""
+_Lanes = Callable[[PrimExpr, PrimExpr], PrimExpr]
+"""Gives an element from the number of a vector and a lane."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,7 @@ class Loops:
         code, lanes = self.code, tile.lanes
         a, b = partial(self.a.read, self.top), partial(self.b.read, self.left)
         is_aligned = len(line.run.variables) == 1 and Facts().prove(line.first % lanes == 0)
-        codebook = Codebook.of(self.product.b, lanes) if is_aligned else None
+        codebook = Codebook.of(self.product.b, lanes, *tile.shape) if is_aligned else None
 
         def add(first: PrimExpr, is_whole: bool) -> None:
             def masked(read: Reader, at: PrimExpr, lane: PrimExpr) -> PrimExpr:
@@ -193,17 +195,13 @@ class Loops:
                 is_inside = is_whole or first + lane < line.length
                 return op.if_then_else(is_inside, value, tir.const(0, value.dtype))
 
-            def decoded(column: PrimExpr) -> PrimExpr:
-                assert codebook is not None
-                point = {**self.b.point(self.left, left + column), **line.at(first)}
-                return codebook.vector(code, point, tile.sums.dtype)
+            def of_row(row: PrimExpr, lane: PrimExpr) -> PrimExpr:
+                return masked(a, existing(row), lane)
 
-            tile.add_dot(
-                lambda row, lane: masked(a, existing(row), lane),
-                self._held(tile, tile.shape.vectors, decoded)
-                if codebook and is_whole
-                else lambda column, lane: masked(b, left + column, lane),
-            )
+            if codebook and is_whole:
+                self._add_decoded(tile, codebook, of_row, left, line.at(first))
+            else:
+                tile.add_dot(of_row, lambda column, lane: masked(b, left + column, lane))
 
         times = math.gcd(max(self.product.b.group // lanes, 1), _GROUP_VECTORS)
         times = times if Facts().prove(line.length % (times * lanes) == 0) else 1
@@ -213,6 +211,23 @@ class Loops:
                 add((turn * times + copy) * lanes, is_whole=True)
         with code.if_scope(line.length % lanes > 0):
             add(line.length // lanes * lanes, is_whole=False)
+
+    def _add_decoded(
+        self, tile: RegisterTile, codebook: Codebook, of_row: _Lanes, left: PrimExpr, start: Point
+    ) -> None:
+        code, (rows, columns) = self.code, tile.shape
+
+        def reordered(row: PrimExpr) -> PrimExpr:
+            terms = code.scratch("terms", tile.sums.dtype, tile.lanes)
+            with code.loop(tile.lanes, "vectorize") as lane:
+                terms[lane] = of_row(row, lane)
+            return codebook.reordered(terms[run_of(0, tile.lanes)])
+
+        def decoded(column: PrimExpr) -> PrimExpr:
+            point = {**self.b.point(self.left, left + column), **start}
+            return codebook.vector(code, point, tile.sums.dtype)
+
+        tile.add_dot(self._held(tile, rows, reordered), self._held(tile, columns, decoded))
 
     def _prefetch_dots(self, line: Line, step: PrimExpr, terms: int, left: PrimExpr) -> None:
         weights, plan = self.product.b, self.plan
@@ -243,7 +258,7 @@ class Loops:
 
     def _held(
         self, tile: RegisterTile, count: int, vector: Callable[[PrimExpr], PrimExpr]
-    ) -> Callable[[PrimExpr, PrimExpr], PrimExpr]:
+    ) -> _Lanes:
         """Make so many vectors, and give what reads a lane of one."""
         held = self.code.scratch("held", tile.sums.dtype, count, tile.lanes)
         with self.code.loop(count, "unroll") as number:

@@ -188,7 +188,8 @@ class _Vectorizer:
             return None
         if self._widened.keys() & tir.variables(index) != {self._var} or not is_index(index):
             return None
-        if self._var not in set(tir.variables(*find(tir.FloorDiv, index))) or load.dtype.lanes > 1:
+        divisions = [*find(tir.FloorDiv, index), *find(tir.FloorMod, index)]
+        if self._var not in set(tir.variables(*divisions)) or load.dtype.lanes > 1:
             return None
         lanes = (tir.const(lane, self._var.dtype) for lane in range(self._lanes))
         places = [self._facts.poly(tir.substitute(index, {self._var: lane})) for lane in lanes]
