@@ -2,12 +2,14 @@
 
 import itertools
 
+import numpy as np
 import programs
 import pytest
 from moves import DOTS
 from tvm.script import tir as T
 
 import treadle
+import tvm
 from treadle import te, tir
 from treadle.errors import ScheduleError
 from treadle.schedule import Schedule
@@ -187,6 +189,35 @@ def test_a_sum_that_may_be_empty_stays_out_of_a_fused_loop():
     sch = Schedule(programs.totals(2, 3, "k").func)
     sch.fuse(*sch.get_loops("Square"))
     take(sch, "reverse_compute_at('Part', Square[0])", ScheduleError, "would skip its init")
+
+
+def test_a_step_inside_a_block_does_not_judge_the_parallel_loop_around_it():
+    @T.prim_func
+    def ragged(A: T.Buffer(16), Starts: T.Buffer(2, "int32"), B: T.Buffer(16)):
+        for p in T.parallel(2):
+            with T.block("part"):
+                part = T.axis.spatial(2, p)
+                T.reads(A[:], Starts[part])
+                T.writes(B[:])
+                start: T.int32 = Starts[part]
+                with T.block("tile"):
+                    T.reads(A[start : start + 8])
+                    T.writes(B[start : start + 8])
+                    Tile = T.alloc_buffer(8)
+                    for i in range(8):
+                        with T.block("double"):
+                            v = T.axis.spatial(8, i)
+                            Tile[v] = A[start + v] * 2.0
+                    for i in range(8):
+                        with T.block("store"):
+                            v = T.axis.spatial(8, i)
+                            B[start + v] = Tile[v]
+
+    sch = Schedule(ragged)
+    sch.reverse_compute_at("store", *sch.get_loops("double"))
+    a, b = np.arange(16, dtype="float32"), np.zeros(16, "float32")
+    tvm.compile(sch.mod, "llvm")(a, np.array([8, 0], "int32"), b)
+    np.testing.assert_array_equal(b, 2 * a)
 
 
 def test_a_refusal_marks_the_loop_and_the_block():

@@ -7,7 +7,12 @@ import numpy as np
 import pytest
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm import llama_rope
-from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
+from tvm.relax.frontend.nn.llm.kv_cache import (
+    PagedKVCache,
+    RopeMode,
+    TIRPagedKVCache,
+    _attention_sequence_prefill,
+)
 from tvm.runtime import ShapeTuple
 
 import treadle
@@ -34,6 +39,7 @@ CACHES = {
     "gptj": {"rope_scaling": {"rope_type": "gptj"}, "rotary_dim": 8},
     "llama4": {"rope_scaling": {"rope_type": "llama4", **LLAMA3}},
     "factors": {"rope_scaling": LONGROPE, "rope_ext_factors": relax.const(LONG + SHORT)},
+    "sliding": {"attn_kind": ["mha", "mha_sliding"], "rope_scale": 0.5},
     "other_heads": {"num_key_value_heads": 1},
     "other_dtype": {"dtype": "float16"},
     "one_layer": {"num_hidden_layers": 1, "layer_partition": relax.ShapeExpr([0, 1])},
@@ -129,22 +135,24 @@ def rotated(x, speeds, gain=1, is_interleaved=False):
     return x
 
 
-def attention(qkv, *rope):
+def attention(qkv, *rope, window=None):
     query, key, value = np.split(qkv, [QUERIES, QUERIES + KEYS], 1)
     query, key = (rotated(x, *(rope or [frequencies()])) for x in (query, key))
     key, value = (x.repeat(QUERIES // KEYS, 1) for x in (key, value))
     weights = np.tril(np.exp(0.3 * np.einsum("qhd,khd->hqk", query, key)))
+    weights = np.triu(weights, 1 - (window or len(qkv)))
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), value)
 
 
-def check_step(function, cache, texts, counts, *rope, batch=1):
-    """Each sequence gets the last tokens of its text."""
+def check_step(function, cache, texts, counts, *rope, batch=1, reference=None):
+    """Each sequence gets the last tokens of its text. `reference` takes a layer, an id and qkv."""
+    reference = reference or (lambda layer, seq, qkv: attention(qkv, *rope))
     call("begin_forward", cache, ShapeTuple(counts), ShapeTuple(counts.values()))
     qkv = np.concatenate([texts[seq][-count:] for seq, count in counts.items()])
     results = function(qkv.reshape(batch, -1, FUSED, DEPTH), cache)
     call("end_forward", cache)
-    for result, sign in zip(results, [1, -1], strict=True):
-        wanted = [attention(sign * texts[seq], *rope)[-count:] for seq, count in counts.items()]
+    for layer, (result, sign) in enumerate(zip(results, [1, -1], strict=True)):
+        wanted = [reference(layer, seq, sign * texts[seq])[-n:] for seq, n in counts.items()]
         got = result.numpy().reshape(-1, QUERIES, DEPTH)
         np.testing.assert_allclose(got, np.concatenate(wanted), atol=2e-5)
 
@@ -195,6 +203,60 @@ def test_rotary_embeddings(vm, name, length):
     like = {"llama4": "llama3", "factors": "longrope"}.get(name, name)
     rope = plain.get(name) or [*as_transformers_scales(like, length), name == "llama4"]
     check_step(vm["attend"], made(vm, name), {0: draw(length)}, {0: length}, *rope)
+
+
+@pytest.mark.parametrize("window", [1, 70])
+def test_a_sliding_window_frees_the_pages_behind_it(vm, window):
+    cache, text = made(vm, limits=(4, 300, 200), sequences=[0, 1]), draw(420)
+    call("enable_sliding_window_for_seq", cache, 0, window, 0)
+
+    def reference(layer, seq, qkv):
+        return attention(qkv, window=None if seq == 1 else window)
+
+    def step(counts, *ends):
+        texts = {seq: text[:end] for seq, end in zip(counts, ends, strict=True)}
+        check_step(vm["attend"], cache, texts, counts, reference=reference)
+
+    step({1: 5, 0: 128}, 5, 128)
+    step({0: 130, 1: 1}, 258, 6)
+    step({0: 1}, 259)
+    step({0: 150}, 409)
+    call("popn", cache, 0, 9)
+    call("fork_sequence", cache, 0, 2, -1)
+    step({2: 1, 0: 20}, 401, 420)
+    for name, *arguments in ["popn", 0, 200], ["enable_sliding_window_for_seq", 0, 200, 0]:
+        with pytest.raises(treadle.Error, match="have left its sliding window"):
+            call(name, cache, *arguments)
+
+
+def test_only_sliding_layers_take_the_window_and_a_plain_rotation(vm):
+    def reference(layer, seq, qkv):
+        plain = 10000.0 ** (-np.arange(0, DEPTH, 2) / DEPTH)
+        return attention(qkv, plain, window=20) if layer else attention(qkv, frequencies() / 2)
+
+    cache, text = made(vm, "sliding"), draw(151)
+    call("enable_sliding_window_for_seq", cache, 0, 20, 0)
+    check_step(vm["attend"], cache, {0: text[:150]}, {0: 150}, reference=reference)
+    check_step(vm["outlined"], cache, {0: text}, {0: 1}, reference=reference)
+
+
+def test_attention_sinks_are_refused_once_they_matter(vm):
+    cache = made(vm)
+    call("enable_sliding_window_for_seq", cache, 0, 8, 4)
+    check_step(vm["attend"], cache, {0: draw(8)}, {0: 8})
+    with pytest.raises(treadle.Error, match="keeps no attention sinks"):
+        call("begin_forward", cache, [0], [1])
+
+
+def test_attention_with_no_cache():
+    kernel = _attention_sequence_prefill(KEYS, QUERIES, DEPTH, "float32", "cuda", 1, 0.3)
+    qkv = draw(21)
+    operands = [x.copy() for x in np.split(qkv[None], [QUERIES, QUERIES + KEYS], 2)]
+    result, lse = np.empty_like(operands[0]), np.empty((1, 21, QUERIES), "float32")
+    tvm.compile(kernel, "llvm")(*operands, result, lse)
+    np.testing.assert_allclose(result[0], attention(qkv, []), atol=1e-5)
+    scores = 0.3 * qkv[:, QUERIES] @ qkv[-1, 0]
+    np.testing.assert_allclose(lse[0, -1, 0], np.log2(np.exp(scores).sum()), rtol=1e-5)
 
 
 def test_llama_rope():
@@ -268,7 +330,8 @@ IDLE_MISTAKES = {
     "cannot pop -1": ("popn", 0, -1),
     "missing a required argument": ("popn", 0),
     "is an integer": ("add_sequence", 1.5),
-    "evicts no tokens": ("enable_sliding_window_for_seq", 0, 16, 4),
+    "above its 4 sinks": ("enable_sliding_window_for_seq", 0, 4, 4),
+    "must be positive": ("enable_sliding_window_for_seq", 0, 0, 0),
 }
 
 
@@ -305,7 +368,7 @@ def test_mistakes_around_a_step(vm):
     ("changes", "message"),
     [
         ({"attn_kind": "mla"}, "attn_kind"),
-        ({"attn_kind": ["mha", "mha_sliding"]}, "mha_sliding"),
+        ({"attn_kind": ["mha_sliding"]}, "1 kinds for 2 layers"),
         ({"layer_partition": relax.ShapeExpr([0, 1, 2])}, "layer_partition"),
         ({"target": "cuda"}, "GPU"),
         ({"num_key_value_heads": 3}, "cannot share"),
