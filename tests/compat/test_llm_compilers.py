@@ -15,6 +15,7 @@ from tvm.script import tir as T
 
 import treadle
 import tvm
+from treadle.target import Cpu
 from tvm import dlight, relax, te, tir
 
 WIDTH, GROUP = 64, 32
@@ -122,6 +123,12 @@ def test_two_layers_may_call_one_public_kernel():
 
 def test_a_targets_kind_prints_as_its_name():
     assert str(tvm.target.Target("llvm -mcpu=znver3").kind) == "llvm"
+
+
+def test_the_hosts_target_names_its_triple():
+    target, name = tvm.target.Target.from_device("cpu"), "tvm.codegen.llvm.GetDefaultTargetTriple"
+    assert target.attrs["mtriple"] == tvm.get_global_func(name)()
+    assert Cpu.of(target) == Cpu.of(tvm.target.Target("llvm"))
 
 
 def test_tvm_ffi_shares_the_registry(monkeypatch):

@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from treadle.dtype import DataType as dtype
+from treadle.errors import UnsupportedError
 from treadle.ir.containers import Array, Map
 from treadle.ir.structural import AccessPath
 from treadle.runtime import tensor
@@ -35,8 +36,16 @@ def from_dlpack(source: Any, **requirements: Any) -> Tensor:
 
 
 def register_object(type_key: str | None = None) -> Callable[[_Class], _Class]:
-    """Leaves the class as it is, since no library in C++ can hand out objects of its key."""
-    return lambda cls: cls
+    """The class can be imported. Its objects would be those of a library in C++."""
+
+    def construct(self: object, *arguments: Any) -> NoReturn:
+        raise UnsupportedError(f"{type_key} is a class of C++, whose objects Treadle cannot make")
+
+    def register(cls: _Class) -> _Class:
+        cls.__init_handle_by_constructor__ = construct  # type: ignore[attr-defined]
+        return cls
+
+    return register
 
 
 def init_ffi_api(namespace: str, target_module_name: str | None = None) -> None:

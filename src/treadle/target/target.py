@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 from treadle.errors import BadTypeError, BadValueError
 from treadle.runtime.device import DEVICE_TYPES, GPUS, Device
 from treadle.runtime.device import device as named_device
+from treadle.runtime.host import triple
 from treadle.target.tags import tags
 
 _KINDS = {
@@ -80,7 +81,7 @@ class Target:
         found = named_device(device) if isinstance(device, str) else device
         found.require()
         if found.type not in GPUS:
-            return cls(found.type)
+            return cls({"kind": found.type, "mtriple": triple(), "mcpu": "native"})
         limits = {
             "max_num_threads": found.max_threads_per_block,
             "max_shared_memory_per_block": found.max_shared_memory_per_block,

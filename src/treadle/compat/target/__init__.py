@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle.errors import BadValueError
+from treadle.runtime import host
+from treadle.runtime.registry import register_global_func
 from treadle.target.tags import tags
 from treadle.target.target import Target, TargetKind
 
@@ -54,6 +56,7 @@ def register_tag(name: str, config: Mapping[str, Any], override: bool = False) -
     return Target(name)
 
 
+register_global_func("tvm.codegen.llvm.GetDefaultTargetTriple", host.triple, override=True)
 for _name, _method in vars(Canon).items():
     if isinstance(_method, staticmethod):
         setattr(Target, _name, _method)
