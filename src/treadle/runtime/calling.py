@@ -99,8 +99,13 @@ def flattened(layout: Layout | None, value: Any, what: str) -> Iterator[Any]:
     elif layout is not None:
         check_tuple(what, len(layout), value)
         for part, field in zip(layout, value, strict=True):
-            yield from flattened(part, field, f"a field of {what}")
+            if type(part) is int:  # a model's weights may come as one tuple of hundreds
+                yield field
+            else:
+                yield from flattened(part, field, f"a field of {what}")
 
 
 def nested(layout: Layout, leaves: Sequence[Any]) -> Any:
-    return leaves[layout] if isinstance(layout, int) else Array(nested(p, leaves) for p in layout)
+    if isinstance(layout, int):
+        return leaves[layout]
+    return Array([leaves[part] if type(part) is int else nested(part, leaves) for part in layout])

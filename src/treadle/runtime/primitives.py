@@ -21,6 +21,7 @@ from treadle.errors import (
     CheckError,
     Error,
 )
+from treadle.runtime.array import Array
 from treadle.runtime.device import Device
 from treadle.runtime.program import Kind
 from treadle.runtime.registry import ShapeTuple, get_global_func
@@ -60,7 +61,7 @@ def as_tensor(value: Any) -> Tensor:
 
 
 def field(position: int, whole: Any) -> Any:
-    if not _is_tuple(whole) or position >= len(whole):
+    if not (type(whole) is Array or _is_tuple(whole)) or position >= len(whole):
         raise BadTypeError(
             f"expected a tuple with a field {position}, but this is {_described(whole)}"
         )

@@ -3,5 +3,4 @@
 from treadle.frontend.nn.llm import AttnKind, PagedKVCache, RopeMode, TIRPagedKVCache
 from treadle.frontend.nn.llm.encoder_attention import sequence_prefill
 
-
 _attention_sequence_prefill = sequence_prefill
