@@ -75,9 +75,9 @@ class BlockBuilder(Normalizer):
         if not isinstance(func, BaseFunc):
             raise BadTypeError(f"a module holds functions, not {type(func).__name__}")
         if (symbol := func.attrs.get("global_symbol")) is not None:
-            for var, known in self._mod.functions.items():
+            for name, known in self._mod.functions.items():
                 if known.attrs.get("global_symbol") == symbol and structural_equal(known, func):
-                    return var
+                    return name
             return self._add(func, func_name)
         if self._private is None:
             self._private = {
