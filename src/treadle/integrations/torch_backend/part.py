@@ -13,7 +13,6 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from treadle.driver.model import compile
-from treadle.errors import Error
 from treadle.frontend.torch.tensors import as_array
 from treadle.integrations.torch_backend.calling import Call, Layout, caller
 from treadle.integrations.torch_backend.options import Options
@@ -45,7 +44,7 @@ class Part:
         """No input is written to, so PyTorch can repeat a failed call, and raise its own error."""
         try:
             return self._run(args)
-        except Error as error:
+        except RuntimeError as error:  # ours, or PyTorch's for a tensor that has no storage
             _log.info("PyTorch repeats a call that failed: %s", error)
         return self._in_pytorch(args)
 
@@ -77,7 +76,7 @@ class Part:
             taken = executable.routine(ENTRY).parameters
             is_passed = [name in taken or name not in weights for name in names]
             return caller(executable, self.subgraph, panels, is_passed)
-        except Error as error:
+        except Exception as error:  # even a bug in the compiler must not stop the program
             _log.warning("PyTorch runs a part of the graph that Treadle cannot compile: %s", error)
             return self._in_pytorch
 

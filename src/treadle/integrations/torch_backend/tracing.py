@@ -32,6 +32,8 @@ _MAKE_COMPLEX = torch.ops.aten.complex.default, torch.ops.aten.polar.default
 def compile_graph(
     module: fx.GraphModule, examples: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
+    if torch.autograd.forward_ad._current_level >= 0:  # compiled code would drop the tangents
+        return module.forward  # type: ignore[no-any-return]
     compiler = _Compiler(module, examples, options)
     trace = aot_autograd(
         inference_compiler=compiler.inference,
