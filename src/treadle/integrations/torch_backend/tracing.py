@@ -11,6 +11,8 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -32,6 +34,7 @@ _MAKE_COMPLEX = torch.ops.aten.complex.default, torch.ops.aten.polar.default
 def compile_graph(
     module: fx.GraphModule, examples: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
+    install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
     if torch.autograd.forward_ad._current_level >= 0:  # compiled code would drop the tangents
         return module.forward  # type: ignore[no-any-return]
     compiler = _Compiler(module, examples, options)
