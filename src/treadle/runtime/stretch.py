@@ -77,7 +77,7 @@ class NativeFunction:
     """Any number of threads may call this at once."""
 
     def __init__(self, stretch: Stretch, library: Library, memory: Memory) -> None:
-        self.stretch, self._memory = stretch, memory
+        self.stretch, self.memory = stretch, memory
         # With no parameters declared, ctypes converts nothing: each argument is a pointer already.
         self._run = stretch.run and library.function(stretch.run, ctypes.c_int32)
         planner = Planner(stretch, library.function(stretch.plan, ctypes.c_int32))
@@ -124,7 +124,7 @@ class NativeFunction:
         if not self._run:
             return
         try:
-            space = (memory := self._memory).take_workspace(plan.arena_bytes)
+            space = (memory := self.memory).take_workspace(plan.arena_bytes)
         except (MemoryError, ValueError):
             raise Error(_NO_MEMORY) from None
         pointers, constants = self._packed_addresses(*addresses), memory.constant_addresses

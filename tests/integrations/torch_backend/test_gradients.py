@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 
@@ -39,3 +40,10 @@ def test_a_second_gradient_refuses_an_input_that_has_changed():
     shift.zero_()
     with pytest.raises(RuntimeError, match="changed in place"):
         torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_a_tangent_is_not_dropped():
+    compiled, x = torch.compile(lambda x: x * 3, backend="treadle"), torch.ones(2)
+    compiled(x)
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, x))).tangent, x * 3)

@@ -44,6 +44,15 @@ def test_weights_that_were_made_in_inference_mode_are_frozen():
     assert_close(compiled(x), network(x))
 
 
+@torch.no_grad()
+def test_the_step_of_a_fused_optimiser_is_noticed():
+    network, x = nn.Linear(4, 3, bias=False), torch.ones(1, 4)
+    (compiled := frozen(network))(x)
+    network.weight.grad = torch.ones(3, 4)
+    torch.optim.SGD(network.parameters(), 0.5, fused=True).step()
+    assert_close(compiled(x), network(x))
+
+
 def quantized(network, **options):
     return torch.compile(network, backend=backend, options={"quantize": "int8", **options})
 

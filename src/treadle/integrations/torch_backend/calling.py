@@ -34,6 +34,8 @@ Call = Callable[[Sequence[Any]], Sequence[torch.Tensor]]
 """From a value for each of a subgraph's inputs to a new tensor for each of its outputs."""
 
 _data_ptr = torch.Tensor.data_ptr
+_workspaces: list[Any] = []
+"""Parts run one after another, so they share their arenas."""
 
 
 def caller(
@@ -41,17 +43,17 @@ def caller(
 ) -> Call:
     """The function takes the arrays `packed`, then each of the parameters that `is_passed`."""
     stretch = executable.routine(ENTRY).sole_stretch
-    traced = (node.meta["val"] for node in (*subgraph.fixed, *subgraph.varying, *subgraph.outputs))
-    takes_integers = all(isinstance(node.meta["val"], torch.SymInt) for node in subgraph.numbers)
-    if (
-        stretch is None
-        or executable.device_code
-        or not takes_integers
-        or any(x.is_cuda for x in traced)
-    ):
+    if stretch is None or executable.device_code or not _is_on_host(subgraph):
         return partial(_through_arrays, executable.function(ENTRY), subgraph, packed, is_passed)
     native = cast(NativeFunction, executable.interpreter.natives[stretch])
+    native.memory.idle = _workspaces
     return _ByAddress(native, subgraph, packed, is_passed).call
+
+
+def _is_on_host(subgraph: Subgraph) -> bool:
+    """Whether it takes and gives only integers, and tensors on the CPU."""
+    traced = (node.meta["val"] for node in (*subgraph.params, *subgraph.outputs))
+    return all(isinstance(x, torch.SymInt) or getattr(x, "is_cpu", False) for x in traced)
 
 
 class Layout:

@@ -95,7 +95,6 @@ class Part:
         return executable, panels
 
     def _device(self) -> str:
-        traced = tree_leaves(
-            [x.meta.get("val") for x in (*self.subgraph.inputs, *self.subgraph.nodes)]
-        )
+        nodes = *self.subgraph.inputs, *self.subgraph.nodes
+        traced = tree_leaves([node.meta.get("val") for node in nodes])
         return "cuda" if any(getattr(x, "is_cuda", False) for x in traced) else "cpu"

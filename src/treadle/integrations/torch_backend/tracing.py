@@ -29,6 +29,7 @@ from treadle.integrations.torch_backend.writes import write_in_place
 _log = logging.getLogger("treadle.torch")
 
 _MAKE_COMPLEX = torch.ops.aten.complex.default, torch.ops.aten.polar.default
+"""Their decompositions write to the result, which a traced graph may not do."""
 
 
 def compile_graph(
@@ -62,14 +63,14 @@ class _Compiler:
     """What AOTAutograd calls with the graphs that it makes of one of Dynamo's."""
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], options: Options) -> None:
-        self._original, self._examples, self._options = module, examples, options
+        self._original, self._types, self._options = module, list(map(type, examples)), options
         self.unwrapped: Callable[..., Any] | None = None
         """The whole function, if it needs none of AOTAutograd's wrappers."""
 
     def inference(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> _Boxed:
         write_in_place(graph.graph)
         result, meta = self._partitioned(graph), TracingContext.get().fw_metadata
-        if wrappers.is_plain(meta, self._examples):
+        if wrappers.is_plain(meta, self._types):
             self.unwrapped = wrappers.for_inference(result, meta)
         return _Boxed(lambda: result)
 
@@ -79,7 +80,7 @@ class _Compiler:
 
     def forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> _Boxed:
         result, meta = self._partitioned(graph), TracingContext.get().fw_metadata
-        if wrappers.is_plain(meta, self._examples):
+        if wrappers.is_plain(meta, self._types):
             saved = [node.name for node in graph.graph.output_node().args[0][meta.num_outputs :]]
             backward = self._backward, self.backward(self._backward)
             self.unwrapped = wrappers.for_training(self._original, result, saved, *backward, meta)

@@ -6,9 +6,11 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from treadle.frontend.torch.tensors import as_array
 from treadle.integrations.checksum import checksum
@@ -20,13 +22,25 @@ _Stamp = tuple[Callable[[], Any], int, int | bytes]
 """It differs once a weight has changed. A weak reference to the storage tells the weight from a
 later one at the same address. That address follows, and then a version or some of the contents."""
 _SAMPLE_BYTES = 256
+_fused_steps: dict[int, int] = {}
+"""By a weight's address. PyTorch counts no version for the step of a fused optimiser."""
+
+
+@cache
+def _count_fused_steps() -> None:
+    def count(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        for group in optimizer.param_groups:
+            for weight in group["params"] if group.get("fused") else ():
+                _fused_steps[weight.data_ptr()] = _fused_steps.get(weight.data_ptr(), 0) + 1
+
+    register_optimizer_step_post_hook(count)
 
 
 def _reported(weight: torch.Tensor) -> _Stamp:
     """PyTorch counts no versions of an inference tensor, so a sample of it has to serve."""
     storage, start = weakref.ref(weight.untyped_storage()), weight.data_ptr()
     if not weight.is_inference():
-        return storage, start, weight._version
+        return storage, start, weight._version + _fused_steps.get(start, 0)
     size = min(weight.nbytes, _SAMPLE_BYTES) if weight.is_cpu else 0
     return storage, start, ctypes.string_at(start + (weight.nbytes - size) // 2, size)
 
@@ -42,6 +56,7 @@ class Frozen:
     """
 
     def __init__(self, build: _Build, weights: Sequence[int], args: Sequence[Any]) -> None:
+        _count_fused_steps()
         self._build, self._lock = build, threading.Lock()
         self._freeze(args, [n for n in weights if _is_steady(args[n])])
 
@@ -70,6 +85,7 @@ class Quantized:
     """
 
     def __init__(self, build: _Build, weights: Sequence[int], is_trusted: bool) -> None:
+        _count_fused_steps()
         self._build, self._weights, self._is_trusted = build, weights, is_trusted
         self._variants: dict[tuple[int, ...], tuple[list[_Stamp], Call]] = {}
         self._lock = threading.Lock()

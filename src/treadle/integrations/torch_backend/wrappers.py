@@ -18,15 +18,15 @@ from torch._functorch._aot_autograd.schemas import PlainTensorMeta, ViewAndMutat
 from treadle.errors import BadValueError
 from treadle.integrations.torch_backend.calling import Layout
 
-_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, torch.SymInt
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, torch.SymInt}
 
 
-def is_plain(meta: ViewAndMutationMeta, examples: Sequence[Any]) -> bool:
-    """Whether a graph takes Dynamo's inputs as they are, and has no effect but its new results."""
+def is_plain(meta: ViewAndMutationMeta, types: Sequence[type]) -> bool:
+    """Whether a graph takes inputs of these types as they are, and only makes new results."""
     tensors = *meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta
     return (
-        len(meta.input_info) == len(examples)
-        and all(type(x) in _PLAIN_TYPES for x in examples)
+        len(meta.input_info) == len(types)
+        and _PLAIN_TYPES.issuperset(types)
         and all(isinstance(x, PlainTensorMeta) for x in tensors)
         and not any(x.mutates_data or x.mutates_metadata for x in meta.input_info)
         and not (meta.num_outputs_aliased or meta.num_intermediate_bases or meta.tokens)

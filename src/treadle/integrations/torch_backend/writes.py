@@ -49,6 +49,7 @@ def write_in_place(graph: fx.Graph) -> None:
         else:
             store.replace_all_uses_with(whole)
             graph.erase_node(store)
+    graph.eliminate_dead_code()
 
 
 def _may_overwrite(whole: fx.Node, update: fx.Node, store: fx.Node) -> bool:
