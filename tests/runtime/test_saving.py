@@ -14,6 +14,7 @@ import tvm
 from treadle.cli.feeds import save_arrays
 from treadle.cli.report import save_text
 from treadle.runtime import saving
+from treadle.runtime.systems import system
 
 posix = pytest.mark.only_on("linux", "darwin")
 IS_ROOT = sys.platform != "win32" and os.geteuid() == 0
@@ -108,6 +109,15 @@ def test_a_pipe_is_written_to_and_stays_one(tmp_path):
     assert pipe.read_bytes() == b"new"
     writer.join()
     assert pipe.is_fifo()
+
+
+def test_a_files_stamp_tells_that_it_was_written_to(tmp_path):
+    (path := tmp_path / "file").write_bytes(b"old")
+    os.utime(path, (1e9, 1e9))
+    before = system.stamp(path)
+    assert (path.read_bytes(), system.stamp(path)) == (b"old", before)
+    path.write_bytes(b"new")
+    assert system.stamp(path) != before
 
 
 def test_a_save_that_fails_leaves_only_the_old_file(drafts, tmp_path):

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from treadle.codegen.background import Background
 from treadle.errors import BadValueError, Error
 from treadle.runtime import artifact, host, store
+from treadle.runtime.systems import system
 
 HUB = "hf://"
 _ADDRESS = re.compile(
@@ -123,6 +124,5 @@ def _mapped(descriptor: int) -> mmap.mmap:
 
 def _stamp(path: Path) -> object:
     with suppress(OSError, ValueError):
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return system.stamp(path)
     return None

@@ -12,6 +12,7 @@ from treadle.errors import UnsupportedError
 from treadle.runtime import store
 from treadle.runtime.distributed.collectives import require_workers
 from treadle.runtime.executable import Executable
+from treadle.runtime.systems import system
 from treadle.target import Cpu, Gpu, Target
 
 
@@ -47,8 +48,7 @@ def _identity(source: Any) -> object:
         return None
     with suppress(OSError, ValueError):  # transformers will say what is wrong
         if (folder := Path(source)).is_dir():
-            files = ((x.name, x.stat()) for x in sorted(folder.iterdir()) if x.is_file())
-            return [(name, x.st_ino, x.st_size, x.st_ctime_ns) for name, x in files]
+            return [(x.name, system.stamp(x)) for x in sorted(folder.iterdir()) if x.is_file()]
 
         from huggingface_hub.constants import HF_HUB_CACHE  # its client takes 0.1 s to import
 

@@ -55,6 +55,11 @@ class System(ABC):
     def contents(self, file: BinaryIO) -> memoryview:
         """All of a file, to read. The file may be closed, and then replaced or removed."""
 
+    def stamp(self, path: Path) -> tuple[int, ...]:
+        """It changes when the file is written to or replaced, even if its time is then set back."""
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
     @abstractmethod
     def claim(self, draft: int) -> None:
         """Mark a draft as in use until this descriptor is closed."""

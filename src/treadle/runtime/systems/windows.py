@@ -43,6 +43,7 @@ _ABANDONED_SECONDS = 3600
 _RELATION_CORE, _RELATION_CACHE, _CACHE_INSTRUCTION = 0, 2, 1
 _PROCESSOR_INFORMATION = struct.Struct("<Qi4xB3xIi4x")
 """The mask and the relationship, and for a cache its level, size and type."""
+_FILE_BASIC_INFO, _CHANGE_TIME = 0, 3
 _DACL_SECURITY_INFORMATION = 4
 _MOST_SECURITY_BYTES = 1 << 17
 _CREATE_NEW_PROCESS_GROUP = 0x200
@@ -91,6 +92,15 @@ class Windows(System):
     def contents(self, file: BinaryIO) -> memoryview:
         """A mapping would keep the file open until the garbage collector had found its views."""
         return memoryview(file.read())
+
+    def stamp(self, path: Path) -> tuple[int, ...]:
+        """Here `st_ctime` is when the file was created, and `stat` leaves out when it changed."""
+        information = (ctypes.c_int64 * 5)()
+        with path.open("rb") as file:
+            handle = wintypes.HANDLE(msvcrt.get_osfhandle(file.fileno()))
+            size = ctypes.sizeof(information)
+            _kernel32.GetFileInformationByHandleEx(handle, _FILE_BASIC_INFO, information, size)
+        return *super().stamp(path), information[_CHANGE_TIME]
 
     def claim(self, draft: int) -> None:
         """That it is open is enough."""
