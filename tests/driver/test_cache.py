@@ -173,6 +173,7 @@ print({"onnx", "google.protobuf", "treadle.ir.expr", "treadle.tir"} & sys.module
     assert python(script, scaling).splitlines() == ["[2. 3.]", "set()"]
 
 
+@pytest.mark.only_on("linux", "darwin")
 def test_a_full_disk_a_kill_and_a_crowd_of_processes_do_no_harm(folder, scaling, python):
     script = """
 import os, pathlib, resource, signal, sys, warnings, numpy as np, treadle
