@@ -167,7 +167,7 @@ def test_a_hit_imports_no_compiler(folder, scaling, python):
     script = """
 import sys, numpy as np, treadle
 print(treadle.compile(sys.argv[1])(np.ones(2, "float32")))
-print({"onnx", "google.protobuf", "treadle.ir.expr", "treadle.tir"} & sys.modules.keys())
+print({"onnx", "google.protobuf", "ml_dtypes", "treadle.ir.expr"} & sys.modules.keys())
 """
     treadle.compile(scaling)
     assert python(script, scaling).splitlines() == ["[2. 3.]", "set()"]

@@ -20,7 +20,7 @@ from treadle.runtime.saving import write_file
 from treadle.runtime.tensor import Tensor, tensor
 
 _INDEX, _RAW, _HALVED = "tensor-cache.json", "raw", "f32-to-bf16"
-_BFLOAT16 = DataType("bfloat16").numpy
+_BFLOAT16 = DataType("bfloat16")
 _Folder = str | os.PathLike[str]
 _Entry = tuple[dict[str, Any], bytes]
 
@@ -29,11 +29,11 @@ _loaded: dict[str, Tensor] = {}
 
 
 def to_bfloat16_bits(values: NDArray[Any]) -> NDArray[Any]:
-    return values.astype(_BFLOAT16).view(np.uint16)
+    return values.astype(_BFLOAT16.numpy).view(np.uint16)
 
 
 def from_bfloat16_bits(bits: NDArray[Any]) -> NDArray[Any]:
-    return bits.view(_BFLOAT16).astype(np.float32)
+    return bits.view(_BFLOAT16.numpy).astype(np.float32)
 
 
 def dump_tensor_cache(
