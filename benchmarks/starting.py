@@ -2,8 +2,9 @@
 
     python benchmarks/starting.py [WORKLOAD ...] [--rounds N]
 
-One script serves both engines. Treadle runs it with an empty cache, and then with the cache that
-this left. pip gives an installed package its bytecode, so a checkout is given its own first.
+One script serves both engines. Treadle runs it with an empty cache, again with the cache that this
+left, and then on a second checkpoint, whose weights all differ. pip gives an installed package its
+bytecode, so a checkout is given its own first.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from statistics import geometric_mean, median
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import onnx
+from onnx import numpy_helper
 from models import WORKLOADS
 from turns import Ratio, in_turns
 
@@ -38,9 +41,20 @@ def first_answer(engine: str, model: Path, inputs: Path, cache: str = "") -> flo
     return time.perf_counter() - start
 
 
-def cold_then_cached(model: Path, inputs: Path) -> list[float]:
+def starts_of_treadle(model: Path, second: Path, inputs: Path) -> list[float]:
     with TemporaryDirectory() as cache:
-        return [first_answer("treadle", model, inputs, cache) for _ in range(2)]
+        return [first_answer("treadle", file, inputs, cache) for file in (model, model, second)]
+
+
+def fine_tuned(model: Path, path: Path) -> Path:
+    """The same graph, with a little noise on each weight."""
+    proto, random = onnx.load(model), np.random.default_rng(0)
+    for tensor in proto.graph.initializer:
+        if (values := numpy_helper.to_array(tensor)).dtype == np.float32 and values.size > 8:
+            noise = random.normal(1, 0.01, values.shape).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values * noise, tensor.name))
+    onnx.save(proto, path)
+    return path
 
 
 def main() -> None:
@@ -52,19 +66,21 @@ def main() -> None:
     cold_ratios = []
     for name in args.names or ["minilm", "piper", "rapidocr"]:
         with TemporaryDirectory() as folder:
-            files = WORKLOADS[name].path(), Path(folder, "inputs.npz")
-            np.savez(files[1], **WORKLOADS[name].inputs())
+            model, inputs = WORKLOADS[name].path(), Path(folder, "inputs.npz")
+            np.savez(inputs, **WORKLOADS[name].inputs())
+            other = fine_tuned(model, Path(folder, "second.onnx"))
             starts = {
-                "theirs": partial(first_answer, "onnxruntime", *files),
-                "ours": partial(cold_then_cached, *files),
+                "theirs": partial(first_answer, "onnxruntime", model, inputs),
+                "ours": partial(starts_of_treadle, model, other, inputs),
             }
             theirs, ours = in_turns(starts, args.rounds).values()
-        cold, cached = zip(*ours, strict=True)
+        cold, cached, second = zip(*ours, strict=True)
         cold_ratios.append(Ratio.of(cold, theirs).median)
         print(
             f"{name:<12}ONNX Runtime {median(theirs):.2f} s"
             f"   cold {median(cold):.2f} s, {Ratio.of(cold, theirs)}"
-            f"   cached {median(cached):.2f} s, {Ratio.of(cached, theirs)}",
+            f"   cached {median(cached):.2f} s, {Ratio.of(cached, theirs)}"
+            f"   second checkpoint {Ratio.of(second, cold).median:.0%} of cold",
             flush=True,
         )
     print(f"geometric mean of the cold ratios: {geometric_mean(cold_ratios):.1f}×")

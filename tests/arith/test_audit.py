@@ -129,7 +129,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     try:
         assert audited(work).counts[culprit, "refuted"]
     finally:
-        prover._holds_of_sizes.cache_clear()
+        prover._of_sizes.cache_clear()
 
 
 def test_a_claim_on_which_z3_gives_up_is_not_called_proved():

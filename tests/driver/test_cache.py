@@ -1,6 +1,7 @@
 """The on-disk cache: what its key covers, and that nothing which happens to it is fatal."""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ import treadle
 import tvm
 from treadle.cli import main
 from treadle.driver import files
-from treadle.runtime import store
+from treadle.runtime import progress, store
 from treadle.runtime.progress import reporting
 from tvm import relax
 
@@ -174,6 +175,30 @@ print({"onnx", "google.protobuf", "ml_dtypes", "treadle.ir.expr"} & sys.modules.
 
 
 @pytest.mark.only_on("linux", "darwin")
+def test_weights_that_a_file_lists_need_no_more_of_onnx(folder, tmp_path, python):
+    """All of it takes longer to import than the compiler."""
+    text = """<ir_version: 9, opset_import: ["": 18]> m (float[2] x) => (float[1] y)
+        <float[2] w = {2, 3}, int64[1] at = {1}> {z = Mul(x, w)  y = Gather(z, at)}"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "listed.onnx")
+    script = """
+import sys, numpy as np, treadle
+print(treadle.compile(sys.argv[1])(np.ones(2, "float32")), "ml_dtypes" in sys.modules)
+"""
+    assert python(script, path) == "[3.] False"
+
+
+def test_a_long_compile_shows_its_progress_on_a_terminal(folder, scaling, monkeypatch, capsys):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 1000)
+    treadle.compile(scaling, cache=False)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
+    treadle.compile(scaling, cache=False)
+    printed, shown = capsys.readouterr()
+    assert (printed, "Generating code" in shown) == ("", True)
+
+
 def test_a_full_disk_a_kill_and_a_crowd_of_processes_do_no_harm(folder, scaling, python):
     script = """
 import os, pathlib, resource, signal, sys, warnings, numpy as np, treadle

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
 from treadle.arith.polynomial import Atom, Monomial, Poly
 from treadle.tir import Call, FloorDiv, FloorMod, Max, Min, SizeVar, Var
 from treadle.tir.builtin import CHECKED_INDEX, VSCALE
 
+R = TypeVar("R")
 Interval = tuple[float, float]
 """Inclusive bounds. Each is an integer or an infinity."""
 
@@ -127,11 +128,19 @@ class Prover:
         low, high = self.interval(poly)
         if low >= 0 or high < 0:
             return low >= 0
-        if all(p.variables.isdisjoint(self._ranges) for p in (poly, *self._assumed)):
-            limits = (x for x in self._limits.items() if x[0].variables.isdisjoint(self._ranges))
-            return _holds_of_sizes(poly, frozenset(limits), tuple(self._assumed))
+        return self._answer(Prover._search, poly)
+
+    def _search(self, poly: Poly) -> bool:
         self._steps = _STEPS
         return self._eliminate(poly, self._assumed)
+
+    def _answer(self, question: Callable[..., R], *polys: Poly) -> R:
+        """Every loop of a nest, and every layer of a model, asks the same about its sizes."""
+        ranges = self._ranges
+        if ranges and not all(p.variables.isdisjoint(ranges) for p in (*polys, *self._assumed)):
+            return question(self, *polys)
+        limits = frozenset(x for x in self._limits.items() if x[0].variables.isdisjoint(ranges))
+        return _of_sizes(question, polys, limits, tuple(self._assumed))  # type: ignore[no-any-return]
 
     def _eliminate(self, poly: Poly, assumed: list[Poly]) -> bool:
         """Replace the innermost atom by its worst case, until the constant bounds decide."""
@@ -201,7 +210,7 @@ class Prover:
         """`a // b` and `a % b`, each as simple as the facts allow."""
         known = self._divisions.get((a, b))
         if known is None:
-            known = self._divisions[a, b] = self._divide(a, b)
+            known = self._divisions[a, b] = self._answer(Prover._divide, a, b)
         return known
 
     def _divide(self, a: Poly, b: Poly) -> tuple[Poly, Poly]:
@@ -300,14 +309,17 @@ class Prover:
         return quotient.args[1] != 0 and divmod(gap, quotient.args[1])[1] == 0
 
 
-@functools.lru_cache(maxsize=1024)
-def _holds_of_sizes(
-    poly: Poly, limits: frozenset[tuple[Atom, Interval]], assumed: tuple[Poly, ...]
-) -> bool:
-    """A question in which no variable has a range. Every loop of a nest asks the same ones."""
+@functools.lru_cache(maxsize=4096)
+def _of_sizes(
+    question: Callable[..., Any],
+    polys: tuple[Poly, ...],
+    limits: frozenset[tuple[Atom, Interval]],
+    assumed: tuple[Poly, ...],
+) -> Any:
+    """The answer to a question in which no variable has a range."""
     prover = Prover()
-    prover._limits, prover._steps = dict(limits), _STEPS
-    return prover._eliminate(poly, list(assumed))
+    prover._limits, prover._assumed = dict(limits), list(assumed)
+    return question(prover, *polys)
 
 
 def _apply(kind: type[FloorDiv | FloorMod | Min | Max], a: Poly, b: Poly) -> Poly:

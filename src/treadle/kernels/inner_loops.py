@@ -188,11 +188,12 @@ class Loops:
         a, b = partial(self.a.read, self.top), partial(self.b.read, self.left)
         is_aligned = len(line.run.variables) == 1 and Facts().prove(line.first % lanes == 0)
         codebook = Codebook.of(self.product.b, lanes, *tile.shape) if is_aligned else None
+        length = code.named("length", line.length)
 
         def add(first: PrimExpr, is_whole: bool) -> None:
             def masked(read: Reader, at: PrimExpr, lane: PrimExpr) -> PrimExpr:
                 value = read(at, line, first + lane)
-                is_inside = is_whole or first + lane < line.length
+                is_inside = is_whole or lane < length % lanes
                 return op.if_then_else(is_inside, value, tir.const(0, value.dtype))
 
             def of_row(row: PrimExpr, lane: PrimExpr) -> PrimExpr:
@@ -205,12 +206,12 @@ class Loops:
 
         times = math.gcd(max(self.product.b.group // lanes, 1), _GROUP_VECTORS)
         times = times if Facts().prove(line.length % (times * lanes) == 0) else 1
-        with code.loop(line.length // (times * lanes)) as turn:
+        with code.loop(length // (times * lanes)) as turn:
             self._prefetch_dots(line, turn * times * lanes, times * lanes, left)
             for copy in range(times):
                 add((turn * times + copy) * lanes, is_whole=True)
         with code.if_scope(line.length % lanes > 0):
-            add(line.length // lanes * lanes, is_whole=False)
+            add(length // lanes * lanes, is_whole=False)
 
     def _add_decoded(
         self, tile: RegisterTile, codebook: Codebook, of_row: _Lanes, left: PrimExpr, start: Point

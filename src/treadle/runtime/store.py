@@ -117,7 +117,7 @@ def _compiler() -> str:
     for folder, inner, names in os.walk(os.path.dirname(treadle.__file__)):
         inner[:] = sorted(set(inner) - {"__pycache__"})
         for name in sorted(name for name in names if name.endswith((".py", ".ll"))):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:
                 summary.update(file.read())
     return summary.hexdigest()
 

@@ -31,6 +31,13 @@ DTYPES: dict[int, DataType] = {
     if name in messages.TensorProto.DataType.keys()  # noqa: SIM118 (an older onnx lacks some)
 }
 """The element types that can be imported, by ONNX's code for them."""
+_OWN_FIELDS = {
+    "float32": "float_data",
+    "float64": "double_data",
+    "int32": "int32_data",
+    "int64": "int64_data",
+}
+"""Where a tensor with no `raw_data` lists its elements as they are."""
 _NAME = messages.TensorProto.DESCRIPTOR.fields_by_name["name"]
 
 CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -81,6 +88,9 @@ def read_tensor(tensor: messages.TensorProto, raw_data: memoryview | None = None
         raise BadValueError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
     try:
         if raw_data is None and not tensor.HasField("raw_data"):
+            if dtype in _OWN_FIELDS:
+                listed = getattr(tensor, _OWN_FIELDS[dtype])
+                return np.array(listed, dtype.numpy).reshape(tensor.dims)
             return _to_array(tensor)  # type: ignore[no-any-return]
         content = tensor.raw_data if raw_data is None else np.array(raw_data).data.toreadonly()
         if dtype.is_int and dtype.bits < 8:
