@@ -23,8 +23,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 from models import WORKLOADS
+from onnx import numpy_helper
 from turns import Ratio, in_turns
 
 SCRIPT = """
