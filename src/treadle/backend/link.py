@@ -11,7 +11,7 @@ from treadle.backend.assembly import Assembly, Caller, KernelCall
 from treadle.backend.entries import add_kernel_entry
 from treadle.backend.functions import add_function
 from treadle.backend.kernel_code import KernelCode
-from treadle.codegen.llvm.machine import compile_ir
+from treadle.codegen.llvm.machine import compile_cached
 from treadle.codegen.llvm.pool import pool_object
 from treadle.codegen.llvm.statements import emit_module
 from treadle.codegen.recipe import Recipe, Scheduler
@@ -49,7 +49,7 @@ def link(
     }
     code = KernelCode(kernels, gpus, Recipe(cpu, gpu, scheduler, PassContext.current().options))
     with code.compiling(report) as objects:
-        objects.append(compile_ir(emit_module(assembly.drivers, cpu, code.symbols), cpu, level=0))
+        objects.append(compile_cached(emit_module(assembly.drivers, cpu, code.symbols), cpu, 0))
         pool, weights = pool_object(cpu.triple), lay_out(assembly.constants)
     return Executable(
         cpu.triple,

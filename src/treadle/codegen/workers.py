@@ -21,7 +21,7 @@ from typing import IO, Any, TypeVar
 
 R = TypeVar("R")
 
-_MOST_WORKERS = 16
+_MOST_WORKERS = 15
 """Each takes about 100 MB, and few models have the kernels to keep more of them busy."""
 _COMPILER = "treadle.autoschedule.rules", "treadle.codegen.recipe"
 """What a pool's workers import while they wait for their first kernel."""

@@ -14,6 +14,7 @@ from treadle.codegen.workers import (
 )
 from treadle.errors import BadValueError, InternalError, UnsupportedError
 from treadle.ir.transform import PassContext
+from treadle.runtime import store
 from treadle.runtime.native import uninterrupted
 from treadle.runtime.systems.triples import object_format
 from treadle.target import Cpu
@@ -28,6 +29,16 @@ def compile_ir(unit: Unit, cpu: Cpu, level: int | None = None) -> bytes:
         return toolchain.render(**job)
     except RuntimeError as error:
         raise InternalError(f"Treadle generated invalid LLVM IR: {error}") from None
+
+
+def compile_cached(unit: Unit, cpu: Cpu, level: int) -> bytes:
+    """For what is no kernel. Where the cache has the kernels, it has this too, under its text."""
+    key = "unit", unit, cpu.identity, level
+    if not store.keeps_kernels():
+        return compile_ir(unit, cpu, level)
+    if (code := store.recall(*key)) is None:
+        store.keep(code := compile_ir(unit, cpu, level), *key)
+    return code
 
 
 @uninterrupted()

@@ -4,7 +4,7 @@ from functools import cache
 from importlib.resources import files
 
 from treadle.codegen.llvm.builder import Unit
-from treadle.codegen.llvm.machine import compile_ir
+from treadle.codegen.llvm.machine import compile_cached
 from treadle.codegen.llvm.types import quoted
 from treadle.runtime.systems.triples import WINDOWS, platform_of
 from treadle.target import Cpu
@@ -26,4 +26,4 @@ def pool_object(triple: str) -> bytes:
     """
     threads = "threads_windows.ll" if platform_of(triple).system == WINDOWS else "threads_posix.ll"
     parts = [files(__package__).joinpath(name).read_text("utf-8") for name in ("pool.ll", threads)]
-    return compile_ir(Unit("\n".join([source, *parts])), cpu, 2)
+    return compile_cached(Unit("\n".join([source, *parts])), cpu, 2)
