@@ -165,7 +165,7 @@ class KVState:
         )
         if not max(sinks, 0) < window:
             raise BadValueError(f"a window must be positive and above its {sinks} sinks: {window}")
-        changed = replace(self._idle(seq_id), window=window, sinks=sinks)
+        changed = replace(self._idle(seq_id), window=min(window, NO_WINDOW), sinks=sinks)
         self._sequences[seq_id] = changed.checked()
 
     def _unused(self, seq_id: int) -> int:
