@@ -90,9 +90,10 @@ def with_weights(
     panels: dict[_Packing, relax.Var] = {}
     func = swept(mod[ENTRY], [("matmul", partial(_packed_product, cpu, given, panels))])
     flow = UseDef.of(func)
-    tables = {x for x in given if {name_of(flow.values[y]) for y in flow.users[x]} == {"take"}}
-    func = func.replace(params=[*panels.values(), *func.params]).without_attr("num_input")
-    mod[ENTRY] = bind_params(func, {x: array for x, array in given.items() if x not in tables})
+    readers = {x: {name_of(flow.values[user]) for user in flow.users[x]} for x in given}
+    params = [*panels.values(), *(x for x in func.params if x not in given or readers[x])]
+    func = func.replace(params=params).without_attr("num_input")
+    mod[ENTRY] = bind_params(func, {x: given[x] for x in given if readers[x] - {"take"}})
     return mod, _once([_recipe(given[x], axes, width) for x, axes, width in panels])
 
 
@@ -110,10 +111,8 @@ def _packed_product(
         return None
     depth, columns = (matrices[weight].shape[axis] for axis in axes)
     width = panel_width(cpu, dtype_of(call), None, columns, depth)
-    param = relax.Var(
-        "panels", graph.builder.normalize(pack_panels(weight, axes, width)).struct_info
-    )
-    param = panels.setdefault((weight, tuple(axes), width), param)
+    info = graph.builder.normalize(pack_panels(weight, axes, width)).struct_info
+    param = panels.setdefault((weight, tuple(axes), width), relax.Var("panels", info))
     return packed_matmul(data, param, operator_of(call), columns)
 
 
