@@ -35,7 +35,6 @@ bench: $(READY)
 # The tests and the benchmark that need an NVIDIA GPU. It installs nothing, so that it runs offline:
 # name a Python whose PyTorch has CUDA, as in `make cuda PYTHON=python3`.
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
-# The longest come first.
 CUDA_TESTS := tests/relax/op/test_lowerings_on_gpus.py tests/autoschedule/gpu tests/runtime/gpu \
 	tests/integrations/test_gpu.py tests/codegen/test_arithmetic.py \
 	tests/passes/test_devices.py tests/passes/test_random_graphs.py \
@@ -46,8 +45,10 @@ cuda-tests cuda-bench: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(P
 cuda:
 	$(MAKE) --keep-going --jobs=1 cuda-tests cuda-bench
 
+# NVRTC takes minutes over the operator table, so its tests are shared out one by one.
 cuda-tests:
-	echo $(CUDA_TESTS) | OMP_NUM_THREADS=1 xargs -n 1 -P $$(nproc) $(PYTHON) -m pytest -q -m cuda
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -m cuda -n logical --maxprocesses 16 --dist worksteal \
+		$(CUDA_TESTS)
 
 cuda-bench:
 	$(PYTHON) benchmarks/gpu.py $(ARGS)
