@@ -10,13 +10,17 @@ from treadle.dtype import DataType
 from treadle.runtime.native import FAULT_VALUES
 
 _ZERO_OR = "if (b == 0) return 0; "
-_SIGNED_DIVISOR = _ZERO_OR + "if (b == -1) return 0 - ($U)a; "
 _OPPOSES = "r != 0 && (r < 0) != (b < 0)"
+# For m < 0 < n, floor(m / n) is ~(~m / n). With branches, NVRTC takes five times as long over a
+# product of symbolic sizes.
+_FLOORED = """const $U m = b < 0 ? 0 - ($U)a : a, n = b < 0 ? 0 - ($U)b : b;
+  const $U sign = (b < 0 ? a > 0 : a < 0) ? -1 : 0;
+  return (((m ^ sign) / (n > 1 ? n : 1)) ^ sign) & (b == 0 ? 0 : -1);"""
 
 _ON_INTEGERS = {
     "quotient": _ZERO_OR + "return a / b;",
-    "truncated": _SIGNED_DIVISOR + "return a / b;",
-    "floored": _SIGNED_DIVISOR + f"const $T r = a % b; return a / b - ({_OPPOSES});",
+    "truncated": _ZERO_OR + "if (b == -1) return 0 - ($U)a; return a / b;",
+    "floored": _FLOORED,
     "least": "return a < b ? a : b;",
     "greatest": "return a > b ? a : b;",
     "shift_left": "return (u64)b < $bits ? ($U)a << b : 0;",
