@@ -39,11 +39,11 @@ def test_version_2_still_runs(gpu, request):
     [code] = artifact.read(stored("cuda")).device_code
     if "simulated" in request.fixturenames:  # which runs a cubin by its source
         sys.modules["cuda_simulator.modules"].remember(code.source, code.arch, code.binaries)
+    x = np.arange(600, dtype="float32").reshape(-1, 2) % 7
     if gpu.type == "cuda" and not loads(gpu, code):
         with pytest.raises(treadle.Error, match=r"update NVIDIA's driver|again with -arch"):
-            treadle.load(stored("cuda"))
+            treadle.load(stored("cuda"))(x, np.array(True))
         return
-    x = np.arange(600, dtype="float32").reshape(-1, 2) % 7
     y, sums = treadle.load(stored(gpu.type))(x, np.array(True))
     np.testing.assert_array_equal(y, 2 * x @ [[1, 2], [0, -1]])
     np.testing.assert_array_equal(sums, y.sum(0))

@@ -28,11 +28,12 @@ def test_the_command_compiles_runs_checks_and_times(gpu, tmp_path, monkeypatch, 
     assert tvm.runtime.load_module("model.treadle").imports[0].kind == gpu.type
     report("run model.treadle --input x=x.npy -o y.npz")
     np.testing.assert_allclose(np.load("y.npz")["y"], [[0.25, 0.25, 0.5]], 1e-6)
-    assert report(f"run model.onnx --target {gpu.type} --check")["check"]["passed"]
     assert report(f"bench model.onnx --target {gpu.type} --seconds 0.01")["latency"]["runs"]
     with pytest.raises(SystemExit, match=r"^1$"):
         main(["profile", "model.onnx", "--target", gpu.type])
     assert "on the CPU only" in capsys.readouterr().err
+    pytest.importorskip("onnxruntime")
+    assert report(f"run model.onnx --target {gpu.type} --check")["check"]["passed"]
 
 
 @pytest.mark.cuda

@@ -2,6 +2,8 @@
 
 It stands in for NVIDIA's `libcuda.so.1`, so cuda-bindings and NVRTC are the real ones. `driver.py`
 holds each call to its documentation, and `modules.py` runs the kernels' CUDA C on the CPU.
+
+PYTEST_DONT_REWRITE, since `__main__` imports this before pytest can.
 """
 
 import gc
