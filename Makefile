@@ -42,6 +42,7 @@ CUDA_TESTS := tests/relax/op/test_lowerings_on_gpus.py tests/autoschedule/gpu te
 	tests/autoschedule/test_random_kernels.py tests/frontend/torch/test_writes.py \
 	tests/schedule/test_intrinsics.py tests/passes/test_quantize_weights.py
 cuda-tests cuda-bench: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+cuda-bench: export TREADLE_CACHE_DIR := $(CURDIR)/build/cache
 cuda:
 	$(MAKE) --keep-going --jobs=1 cuda-tests cuda-bench
 
