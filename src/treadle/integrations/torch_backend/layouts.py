@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from treadle.integrations.torch_backend.renamed import optimization_hint
 
 _UNKNOWN_SIZE = 1 << 10
 """Stands for a size that comes from data."""

@@ -12,17 +12,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.schemas import PlainTensorMeta, ViewAndMutationMeta
 
 from treadle.errors import BadValueError
 from treadle.integrations.torch_backend.calling import Layout
+from treadle.integrations.torch_backend.renamed import mark_dynamic
 
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, torch.SymInt}
-_mark_dynamic = (
-    getattr(runtime_wrappers, "maybe_mark_dynamic_helper", None)  # its name in PyTorch 2.11
-    or runtime_wrappers.mark_dynamo_propagated_dynamic_indices
-)
 
 
 def is_plain(meta: ViewAndMutationMeta, types: Sequence[type]) -> bool:
@@ -55,7 +51,7 @@ def _marking(module: fx.GraphModule, meta: ViewAndMutationMeta) -> Callable[...,
 
 
 def _mark(result: torch.Tensor, *axes: int) -> None:
-    _mark_dynamic(result, set(axes))
+    mark_dynamic(result, set(axes))
 
 
 def for_inference(module: fx.GraphModule, meta: ViewAndMutationMeta) -> Callable[..., Any] | None:
