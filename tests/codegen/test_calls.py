@@ -87,6 +87,7 @@ def test_a_write_through_a_pointer_or_a_view_never_goes_to_a_copy(line):
     assert a.tolist() == [0] * 4 + [1] * 4
 
 
+@pytest.mark.only_on("linux", "darwin")  # Windows exports no `snprintf`
 def test_the_c_library_with_variable_arguments():
     @T.prim_func
     def show(text: T.Buffer(32, "uint8"), x: T.float32, k: T.int8):

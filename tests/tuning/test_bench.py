@@ -1,5 +1,6 @@
 """The worker, with real processes: it times what is right, and what is not ends nothing but it."""
 
+import sys
 from contextlib import closing
 
 import pytest
@@ -21,6 +22,7 @@ def f(a: T.handle, b: T.handle):
             %s
 """
 RIGHT = "B[v] = T.log(A[v])"
+SLEEP = "Sleep" if sys.platform == "win32" else "sleep"
 
 
 def record(statement, extent="n"):
@@ -40,8 +42,8 @@ def race():
     [
         ("B[v] = T.log(A[v]) * 1.001", "n", "result differs"),
         (RIGHT, "n - 1", "result differs"),
-        ('T.call_extern("int32", "abort")', "n", r"crashed \(Abort"),
-        ('T.call_extern("int32", "pause")', "n", "hung"),
+        ('T.call_extern("int32", "abort")', "n", r"crashed \((Abort|status)"),
+        (f'T.call_extern("int32", "{SLEEP}", -1)', "n", "hung"),
     ],
 )
 def test_a_faulty_candidate_fails_and_the_next_is_timed(race, statement, extent, message):
