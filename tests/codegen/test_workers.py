@@ -73,6 +73,7 @@ def test_workers_give_the_same_code_and_outlast_a_refused_kernel(compiled_here, 
     check(treadle.Model(found))
 
 
+@pytest.mark.only_on("linux", "darwin")
 @pytest.mark.parametrize("program", ["/bin/false", "/bin/echo", "/no/such/python"])
 def test_the_work_of_a_dead_worker_is_done_here(monkeypatch, program):
     monkeypatch.setattr(sys, "executable", program)

@@ -174,7 +174,6 @@ print({"onnx", "google.protobuf", "ml_dtypes", "treadle.ir.expr"} & sys.modules.
     assert python(script, scaling).splitlines() == ["[2. 3.]", "set()"]
 
 
-@pytest.mark.only_on("linux", "darwin")
 def test_weights_that_a_file_lists_need_no_more_of_onnx(folder, tmp_path, python):
     """All of it takes longer to import than the compiler."""
     text = """<ir_version: 9, opset_import: ["": 18]> m (float[2] x) => (float[1] y)
@@ -199,6 +198,7 @@ def test_a_long_compile_shows_its_progress_on_a_terminal(folder, scaling, monkey
     assert (printed, "Generating code" in shown) == ("", True)
 
 
+@pytest.mark.only_on("linux", "darwin")
 def test_a_full_disk_a_kill_and_a_crowd_of_processes_do_no_harm(folder, scaling, python):
     script = """
 import os, pathlib, resource, signal, sys, warnings, numpy as np, treadle

@@ -1,6 +1,7 @@
 """The subcommands and their options. Each builds a report, which is printed as text or as JSON."""
 
 import io
+import os
 import statistics
 import sys
 import time
@@ -206,7 +207,8 @@ def main(argv: list[str] | None = None) -> None:
     """Run the command and exit. An error of the user's is shown as its message alone."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may be in any alphabet, and Windows would give a pipe a code page of 256 letters.
-        encoding = "utf-8" if sys.platform == "win32" else None
+        has_code_page = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
+        encoding = "utf-8" if has_code_page else None
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         given = sys.argv[1:] if argv is None else argv
