@@ -60,7 +60,7 @@ cuda-rehearsal:
 
 $(DEMO_READY): pyproject.toml
 	python3 -m venv .venv
-	$(BIN)/pip install --quiet -e '.[check]' tokenizers
+	$(BIN)/pip install --quiet -e '.[check]' 'tokenizers<1'
 	touch $@
 
 $(READY): pyproject.toml requirements-dev.txt

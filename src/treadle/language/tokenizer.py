@@ -10,6 +10,7 @@ from typing import Any
 
 from treadle.errors import BadValueError, UnsupportedError
 
+_NEEDS = "a prompt of text needs: pip install 'tokenizers<1' jinja2"
 _BREAK = "\ufdd0"
 """One of Unicode's noncharacters. It parts a special token's spelling, and is then dropped."""
 
@@ -19,10 +20,12 @@ class Tokenizer:
 
     def __init__(self, definition: bytes, config: Mapping[str, Any]) -> None:
         if not all(map(find_spec, ["tokenizers", "jinja2"])):
-            raise UnsupportedError("a prompt of text needs: pip install tokenizers jinja2")
+            raise UnsupportedError(_NEEDS)
         import tokenizers
         from tokenizers import pre_tokenizers
 
+        if not tokenizers.__version__.startswith("0."):
+            raise UnsupportedError(_NEEDS)
         self._config = config
         self._backend = backend = tokenizers.Tokenizer.from_buffer(definition)
         backend.no_truncation()
