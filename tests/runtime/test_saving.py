@@ -136,7 +136,7 @@ def test_a_save_spares_the_drafts_of_those_in_progress(drafts, tmp_path):
     assert sorted(each.read_bytes() for each in tmp_path.iterdir()) == [b"first", b"second"]
 
 
-@pytest.mark.only_on("linux")
+@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="this Python has no unnamed files")
 @pytest.mark.parametrize(
     ("preparation", "save", "left"),
     [

@@ -18,8 +18,10 @@ from treadle.runtime.systems import system
 
 HUB = "hf://"
 _ADDRESS = re.compile(
-    r"""(?!buckets/) (?:(?P<type>model|dataset|space|kernel)s/)?+ (?P<repository>[^/@]+/[^/@]+)
-    (?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?+ /(?P<file>[^/].*)""",
+    r"""( (?P<type>model|dataset|space|kernel)s/ | (?!(model|dataset|space|kernel|bucket)s/) )
+    (?P<repository>[^/@]+/[^/@]+)
+    ( @(?P<revision>refs/(pr|convert)/[^/]+ | (?!refs/(pr|convert)/)[^/]+) )?
+    /(?P<file>[^/].*)""",
     re.VERBOSE,
 )
 """The hub's own parser is in no release that transformers 4 can be installed with."""

@@ -106,8 +106,8 @@ def from_capsule(capsule: Any) -> NDArray[Any]:
 def layout_of(capsule: Any) -> NDArray[Any]:
     """As `from_capsule`, on any device. The elements of one on a GPU must not be touched."""
     held = _tensor_in(capsule)
-    if held.lanes != 1 or held.bits % 8:
-        raise BadTypeError("Treadle reads a tensor of DLPack's only if it holds scalars")
+    if held.lanes != 1 or held.bits % 8 or held.code not in set(TypeCode):
+        raise BadTypeError("Treadle reads a tensor of DLPack's only if it holds real scalars")
     if not held.data and all(held.shape[: held.ndim]):
         raise BadTypeError("this tensor has a shape, but no elements in memory")
     kind = TypeCode(held.code).name.lower()

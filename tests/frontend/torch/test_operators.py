@@ -57,8 +57,8 @@ def check(lines, export, assert_same, lowered=False):
 
 @pytest.mark.parametrize("family", CASES)
 def test_calls_as_exported(family, export, assert_same):
-    if family == "scalars":
-        pytest.importorskip("torch", "2.13")  # 2.10 cannot export these
+    if family == "since PyTorch 2.13":
+        pytest.importorskip("torch", "2.13")  # 2.10 exports these wrongly, or not at all
     check(CASES[family], export, assert_same)
 
 

@@ -15,7 +15,9 @@ from treadle.integrations.torch_backend import backend
 
 
 def test_the_entry_point_names_the_back_end():
-    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text("utf-8"))[
+        "project"
+    ]
     value = project["entry-points"]["torch_dynamo_backends"]["treadle"]
     assert EntryPoint("treadle", value, "torch_dynamo_backends").load() is backend
 

@@ -71,7 +71,7 @@ alignas(16) unsigned char pool[POOL_BYTES];
 void* (*resolve)(const char* name, int version);
 
 int cuGetProcAddress_v2(const char* name, void** function, int version, unsigned long, int*) {
-  *function = resolve(name, version);
+  *function = strcmp(name, "cuGetProcAddress") ? resolve(name, version) : (void*)cuGetProcAddress_v2;
   return 0;
 }
 

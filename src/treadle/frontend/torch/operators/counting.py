@@ -8,7 +8,7 @@ from math import inf
 from torch import fx
 
 from treadle import relax, tir
-from treadle.dtype import BOOL, FLOAT64, INT64
+from treadle.dtype import BOOL, FLOAT64, INT64, DataType
 from treadle.errors import UnsupportedError
 from treadle.frontend.building.arithmetic import add, divide, minimum, multiply, subtract, where
 from treadle.frontend.building.arrangement import concat, positions
@@ -97,7 +97,11 @@ def _tally(b: Builder, bins: Value, count: PrimExpr, weights: Value | None) -> V
 
 
 @converts("bincount")
-def bin_count(b: Builder, x: Value, weights: Value | None, least: Size) -> Value:
+def bin_count(
+    b: Builder, x: Value, weights: Value | None, least: Size, *, dtype: DataType
+) -> Value:
+    if weights is not None and not dtype.is_float:
+        raise UnsupportedError("this PyTorch traces a weighted bincount as integers: update it")
     bins = apply(b, op.add, INT64, x, 1)
     _require_counts(b, x, "a bin")
     count = b.extent(tir.op.maximum(_bound(b, op.max, bins), tir.index(least)))
