@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from math import inf
 
-from torch import fx
+from torch import fx, int64
 
 from treadle import relax, tir
 from treadle.dtype import BOOL, FLOAT64, INT64, DataType
@@ -53,9 +53,19 @@ def _distinct(b: Builder, x: Value, groups: Value, axis: int | None, *wanted: bo
     ]
 
 
+def _require_traced_indices(node: fx.Node) -> None:
+    """PyTorch 2.10 traces the inverse and the counts with the dtype of the input."""
+    used = (field.meta["val"] for field in node.users if field.users and field.args[1])
+    if any(traced.dtype != int64 for traced in used):
+        raise UnsupportedError("this PyTorch traces a wrong dtype for `unique`: update it")
+
+
 @converts("_unique2")
-def unique(b: Builder, x: Value, sorted: bool, has_inverse: bool, has_counts: bool) -> list[Value]:
+def unique(
+    b: Builder, x: Value, sorted: bool, has_inverse: bool, has_counts: bool, *, node: fx.Node
+) -> list[Value]:
     """The result is always sorted, as it is in PyTorch on a CPU. Each NaN is distinct."""
+    _require_traced_indices(node)
     _, groups = b.kernels(sets.groups, x, None, True)
     if x.dtype.is_float:
         is_nan = b.call(op.isnan, flatten(b, x, 0, -1))
@@ -65,8 +75,9 @@ def unique(b: Builder, x: Value, sorted: bool, has_inverse: bool, has_counts: bo
 
 
 @converts("unique_dim")
-def unique_slices(b: Builder, x: Value, dim: int, *options: bool) -> list[Value]:
+def unique_slices(b: Builder, x: Value, dim: int, *options: bool, node: fx.Node) -> list[Value]:
     """On a CPU, PyTorch gives all three results whatever it is asked for."""
+    _require_traced_indices(node)
     _, groups = b.kernels(sets.groups, x, x.axis(dim), True)
     return _distinct(b, x, groups, x.axis(dim), True, True)
 
@@ -75,6 +86,7 @@ def unique_slices(b: Builder, x: Value, dim: int, *options: bool) -> list[Value]
 def unique_runs(
     b: Builder, x: Value, has_inverse: bool, has_counts: bool, dim: int | None, *, node: fx.Node
 ) -> list[Value]:
+    _require_traced_indices(node)
     if dim is not None and node.meta["val"][0].ndim != x.rank:
         raise UnsupportedError(
             f"PyTorch traced a wrong shape for `dim={dim}`: count from the front"
