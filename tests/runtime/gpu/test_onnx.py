@@ -1,6 +1,7 @@
 """An ONNX model on a GPU, through the command and through a session."""
 
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import onnx.parser
@@ -32,8 +33,8 @@ def test_the_command_compiles_runs_checks_and_times(gpu, tmp_path, monkeypatch, 
     with pytest.raises(SystemExit, match=r"^1$"):
         main(["profile", "model.onnx", "--target", gpu.type])
     assert "on the CPU only" in capsys.readouterr().err
-    pytest.importorskip("onnxruntime")
-    assert report(f"run model.onnx --target {gpu.type} --check")["check"]["passed"]
+    if find_spec("onnxruntime"):  # which a machine for `make cuda` need not have
+        assert report(f"run model.onnx --target {gpu.type} --check")["check"]["passed"]
 
 
 @pytest.mark.cuda

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from math import pi
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from treadle import relax, te, tir
 from treadle.dtype import BOOL, FLOAT32, DataType
@@ -93,8 +94,12 @@ formula(
 
 @converts("angle")
 def angle(b: Builder, x: Value, *, dtype: DataType) -> Value:
+    with unset_fake_temporarily():  # the angle of -0.0 is 0 in PyTorch 2.13, and π in 2.16
+        takes_sign_bit = bool(torch.tensor(-0.0, device="cpu").angle())
+
     def element(x: PrimExpr) -> PrimExpr:
-        return Select(math.isnan(x), x, (x < 0).astype(x.dtype) * pi)
+        sign = math.copysign(tir.const(1, x.dtype), x) if takes_sign_bit else x
+        return Select(math.isnan(x), x, (sign < 0).astype(x.dtype) * pi)
 
     return b.map("angle", element, b.cast(x, dtype))
 
