@@ -28,9 +28,10 @@ from onnx import numpy_helper
 from turns import Ratio, in_turns
 
 SCRIPT = """
-import importlib, sys, numpy
+import importlib, os, sys, numpy
 engine, model, inputs = sys.argv[1:]
 importlib.import_module(engine).InferenceSession(model).run(None, dict(numpy.load(inputs)))
+os._exit(0)
 """
 
 
