@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ def executable_of(
 
     from treadle.driver.language import compile_decoder
 
-    with store.keeping_kernels() if cache else nullcontext():
+    with store.keeping_kernels(cache):
         executable, is_cacheable = compile_decoder(source, chosen, quantize, mesh, shard)
     after = _identity(source) if cache and is_cacheable else None
     if after and (after == before or not os.path.isdir(source)):

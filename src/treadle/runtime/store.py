@@ -84,9 +84,9 @@ def keep(content: bytes, *key: object) -> None:
 
 
 @contextmanager
-def keeping_kernels() -> Iterator[None]:
+def keeping_kernels(is_wanted: bool = True) -> Iterator[None]:
     """Within this, every build looks for its kernels in the cache, and leaves them there."""
-    token = _keeps_kernels.set(True)
+    token = _keeps_kernels.set(is_wanted)
     try:
         yield
     finally:

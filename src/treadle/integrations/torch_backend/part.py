@@ -21,6 +21,7 @@ from treadle.integrations.torch_backend.subgraph import Subgraph
 from treadle.integrations.torch_backend.weights import Frozen, Quantized
 from treadle.ir.traversal import find
 from treadle.relax.expr import Constant
+from treadle.runtime import store
 from treadle.runtime.executable import Executable
 from treadle.runtime.model import ENTRY
 from treadle.runtime.threads import num_threads
@@ -28,7 +29,7 @@ from treadle.target import Cpu, Gpu, Target
 
 _log = logging.getLogger("treadle.torch")
 _CACHED_BYTES = 4 << 20
-"""With more frozen constants, a part stays out of the cache, which would hold each graph's copy."""
+"""With more frozen constants, only a part's kernels are cached, since each graph has a copy."""
 
 
 class Part:
@@ -87,7 +88,8 @@ class Part:
         mod, panels = with_weights(self._mod, weights, cpu) if weights else (self._mod, [])
         is_light = sum(x.data.array.nbytes for x in find(Constant, mod[ENTRY])) <= _CACHED_BYTES
         cache = options.cache and (is_light or not weights)
-        executable = compile(mod, target=target, quantize=quantize, cache=cache)._executable
+        with store.keeping_kernels(options.cache):
+            executable = compile(mod, target=target, quantize=quantize, cache=cache)._executable
         if weights:
             executable = replace(executable, constants=shared(executable.constants))
         if torch.get_num_threads() < num_threads():
