@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from treadle.ir.node import Node
@@ -28,18 +29,20 @@ def substitute(root: Node, replacements: Mapping[Any, PrimExpr | Buffer]) -> Any
     if isinstance(root, PrimExpr) and root.is_atom:
         return replacements.get(root, root) if isinstance(root, Var) else root
 
-    def replace(found: Node) -> Node | None:
-        if not found.is_atom:
-            return None
-        if isinstance(found, Var):
-            return replacements.get(found)
-        if isinstance(found, Buffer):
-            return replacements.get(found) or found.map_children(inside_buffer)
-        return found
+    return rewrite(root, before=partial(_replaced, replacements))
 
-    def inside_buffer(part: Node) -> Any:
-        if isinstance(part, Var):
-            return replacements.get(part, part)
-        return part if part.is_atom else rewrite(part, before=replace)
 
-    return rewrite(root, before=replace)
+def _replaced(replacements: Mapping[Any, PrimExpr | Buffer], found: Node) -> Node | None:
+    if not found.is_atom:
+        return None
+    if isinstance(found, Var):
+        return replacements.get(found)
+    if isinstance(found, Buffer):
+        return replacements.get(found) or found.map_children(partial(_in_buffer, replacements))
+    return found
+
+
+def _in_buffer(replacements: Mapping[Any, PrimExpr | Buffer], part: Node) -> Any:
+    if isinstance(part, Var):
+        return replacements.get(part, part)
+    return part if part.is_atom else rewrite(part, before=partial(_replaced, replacements))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,9 +14,7 @@ Unit = tuple[Sequence[str], bool, bool]
 
 def render(units: Sequence[Unit], form: str, level: int, triple: str, **machine: str) -> bytes:
     """Optimise each unit, and give them together as "ll", "s" or "o". Bad IR is a RuntimeError."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(triple).create_target_machine(opt=level, **machine)
+    target = _target_machine(triple, level, **machine)
     context = llvm.create_context()
     whole, *others = (
         _optimised(unit, target, level, context) for unit in units or [([""], False, False)]
@@ -25,6 +24,14 @@ def render(units: Sequence[Unit], form: str, level: int, triple: str, **machine:
     if form == "o":
         return bytes(target.emit_object(whole))
     return str(whole if form == "ll" else target.emit_assembly(whole)).encode()
+
+
+@cache
+def _target_machine(triple: str, level: int, **options: str) -> Any:
+    """Its tables take as long to set up as a small kernel takes to compile."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(opt=level, **options)
 
 
 def _optimised(unit: Unit, target: Any, level: int, context: Any) -> Any:
