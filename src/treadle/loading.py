@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from treadle.runtime.model import DECODER, model_of, read_saved
+from treadle.runtime.distributed.model import model_of, read_saved
+from treadle.runtime.model import DECODER
 
 
 def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Any:

@@ -12,8 +12,8 @@ import treadle
 from treadle.errors import BadKeyError, BadValueError
 from treadle.ir.late import late
 from treadle.runtime.artifact import is_artifact
+from treadle.runtime.distributed.model import model_of, read_saved
 from treadle.runtime.distributed.shards import saved_mesh
-from treadle.runtime.model import model_of, read_saved
 from treadle.runtime.progress import progress_bar
 
 if TYPE_CHECKING:

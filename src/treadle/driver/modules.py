@@ -14,9 +14,10 @@ from treadle.ir.module import IRModule
 from treadle.passes.tying import with_state
 from treadle.relax.state import STATE
 from treadle.runtime.distributed.collectives import require_workers
+from treadle.runtime.distributed.model import ShardedModel
 from treadle.runtime.distributed.mpi import world
 from treadle.runtime.executable import Executable
-from treadle.runtime.model import ENTRY, Model, ShardedModel
+from treadle.runtime.model import ENTRY, Model
 from treadle.runtime.progress import report
 from treadle.target import Target
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from typing import Any, Self, SupportsIndex
 
 from treadle.errors import BadValueError
@@ -19,13 +20,20 @@ class ShapeTuple(tuple[int, ...]):
         return super().__new__(cls, map(int, shape))
 
 
+def _functions() -> dict[str, Callable[..., Any]]:
+    """The built-in ones register themselves on first use, since most models call none."""
+    for name in "treadle.runtime.builtins", "treadle.runtime.distributed.collectives":
+        import_module(name)  # which also waits for another thread that is importing it
+    return _FUNCTIONS
+
+
 def register_global_func(func_name: Any, f: Any = None, override: bool = False) -> Any:
     """Give a function a global name. This is also a decorator, with or without the name."""
     if callable(func_name):
         func_name, f = func_name.__name__, func_name
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        if func_name in _FUNCTIONS and not override:
+        if func_name in _functions() and not override:
             raise BadValueError(f"{func_name!r} is already registered; pass override=True")
         _FUNCTIONS[func_name] = function
         return function
@@ -34,10 +42,10 @@ def register_global_func(func_name: Any, f: Any = None, override: bool = False) 
 
 
 def get_global_func(name: str, allow_missing: bool = False) -> Any:
-    if name not in _FUNCTIONS and not allow_missing:
+    if name not in _FUNCTIONS and name not in _functions() and not allow_missing:
         raise BadValueError(f"no function is registered as {name!r}")
     return _FUNCTIONS.get(name)
 
 
 def remove_global_func(name: str) -> None:
-    _FUNCTIONS.pop(name, None)
+    _functions().pop(name, None)
