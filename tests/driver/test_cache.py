@@ -164,6 +164,16 @@ def test_a_file_that_changes_while_it_is_compiled_is_not_stored(folder, scaling)
     assert treadle.compile(scaling)(ones).tolist() == [2, 3]
 
 
+def test_a_file_with_no_digest_is_not_stored(folder, scaling, monkeypatch):
+    def refuse(descriptor):
+        raise OSError("this file system maps nothing")
+
+    monkeypatch.setattr(files, "_mapped", refuse)
+    assert treadle.compile(scaling)(np.ones(2, "float32")).tolist() == [2, 3]
+    scaling.with_name("weights").write_bytes(np.float32([4, 5]).tobytes())
+    assert treadle.compile(scaling)(np.ones(2, "float32")).tolist() == [4, 5]
+
+
 def test_a_hit_imports_no_compiler(folder, scaling, python):
     script = """
 import sys, numpy as np, treadle

@@ -95,14 +95,16 @@ class Snapshot:
         self._stamps.setdefault(path, _stamp(path))
 
     def digest(self, path: Path) -> bytes | None:
-        """None for what is empty, is no regular file, or cannot be read."""
+        """None for what is empty or no regular file. One that cannot be mapped is not current."""
         if path not in self._digests:
             self.watch(path)
             self._digests[path] = None
-            with suppress(OSError, ValueError):
-                if path.is_file():
+            try:
+                if path.is_file() and path.stat().st_size:
                     with path.open("rb") as file, _mapped(file.fileno()) as content:
                         self._digests[path] = digest(content)
+            except (OSError, ValueError):  # a build may yet read it, and no key would cover that
+                self._stamps[path] = object()
         return self._digests[path]
 
     def external_files(self, model: Path) -> list[str]:
